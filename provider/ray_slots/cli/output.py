@@ -1,0 +1,66 @@
+"""Tables and progress on a terminal, plain lines in a pipe."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ray_slots.core.codec import encode
+
+_STYLES = {
+    **dict.fromkeys(("running", "ok"), "green"),
+    **dict.fromkeys(("starting", "draining", "stopping", "warning", "busy", "cordoned"), "yellow"),
+    **dict.fromkeys(("quarantined", "unreachable", "failure"), "red"),
+    **dict.fromkeys(("cached", "cooling"), "cyan"),
+}
+
+
+def printable(value: object) -> str:
+    """Reasons and process names come from other people, and must not drive the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", "" if value is None else str(value))
+
+
+def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> RenderableType:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    if not sys.stdout.isatty():
+        lines = [list(headings), *cells]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    drawn = Table(box=None, pad_edge=False)
+    for heading in headings:
+        drawn.add_column(heading, no_wrap=heading != headings[-1], overflow="fold")
+    for row in cells:
+        drawn.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in row))
+    return drawn
+
+
+def show(*parts: RenderableType) -> None:
+    for part in parts:
+        if isinstance(part, str):
+            click.echo(part)
+        else:
+            Console().print(part)
+
+
+def show_json(value: Any, indent: int | None = 2) -> None:
+    click.echo(json.dumps(encode(value), indent=indent))
+
+
+@contextlib.contextmanager
+def progress(text: str) -> Iterator[None]:
+    spinner = Console(stderr=True).status(Text(text))
+    with spinner if sys.stderr.isatty() else contextlib.nullcontext():
+        yield
+
+
+def gibibytes(size: int | None) -> str:
+    return "?" if size is None else f"{size / 2**30:.1f}"

@@ -1,0 +1,196 @@
+"""`status`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shlex
+import sys
+import threading
+import time
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from ray_slots.cli import output
+from ray_slots.cli.hosts import connected
+from ray_slots.cli.inspect import gpu_list
+from ray_slots.config import file
+from ray_slots.core import health
+from ray_slots.core.codec import decode
+from ray_slots.core.model import Gpu, Slot, SlotStatus
+from ray_slots.errors import SlotsError
+from ray_slots.fleet import remote
+from ray_slots.fleet.fleet import Fleet
+from ray_slots.fleet.head import Head
+from ray_slots.host import node_shell
+
+_REFRESH_S = 1.0
+_DEMAND = """
+import json, os, time
+from ray_slots.ray_private import waiting_demand
+for demand in waiting_demand(os.environ["RAY_ADDRESS"]):
+    print(json.dumps(demand), flush=True)
+    time.sleep(1)
+"""
+
+
+class _View:
+    def __init__(self, fleet: Fleet) -> None:
+        self.demand: list[dict[str, Any]] | None = None
+        self._fleet = fleet
+        self._readings: dict[str, list[Gpu]] = {}
+
+    def read_gpus(self) -> None:
+        fleet = self._fleet
+        found = fleet.each(fleet.reachable(), lambda connection: connection.call("readings"))
+        self._readings = {
+            name: [decode(Gpu, gpu) for gpu in gpus]
+            for name, gpus in found.items()
+            if not isinstance(gpus, SlotsError)
+        }
+
+    def follow_demand(self) -> None:
+        """Only the head can ask Ray, so a small program there reports once a second."""
+        pending = bytearray()
+
+        def hear(data: bytes) -> None:
+            pending.extend(data)
+            *lines, pending[:] = pending.split(b"\n")
+            for line in lines:
+                with contextlib.suppress(ValueError):
+                    self.demand = json.loads(line)
+
+        text = f"{node_shell.RAYS_PYTHON} -c {shlex.quote(_DEMAND)} 2>/dev/null"
+        while True:
+            with contextlib.suppress(SlotsError):
+                if (head := Head(self._fleet).node()) and head.node.ray_up:
+                    remote.run(self._fleet.connections[head.host].link(), head, text, output=hear)
+            self.demand = None
+            time.sleep(2 * _REFRESH_S)
+
+    def _slot(self, slot: Slot, status: SlotStatus) -> dict[str, Any]:
+        gpus = [health.find_gpu(self._readings.get(slot.host, ()), ref) for ref in slot.gpus]
+
+        def total(field: str) -> int | None:
+            parts = [getattr(gpu, field, None) for gpu in gpus]
+            return None if None in parts else sum(parts)  # type: ignore[arg-type]
+
+        utilisation = total("utilisation")
+        blocked = [f"not for {name}: {why}" for name, why in status.blocked_types.items()]
+        return {
+            "name": slot.name,
+            "host": slot.host,
+            "gpus": gpu_list(slot.gpus),
+            "types": slot.types,
+            "state": status.state.value,
+            "node_id": status.node and status.node.id,
+            "node_type": status.node and status.node.type,
+            "reason": "; ".join(filter(None, [status.reason, *blocked])),
+            "warm": bool(status.warm and status.warm.parked),
+            "utilisation": utilisation and utilisation // len(gpus),
+            "memory_used": total("memory_used"),
+            "memory_total": total("memory_total"),
+        }
+
+    def _host(self, name: str) -> dict[str, Any]:
+        connection, board = self._fleet.connections[name], self._fleet.board
+        state, reason = board.unseen(name) or (None, "")
+        if not state and connection.power:
+            stays = connection.power.reason_to_stay_on(board.snapshot(name))
+            reason = f"its VM will be left on: {stays}" if stays else ""
+        return {"name": name, "state": state.value if state else "up", "reason": reason}
+
+    def report(self) -> dict[str, Any]:
+        fleet = self._fleet
+        pairs = fleet.board.slots()
+        faults = {status.name: status.fault for _, status in pairs if status.fault}
+        spared = health.mass_faults(faults, len(pairs))
+        head = None
+        if (view := Head(fleet).node()) and view.node.ray_up:
+            ports = view.node.ports
+            head = {
+                "host": view.host,
+                "node_id": view.node.id,
+                "address": node_shell.join_address(view.node.ip, ports["gcs"]),
+                "dashboard_port": ports["dashboard"],
+                "metrics_port": ports["autoscaler_metrics"],
+            }
+        return {
+            "cluster": fleet.spec.cluster,
+            "head": head,
+            "hosts": [self._host(name) for name in fleet.spec.hosts],
+            "slots": [self._slot(*pair) for pair in pairs],
+            "notices": [health.mass_fault_notice(len(spared), len(pairs))] * bool(spared),
+        }
+
+
+def _render(report: dict[str, Any]) -> list[RenderableType]:
+    head = report["head"]
+    title = f"Cluster {report['cluster']}: " + (
+        f"head on {head['host']} at {head['address']}, dashboard on port {head['dashboard_port']}"
+        if head
+        else "no head is running"
+    )
+    rows = [
+        [
+            slot["name"],
+            slot["node_type"] or ",".join(slot["types"]),
+            slot["state"],
+            "-" if slot["utilisation"] is None else f"{slot['utilisation']}%",
+            "-"
+            if slot["memory_total"] is None
+            else "/".join(output.gibibytes(slot[k]) for k in ("memory_used", "memory_total"))
+            + " GiB",
+            slot["reason"] or slot["node_id"] or "warm" * slot["warm"],
+        ]
+        for slot in report["slots"]
+    ]
+    notes = [
+        f"Host {h['name']} is {h['state']}: {h['reason']}" for h in report["hosts"] if h["reason"]
+    ]
+    notes += [
+        f"Waiting: {d['count']} x {json.dumps(d['resources'])}" for d in report.get("demand") or ()
+    ]
+    table = output.table(["SLOT", "TYPE", "STATE", "GPU", "MEMORY", "DETAIL"], rows)
+    return [title, table, *map(output.printable, [*notes, *report["notices"]])]
+
+
+def show(path: str, as_json: bool, watch: bool) -> None:
+    with connected(file.load(path).fleet) as fleet:
+        view = _View(fleet)
+        view.read_gpus()
+        if watch:
+            with contextlib.suppress(KeyboardInterrupt):
+                _watch(view, as_json)
+        elif as_json:
+            output.show_json(view.report())
+        else:
+            output.show(*_render(view.report()))
+
+
+def _watch(view: _View, as_json: bool) -> None:
+    def keep_reading() -> None:
+        with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
+            while True:
+                time.sleep(2 * _REFRESH_S)
+                view.read_gpus()
+
+    for work in (view.follow_demand, keep_reading):
+        threading.Thread(target=work, daemon=True).start()
+    live = Live(auto_refresh=False) if sys.stdout.isatty() and not as_json else None
+    shown = None
+    with live or contextlib.nullcontext():
+        while True:
+            report = {**view.report(), "demand": view.demand}
+            if live:
+                parts = [Text(p) if isinstance(p, str) else p for p in _render(report)]
+                live.update(Group(*parts), refresh=True)
+            elif report != shown and as_json:
+                output.show_json(report, indent=None)
+            elif report != shown:
+                output.show(*_render(report), "")
+            shown = report
+            time.sleep(_REFRESH_S / 2)

@@ -1,0 +1,215 @@
+"""A whole cluster file: Ray's keys checked together with ours, and what Ray needs filled in."""
+
+from __future__ import annotations
+
+import copy
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import jsonschema
+
+from ray_slots import ray_private
+from ray_slots.config import fleet as fleet_config
+from ray_slots.config import node_types, schema, shell, values
+from ray_slots.config.spec import FleetSpec
+from ray_slots.core.model import HEAD, HEAD_PORTS
+from ray_slots.errors import ConfigError
+
+MODULE = "ray_slots.StaticSlotNodeProvider"
+SETUP_KEYS = ("setup_commands", "head_setup_commands", "worker_setup_commands")
+_START_KEYS = ("head_start_ray_commands", "worker_start_ray_commands")
+_RAYS_PLACEHOLDERS = ("ray.head.default", "ray.worker.default")
+_PORT_FLAGS = {
+    "gcs": "--port",
+    "dashboard": "--dashboard-port",
+    "client": "--ray-client-server-port",
+}
+_RAISE_LIMIT = 'ulimit -n "$(ulimit -Hn)" 2>/dev/null; '
+_DEFAULTS: dict[str, Any] = {
+    "auth": {},
+    "file_mounts": {},
+    "cluster_synced_files": [],
+    "initialization_commands": [],
+    "rsync_exclude": [],
+    "rsync_filter": [],
+    "idle_timeout_minutes": 5,
+    "upscaling_speed": float(values.MOST_SLOTS),  # A burst is launched together.
+    "head_start_ray_commands": [
+        f"{_RAISE_LIMIT}ray start --head --autoscaling-config=~/ray_bootstrap_config.yaml"
+    ],
+    "worker_start_ray_commands": [f"{_RAISE_LIMIT}ray start"],
+}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    fleet: FleetSpec
+    config: dict[str, Any]  # Complete, as Ray's launcher wants it.
+
+
+def complete(written: dict[str, Any], mistakes: list[str] | None = None) -> Cluster:
+    """Raises ConfigError with every mistake, after any that the caller has found."""
+    mistakes = list(mistakes or ())
+    config = {key: value for key, value in written.items() if value is not None}
+    provider = config.get("provider")
+    fleet = fleet_config.read(provider, config.get("cluster_name"), config.get("auth"), mistakes)
+    if config.pop("docker", None):
+        mistakes.append("docker: containers are not supported; remove it and use `activate`")
+    head_type = str(config.get("head_node_type", HEAD))
+    given = config.pop("available_node_types", {})
+    if head_type in _RAYS_PLACEHOLDERS and not _is_written(given, head_type):
+        head_type = HEAD
+    config = _without_invalid({**config, "provider": {"type": "external"}}, mistakes)
+    most = config.get("max_workers", values.MOST_SLOTS)
+    types = _written_types(given, fleet, head_type, mistakes)
+    config["head_node_type"], config["cluster_name"] = head_type, fleet.cluster
+    config["available_node_types"] = node_types.derive(fleet, {}, types, head_type, most)
+    mistakes += count_mistakes(config["available_node_types"], most)
+    _check_commands({**config, "available_node_types": types}, mistakes)
+    if mistakes:
+        raise ConfigError(mistakes)
+    assert isinstance(provider, dict)
+    # Ray's schema wants these in their strict forms, and no empty key.
+    provider = {str(k).strip().lower(): v for k, v in provider.items() if v is not None}
+    provider.update(
+        cache_stopped_nodes=fleet.hosts[fleet.head].settings.cache,
+        use_internal_ips=fleet.cloud.use_internal_ips,
+    )
+    config["provider"] = {
+        **provider,
+        fleet_config.AUTH_KEY: config["auth"],
+        fleet_config.WRITTEN_KEY: types,
+        fleet_config.MOUNTS_KEY: list(config["file_mounts"].values()),
+        fleet_config.PORTS_KEY: _head_ports(config["head_start_ray_commands"]),
+    }
+    return Cluster(fleet, config)
+
+
+def _head_ports(start_commands: list[str]) -> dict[str, int]:
+    given = {role: shell.flag(start_commands, flag) or "" for role, flag in _PORT_FLAGS.items()}
+    return {**HEAD_PORTS, **{role: int(port) for role, port in given.items() if port.isdigit()}}
+
+
+def missing_files(config: dict[str, Any], fleet: FleetSpec) -> list[str]:
+    """Files that `ray up` needs on this machine. No other command does."""
+    needed = {f"file_mounts.{target}": path for target, path in config["file_mounts"].items()}
+    for name, host in fleet.hosts.items():
+        if host.login and host.login.key:
+            is_shared = host.login.key == config["auth"].get("ssh_private_key")
+            where = "auth.ssh_private_key" if is_shared else f"provider.hosts.{name}.ssh.key"
+            needed[where] = host.login.key
+    return [
+        f"{where}: {path} does not exist on this machine; correct the path"
+        for where, path in needed.items()
+        if not os.path.exists(os.path.expanduser(str(path)))
+    ]
+
+
+def _is_written(types: Any, name: str) -> bool:
+    entry = types.get(name) if isinstance(types, dict) else None
+    return isinstance(entry, dict) and bool(set(entry) - {"min_workers", "max_workers"})
+
+
+def _without_invalid(
+    config: dict[str, Any], mistakes: list[str], rules: Any = None, path: str = ""
+) -> dict[str, Any]:
+    """Apply Ray's own schema, reporting in our words and putting defaults in place of faults."""
+    whole = ray_private.cluster_schema()
+    rules = {**(rules or whole), "definitions": whole["definitions"], "required": []}
+    config = _with_text_keys(config)
+    valid = dict(config)
+    for error in jsonschema.Draft7Validator(rules).iter_errors(config):
+        where = ".".join(filter(None, [path, *map(str, error.path)]))
+        faulty = list(error.path)[:1]
+        if error.validator == "additionalProperties":
+            known = error.schema["properties"]
+            extra = [key for key in error.instance if key not in known]
+            mistakes += [schema.unknown_key(where, key, "", known) for key in extra]
+            faulty = faulty or extra
+        elif where != "cluster_name":
+            wanted = error.validator_value
+            wanted = (
+                f"of type {wanted}" if error.validator == "type" else f"{error.validator} {wanted}"
+            )
+            mistakes.append(
+                f"{where}: {values.shown(error.instance)} will not do; Ray wants {wanted}"
+            )
+        for key in faulty:
+            valid.pop(key, None)
+    return valid if path else {**copy.deepcopy(_DEFAULTS), **valid}
+
+
+def _with_text_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _with_text_keys(item) for key, item in value.items()}
+    return value
+
+
+def _written_types(
+    given: Any, fleet: FleetSpec, head_type: str, mistakes: list[str]
+) -> dict[str, Any]:
+    if head_type in fleet.types:
+        mistakes.append(f"head_node_type: `{head_type}` has slots, but the head takes no GPU")
+    if not isinstance(given, dict):
+        mistakes.append("available_node_types: must map each type's name to its settings")
+        return {}
+    rules = ray_private.cluster_schema()["properties"]["available_node_types"]
+    types = {}
+    for key, entry in given.items():
+        path = f"available_node_types.{key}"
+        if key in _RAYS_PLACEHOLDERS and not _is_written(given, key):
+            continue
+        name = fleet_config.choose(key, [head_type, *fleet.types], path, "type", mistakes)
+        if not isinstance(entry, dict):
+            mistakes.append(f"{path}: must be `key: value` pairs; write {{}} for none")
+        elif name:
+            types[name] = _without_invalid(entry, mistakes, rules["patternProperties"][".*"], path)
+            if types[name].pop("docker", None):
+                mistakes.append(f"{path}.docker: containers are not supported; remove it")
+    for name, entry in types.items():
+        groups = [g for host in fleet.hosts.values() for g in host.groups if name in g.types]
+        width = groups[0].gpus_per_slot if groups else 0
+        if entry.get("resources", {}).get("GPU", width) != width:
+            path = f"available_node_types.{name}.resources.GPU"
+            mistakes.append(f"{path}: its nodes have {width}; remove this, or set `gpus_per_slot`")
+    return types
+
+
+def count_mistakes(types: dict[str, Any], most: int) -> list[str]:
+    mistakes = [
+        f"available_node_types.{name}.min_workers: {entry['min_workers']} is above the"
+        f" {entry['max_workers']} that its slots and `max_workers` allow; lower it or add slots"
+        for name, entry in types.items()
+        if entry["min_workers"] > entry["max_workers"]
+    ]
+    if not mistakes and (least := sum(entry["min_workers"] for entry in types.values())) > most:
+        mistakes.append(f"max_workers: {most} is below the types' {least} `min_workers`; raise it")
+    return mistakes
+
+
+def _check_commands(config: dict[str, Any], mistakes: list[str]) -> None:
+    keys = (*SETUP_KEYS, "initialization_commands", *_START_KEYS)
+    lists = {key: config.get(key, []) for key in keys}
+    for name, entry in config["available_node_types"].items():
+        lists.update({f"available_node_types.{name}.{k}": entry[k] for k in keys if k in entry})
+    shared = lists["setup_commands"]
+    for key, commands in lists.items():
+        # Ray has put `setup_commands` in front of these two before we see them.
+        if key in SETUP_KEYS[1:] and commands[: len(shared)] == shared:
+            commands = commands[len(shared) :]
+        for place, command in enumerate(commands):
+            problem = shell.unscopable(command)
+            if not problem and key not in _START_KEYS and "start" in shell.ray_verbs(command):
+                problem = "setup runs once per host, so move `ray start` to the start commands"
+            if problem:
+                mistakes.append(f"{key}[{place}]: {problem}")
+    for key in _START_KEYS:
+        if not lists[key]:
+            mistakes.append(f"{key}: is empty, so Ray would never start; remove the key")
+    head = lists["head_start_ray_commands"]
+    if "start" in shell.ray_verbs("\n".join(head)) and "--autoscaling-config" not in " ".join(head):
+        mistakes.append(
+            "head_start_ray_commands: this head could not scale; add"
+            " --autoscaling-config=~/ray_bootstrap_config.yaml to its `ray start`"
+        )

@@ -1,0 +1,277 @@
+"""The `provider` block as a `FleetSpec`, or all of its mistakes."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterable
+from dataclasses import fields, replace
+from typing import Any
+
+from ray_slots.config import schema, shell, slots, values
+from ray_slots.config.spec import Cloud, FleetSpec, HostSpec, Login, SlotGroup, Stage, Vm
+from ray_slots.core.model import PORT_UNIT, HostSettings, Timing
+from ray_slots.core.scaling import Policy
+from ray_slots.errors import ConfigError
+
+AUTH_KEY = "_auth"  # Ray gives a provider only its own block, so bootstrapping puts `auth` in it.
+# Bootstrapping also leaves these there, for the parts of `ray up` that Ray does not cache.
+WRITTEN_KEY = "_written_types"
+MOUNTS_KEY = "_mount_sources"
+PORTS_KEY = "_head_ports"
+_NOT_THE_USERS = (AUTH_KEY, WRITTEN_KEY, MOUNTS_KEY, PORTS_KEY, "_config_cache_path")
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
+
+
+def parse(provider: Any, cluster: Any, auth: Any = None) -> FleetSpec:
+    mistakes: list[str] = []
+    fleet = read(provider, cluster, auth, mistakes)
+    if mistakes:
+        raise ConfigError(mistakes)
+    return fleet
+
+
+def read(provider: Any, cluster: Any, auth: Any, mistakes: list[str]) -> FleetSpec:
+    """As much of the fleet as makes sense. What does not is added to `mistakes`."""
+    cluster = _checked(values.name, cluster, "cluster_name", mistakes)
+    if isinstance(provider, dict):
+        auth = auth or provider.get(AUTH_KEY)
+        provider = {key: value for key, value in provider.items() if key not in _NOT_THE_USERS}
+    auth = auth if isinstance(auth, dict) else {}
+    if auth.get("ssh_user"):
+        _checked(values.user_name, auth["ssh_user"], "auth.ssh_user", mistakes)
+    block = schema.read(schema.ProviderBlock, provider, "provider", mistakes)
+    hosts: dict[str, HostSpec] = {}
+    total = 0
+    before = len(mistakes)
+    for key, raw in (block.hosts or {}).items():
+        path = f"provider.hosts.{key}"
+        name = _checked(values.name, key, path, mistakes) or str(key)
+        if name in hosts:
+            mistakes.append(f"{path}: given twice; keep one")
+        hosts[name] = _host(block, cluster, name, raw, auth, mistakes)
+        total += sum(len(group.gpus or ()) for group in hosts[name].groups)
+        if total > values.MOST_SLOTS:
+            raise ConfigError([f"{path}: the fleet passes the limit of {values.MOST_SLOTS} GPUs"])
+    hosts = _one_spelling_per_type(hosts)
+    fleet = FleetSpec(cluster, "", hosts, {}, _cloud(block, mistakes), block.warm_slots_per_host)
+    if not fleet.types and block.hosts is not None and len(mistakes) == before:
+        mistakes.append("provider.hosts: no host has a slot; add `slots: [{gpus: 0, types: gpu0}]`")
+    head = choose(block.head, hosts, "provider.head", "host", mistakes) if block.head else None
+    fleet = replace(
+        fleet, head=head or next(iter(hosts), ""), stages=_stages(block, fleet.types, mistakes)
+    )
+    _check_across_hosts(fleet, mistakes)
+    return fleet
+
+
+def _checked(parser: Callable[[Any], str], value: Any, path: str, mistakes: list[str]) -> str:
+    try:
+        return parser(value)
+    except ValueError as error:
+        mistakes.append(f"{path}: {error}")
+        return ""
+
+
+def choose(
+    word: Any, names: Iterable[str], path: str, what: str, mistakes: list[str]
+) -> str | None:
+    """The name that `word` refers to, whatever its letter case."""
+    word, known = str(word).strip(), list(names)
+    for candidates in ([word], [name for name in known if name.lower() == word.lower()]):
+        if candidates and candidates[0] in known:
+            return candidates[0]
+    near = difflib.get_close_matches(word, known, 1)
+    remedy = f"did you mean `{near[0]}`?" if near else f"the {what}s are {', '.join(known[:20])}"
+    absent = "no slot has the type" if what == "type" else f"there is no {what}"
+    mistakes.append(f"{path}: {absent} `{word}`; {remedy}")
+    return None
+
+
+def _host(
+    provider: schema.ProviderBlock,
+    cluster: str,
+    name: str,
+    raw: Any,
+    auth: dict[str, Any],
+    mistakes: list[str],
+) -> HostSpec:
+    path = f"provider.hosts.{name}"
+    block = schema.read(schema.HostBlock, raw, path, mistakes)
+
+    def inherited(key: str) -> Any:
+        return getattr(block if key in block.model_fields_set else provider, key)
+
+    vm = None
+    if block.gce is not None:
+        vm = Vm(**dict(schema.read(schema.VmBlock, block.gce, f"{path}.gce", mistakes)))
+    settings = HostSettings(
+        cluster,
+        name,
+        inherited("state_dir"),
+        inherited("check_gpus"),
+        provider.cache_stopped_nodes,
+        first_port=inherited("ports")[0],
+        last_port=inherited("ports")[1],
+        activate=inherited("activate"),
+        env={**provider.env, **block.env},
+        timing=Timing(
+            provider.reuse_cooldown_s, provider.terminate_grace_s, provider.start_timeout_s
+        ),
+        on_gce=vm is not None,
+    )
+    if problem := shell.ray_in_activate(settings.activate):
+        where = path if "activate" in block.model_fields_set else "provider"
+        mistakes.append(f"{where}.activate: {problem}")
+    groups = _groups(block.slots, settings, path, mistakes)
+    return HostSpec(settings, _login(block, name, auth, mistakes), groups, block.node_ip, vm)
+
+
+def _login(
+    block: schema.HostBlock, name: str, auth: dict[str, Any], mistakes: list[str]
+) -> Login | None:
+    path = f"provider.hosts.{name}"
+    user, address, port = block.address or (None, "" if block.gce is not None else name, None)
+    if address.lower() in _THIS_MACHINE and block.ssh is None and not (user or port):
+        return None
+    ssh = schema.read(schema.SshBlock, block.ssh, f"{path}.ssh", mistakes)
+    for key, inline in (("user", user), ("port", port)):
+        if inline and getattr(ssh, key) not in ("", 0, inline):
+            mistakes.append(f"{path}.ssh.{key}: `address` says {inline}; keep one of the two")
+    return Login(
+        address,
+        ssh.user or user or str(auth.get("ssh_user") or "").strip(),
+        ssh.port or port or 0,
+        ssh.key or str(auth.get("ssh_private_key") or "").strip(),
+        ssh.jump,
+        "" if ssh.jump else str(auth.get("ssh_proxy_command") or ""),
+    )
+
+
+def _groups(
+    raws: list[Any], settings: HostSettings, host_path: str, mistakes: list[str]
+) -> tuple[SlotGroup, ...]:
+    groups = []
+    owners: dict[str, str] = {}
+    for place, raw in enumerate(raws[: values.MOST_GPU_INDEX + 2]):
+        path = f"{host_path}.slots[{place}]"
+        block = schema.read(schema.SlotBlock, raw, path, mistakes)
+        if "gpus" not in block.model_fields_set:
+            block.gpus = ()
+        group = SlotGroup(path, **{**dict(block), "types": block.types or ()})
+        groups.append(group)
+        twice = []
+        for ref in group.gpus or ():
+            twice += [ref] if ref in owners else []
+            owners.setdefault(ref, f"slots[{place}]")
+        problems = [
+            twice
+            and f"gpus: GPU {twice[0]} is listed twice, also in {owners[twice[0]]}; a GPU belongs"
+            " to one slot, which may have several `types`",
+            len(group.gpus or ()) % group.gpus_per_slot
+            and f"gpus_per_slot: {len(group.gpus or ())} GPUs do not divide into slots of"
+            f" {group.gpus_per_slot}",
+            group.gpus is None
+            and len(raws) > 1
+            and "gpus: `all` would list the other entries' GPUs twice; list the GPUs instead",
+            group.gpus is None
+            and (settings.on_gce or not settings.check_gpus)
+            and "gpus: `all` cannot be counted on a `gce` host or with `check_gpus: false`;"
+            " list the GPUs, as in 0-3",
+            settings.on_gce
+            and not (group.cpus and group.memory)
+            and "cpus: a `gce` host may be off, so its slots must state `cpus` and `memory`",
+        ]
+        mistakes += [f"{path}.{problem}" for problem in problems if problem]
+    nodes = 1 + sum(len(group.gpus or ()) // group.gpus_per_slot for group in groups)
+    if (settings.last_port + 1) // PORT_UNIT + settings.first_port // -PORT_UNIT < nodes:
+        mistakes.append(
+            f"{host_path}.ports: {settings.first_port}-{settings.last_port} is too narrow for its"
+            f" slots and a head; allow at least {(nodes + 1) * PORT_UNIT} ports"
+        )
+    return tuple(groups)
+
+
+def _one_spelling_per_type(hosts: dict[str, HostSpec]) -> dict[str, HostSpec]:
+    """`Encoder` and `encoder` are one type: lower case if that occurs, else as first written."""
+    spelling: dict[str, str] = {}
+    for name in (t for host in hosts.values() for group in host.groups for t in group.types):
+        if name == name.lower() or name.lower() not in spelling:
+            spelling[name.lower()] = name
+
+    def respelled(group: SlotGroup) -> SlotGroup:
+        return replace(group, types=tuple(dict.fromkeys(spelling[t.lower()] for t in group.types)))
+
+    return {
+        name: replace(host, groups=tuple(map(respelled, host.groups)))
+        for name, host in hosts.items()
+    }
+
+
+def _cloud(block: schema.ProviderBlock, mistakes: list[str]) -> Cloud:
+    given = schema.read(schema.CloudBlock, block.gce, "provider.gce", mistakes)
+    cloud = Cloud(**dict(given), use_internal_ips=block.use_internal_ips)
+    if block.gcp_credentials is None:
+        return cloud
+    path = "provider.gcp_credentials"
+    secret = schema.read(schema.CredentialsBlock, block.gcp_credentials, path, mistakes)
+    return replace(cloud, credentials_type=secret.type, credentials=secret.credentials)
+
+
+def _stages(block: schema.ProviderBlock, types: list[str], mistakes: list[str]) -> dict[str, Stage]:
+    stages = {}
+    for key, raw in block.stages.items():
+        path = f"provider.stages.{key}"
+        given = dict(schema.read(schema.StageBlock, raw, path, mistakes))
+        if (raw_scale := given.pop("scale")) is not None:
+            scale = dict(schema.read(schema.ScaleBlock, raw_scale, f"{path}.scale", mistakes))
+            policy = Policy(**{each.name: scale.pop(each.name) for each in fields(Policy)})
+            given.update(scale, policy=policy)
+            problems = [
+                policy.min > policy.max and "min: is above `max`; lower it",
+                policy.down_utilisation >= policy.up_utilisation
+                and "down_utilisation: must be below `up_utilisation`",
+                bool(scale["queue_url"]) != bool(scale["queue_metric"])
+                and "queue_url: goes together with `queue_metric`; give both",
+                scale["queue_url"]
+                and scale["queue_command"]
+                and "queue_command: the queue has one source; remove this or `queue_url`",
+            ]
+            mistakes += [f"{path}.scale.{problem}" for problem in problems if problem]
+        if node_type := choose(key, types, path, "type", mistakes):
+            stages[node_type] = Stage(**given)
+    return stages
+
+
+def _check_across_hosts(fleet: FleetSpec, mistakes: list[str]) -> None:
+    widths: dict[str, SlotGroup] = {}
+    vms: dict[Vm, str] = {}
+    by_host = slots.fleet_slots(fleet, {}) if fleet.stages else {}
+    for name, host in fleet.hosts.items():
+        path = f"provider.hosts.{name}"
+        for group in host.groups:
+            for node_type in group.types:
+                first = widths.setdefault(node_type, group)
+                if first.gpus_per_slot != group.gpus_per_slot:
+                    mistakes.append(
+                        f"{group.path}.gpus_per_slot: `{node_type}` has {first.gpus_per_slot} in"
+                        f" {first.path}; the slots of a type have equal GPU counts"
+                    )
+        if host.login is None and fleet.hosts[fleet.head].login is not None:
+            mistakes.append(
+                f"{path}.address: the head, on {fleet.head}, cannot reach this machine as"
+                " localhost; give its real address, or make it the head"
+            )
+        if host.vm and vms.setdefault(host.vm, name) != name:
+            mistakes.append(f"{path}.gce: {vms[host.vm]} is the same VM; make them one host")
+        mistakes += slots.port_clashes(host, by_host.get(name, []))[:5]
+    for node_type, stage in fleet.stages.items():
+        count = sum(node_type in slot.types for each in by_host.values() for slot in each)
+        if stage.policy and stage.policy.min > count and not uncounted(fleet, node_type):
+            path = f"provider.stages.{node_type}.scale.min"
+            mistakes.append(f"{path}: the type has only {count} slots; lower it or add slots")
+
+
+def uncounted(fleet: FleetSpec, node_type: str) -> bool:
+    """Whether only a host can tell how many slots the type has."""
+    groups = (group for host in fleet.hosts.values() for group in host.groups)
+    return any(group.gpus is None and node_type in group.types for group in groups)

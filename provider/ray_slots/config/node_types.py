@@ -1,0 +1,63 @@
+"""Ray's `available_node_types`, derived from the slots."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from ray_slots.config.fleet import uncounted
+from ray_slots.config.slots import fleet_slots
+from ray_slots.config.spec import FleetSpec
+from ray_slots.core.model import Facts, Slot
+
+TYPE_LABEL = "ray-slots/type"
+HOST_LABEL = "ray-slots/host"
+SLOT_LABEL = "ray-slots/slot"
+
+
+def labels(slot: Slot, node_type: str) -> dict[str, str]:
+    # A label's value may hold neither / nor +, and at most 63 characters.
+    name = slot.name.replace("/", "_").replace("+", "-")[-63:].lstrip("._-")
+    return {TYPE_LABEL: node_type, HOST_LABEL: slot.host, SLOT_LABEL: name}
+
+
+def derive(
+    fleet: FleetSpec,
+    facts: Mapping[str, Facts],
+    written: Mapping[str, Any],
+    head_type: str,
+    max_workers: int,
+) -> dict[str, dict[str, Any]]:
+    """Complete what the user has `written`. Without `facts`, shares are only the stated ones."""
+    by_type: dict[str, list[Slot]] = {name: [] for name in fleet.types}
+    for slot in (each for slots in fleet_slots(fleet, facts).values() for each in slots):
+        for name in slot.types:
+            by_type[name].append(slot)
+    groups = [group for host in fleet.hosts.values() for group in host.groups]
+    widths = {name: group.gpus_per_slot for group in groups for name in group.types}
+    derived = {head_type: {**_completed(written.get(head_type), {"CPU": 0}, {}), "max_workers": 0}}
+    for name, slots in by_type.items():
+        # A slot whose host could not be asked would drag the whole type down to one CPU.
+        sized = [slot for slot in slots if slot.memory] or slots
+        resources = {"GPU": widths[name], name: 1, "CPU": min((s.cpus for s in sized), default=1)}
+        if memory := min((slot.memory for slot in sized), default=0):
+            resources["memory"] = memory
+        shared = {TYPE_LABEL: name}
+        if len(models := {slot.accelerator for slot in sized}) == 1 and (model := models.pop()):
+            resources[f"accelerator_type:{model}"] = 1
+            shared["ray.io/accelerator-type"] = model
+        if slots:  # A label that all of the type's nodes will have can start one.
+            every = [labels(slot, name) for slot in slots]
+            shared.update({k: v for k, v in every[0].items() if all(e[k] == v for e in every)})
+        entry = _completed(written.get(name), resources, shared)
+        count = max_workers if not facts and uncounted(fleet, name) else len(slots)
+        derived[name] = {**entry, "max_workers": min(entry.get("max_workers", count), count)}
+    return derived
+
+
+def _completed(written: Any, resources: dict[str, int], shared: dict[str, str]) -> dict[str, Any]:
+    entry = {"node_config": {}, "min_workers": 0, **copy.deepcopy(written or {})}
+    entry["resources"] = {**resources, **entry.get("resources", {})}
+    entry["labels"] = {**shared, **entry.get("labels", {})}
+    return entry

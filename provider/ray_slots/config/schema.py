@@ -1,0 +1,179 @@
+"""The keys of the `provider` block. Each part is checked alone, so one mistake hides no other."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from ray_slots.config import values
+
+
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"{str(value).lower()} is not a number")
+    return value
+
+
+def _stripped(value: Any) -> Any:
+    return value.strip() if isinstance(value, str) else value
+
+
+_Number = BeforeValidator(_not_a_boolean)
+Text = Annotated[str, BeforeValidator(values.text)]
+Name = Annotated[str, BeforeValidator(values.name)]
+Flag = Annotated[bool, BeforeValidator(_stripped)]
+Seconds = Annotated[float, _Number, Field(ge=0, le=7 * 86400)]
+Count = Annotated[int, _Number, Field(ge=0, le=values.MOST_SLOTS)]
+Positive = Annotated[int, _Number, Field(ge=1, le=values.MOST_SLOTS)]
+Port = Annotated[int, _Number, Field(ge=1, le=65535)]
+Percent = Annotated[float, _Number, Field(ge=0, le=100)]
+Size = Annotated[int, BeforeValidator(values.size)]
+Env = Annotated[dict[str, str], BeforeValidator(values.env)]
+
+
+class Block(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class Inherited(Block):
+    """Keys that a host takes from the provider unless it has its own."""
+
+    check_gpus: Flag = True
+    state_dir: Annotated[str, BeforeValidator(values.folder)] = ""
+    ports: Annotated[tuple[int, int], BeforeValidator(values.port_range)] = (20000, 29999)
+    activate: Text = ""
+    env: Env = {}
+
+
+class ProviderBlock(Inherited):
+    type: Text = "external"
+    module: Text = ""
+    head: Text = ""
+    hosts: dict[Any, Any]
+    cache_stopped_nodes: Flag = True
+    warm_slots_per_host: Count = 8
+    reuse_cooldown_s: Seconds = 5
+    terminate_grace_s: Seconds = 30
+    start_timeout_s: Annotated[Seconds, Field(gt=0)] = 90
+    stages: dict[Any, Any] = {}
+    gce: Any = None
+    gcp_credentials: Any = None
+    use_internal_ips: Flag = False
+
+
+class HostBlock(Inherited):
+    address: Annotated[Any, BeforeValidator(values.address)] = None
+    node_ip: Annotated[str, BeforeValidator(values.ip)] = ""
+    ssh: Any = None
+    gce: Any = None
+    slots: Annotated[list[Any], BeforeValidator(lambda v: [v] if isinstance(v, dict) else v)] = []
+
+
+class SshBlock(Block):
+    user: Annotated[str, BeforeValidator(values.user_name)] = ""
+    port: Port = 0
+    key: Text = ""
+    jump: Annotated[str, BeforeValidator(values.jump)] = ""
+
+
+class SlotBlock(Block):
+    gpus: Annotated[Any, BeforeValidator(values.gpus)]
+    types: Annotated[tuple[str, ...], BeforeValidator(values.types)]
+    gpus_per_slot: Positive = 1
+    cpus: Positive = 0
+    memory: Size = 0
+    object_store_memory: Size = 0
+    rank: Count | None = None
+    env: Env = {}
+
+
+class VmBlock(Block):
+    project: Annotated[Text, Field(pattern=r"^[a-z0-9][a-z0-9.:-]*$")]
+    zone: Name
+    instance: Name
+
+
+class CloudBlock(Block):
+    stop_after_idle_s: Seconds = 300
+    api_endpoint: Annotated[Text, Field(pattern=r"^https?://")] = ""
+    discard_local_ssd: Flag = False
+
+
+class CredentialsBlock(Block):
+    type: Annotated[Text, Field(pattern=r"^(service_account|credentials_token)$")]
+    credentials: Text
+
+
+class StageBlock(Block):
+    command: Annotated[Text, Field(min_length=1)]
+    sidecar: Text = ""
+    sidecar_grace_s: Seconds = 60
+    base_port: Port = 0
+    ready_base_port: Port = 0
+    workdir: Text = ""
+    scale: Any = None
+
+
+class ScaleBlock(Block):
+    min: Count = 1
+    max: Positive = values.MOST_SLOTS
+    up_utilisation: Percent = 80
+    up_queue: Annotated[float, _Number, Field(ge=0)] = 2
+    down_utilisation: Percent = 20
+    cooldown_s: Seconds = 30
+    warmup_s: Seconds = 0
+    queue_url: Annotated[Text, Field(pattern=r"^https?://")] = ""
+    queue_metric: Text = ""
+    queue_command: Text = ""
+
+
+B = TypeVar("B", bound=Block)
+
+
+def unknown_key(path: str, key: Any, value: Any, known: Iterable[str]) -> str:
+    choices = sorted(known)
+    if near := difflib.get_close_matches(str(key).lower(), choices, 1):
+        remedy = f"did you mean `{near[0]}`?"
+    elif value is None:
+        remedy = "inside { }, a comma starts a new key, so write a list as [a, b] or in quotes"
+    else:
+        remedy = f"the keys here are {', '.join(choices)}"
+    return f"{path}{'.' * bool(path)}{key}: unknown key; {remedy}"
+
+
+def read(block: type[B], raw: Any, path: str, mistakes: list[str]) -> B:
+    """Validate one block. A faulty key is reported, and takes its default or else None."""
+    given: dict[str, Any] = {}
+    if not isinstance(raw, (dict, type(None))):
+        mistakes.append(f"{path}: must be `key: value` pairs, not {values.shown(raw)}")
+    for written, value in raw.items() if isinstance(raw, dict) else ():
+        key = str(written).strip().lower()
+        if key not in block.model_fields:
+            mistakes.append(unknown_key(path, written, value, block.model_fields))
+        elif key in given:
+            mistakes.append(f"{path}.{written}: given twice; keep one")
+        elif value is not None:
+            given[key] = value
+    try:
+        return block.model_validate(given)
+    except ValidationError as error:
+        for each in error.errors():
+            key = str(each["loc"][0])
+            if each["type"] == "missing":
+                cause = "missing; add it"
+            elif each["type"] == "value_error":
+                cause = each["msg"].removeprefix("Value error, ")
+            else:
+                cause = f"{values.shown(each['input'])} will not do; {each['msg'].lower()}"
+            if isinstance(raw, (dict, type(None))):
+                mistakes.append(f"{path}.{key}: {cause}")
+            given.pop(key, None)
+    required = [key for key, field in block.model_fields.items() if field.is_required()]
+    partial = block.model_construct(**dict.fromkeys(required))
+    partial.model_fields_set.clear()
+    for key, value in given.items():
+        block.__pydantic_validator__.validate_assignment(partial, key, value)
+    return partial

@@ -1,0 +1,166 @@
+"""Single values, as people type them. Each parser raises ValueError with the remedy."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from typing import Any
+
+MOST_GPU_INDEX = 1023
+MOST_SLOTS = 65536
+_UUID = re.compile(r"(GPU|MIG)-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.IGNORECASE)
+_RANGE = re.compile(r"([0-9]{1,12})(?:\s*[-\u2013]\s*([0-9]{1,12}))?")
+_UNITS = {"b": 1} | {
+    f"{prefix}{suffix}": base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024))
+}
+_RESERVED_TYPES = {"head", "cpu", "gpu", "memory", "object_store_memory"}
+_OURS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+
+
+def shown(value: Any) -> str:
+    """A value for a message. Anchors can make a short file hold a vast one."""
+    return f"a {type(value).__name__}" if isinstance(value, (list, dict)) else repr(value)[:80]
+
+
+def text(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, (str, int)):
+        raise ValueError(f"{shown(value)} is not text; put it in quotes")
+    if "\0" in str(value):
+        raise ValueError("contains a NUL character; remove it")
+    return str(value).strip()
+
+
+def name(value: Any) -> str:
+    word = text(value)
+    if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?", word):
+        raise ValueError(
+            f"{shown(word)} is not safe as a name in a shell or a Ray label; use up to 63 letters,"
+            " digits, `.`, `_` and `-`, with a letter or digit at each end"
+        )
+    return word
+
+
+def _items(value: Any) -> list[str]:
+    listed = value if isinstance(value, list) else [value]
+    return [part.strip() for item in listed for part in text(item).split(",") if part.strip()]
+
+
+def types(value: Any) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(map(name, _items(value))))
+    if not names:
+        raise ValueError("names no type; write one, such as `types: transformer`")
+    for each in names:
+        if each.lower() in _RESERVED_TYPES:
+            raise ValueError(f"{each!r} already means something to Ray; choose another type name")
+    return names
+
+
+def gpus(value: Any) -> tuple[str, ...] | None:
+    """Indices and UUIDs, in the order given. None stands for `all`."""
+    if isinstance(value, float):
+        raise ValueError(f"{value} is not a GPU index; write whole numbers, as in `0, 1` or `0-3`")
+    items = _items(value)
+    if [item.lower() for item in items] == ["all"]:
+        return None
+    refs: list[str] = []
+    for item in items:
+        if uuid := _UUID.fullmatch(item):
+            refs.append(f"{uuid[1].upper()}-{uuid[2].lower()}")
+        elif span := _RANGE.fullmatch(item):
+            first, last = int(span[1]), int(span[2] or span[1])
+            if first > last:
+                raise ValueError(f"{item} runs backwards; write {last}-{first}")
+            if last > MOST_GPU_INDEX:
+                raise ValueError(f"{last} is past the highest GPU index, {MOST_GPU_INDEX}")
+            refs += map(str, range(first, last + 1))
+        else:
+            raise ValueError(
+                f"{shown(item)} is not a GPU; write an index, a range such as 0-3, a whole UUID"
+                " from `nvidia-smi -L`, or `all` by itself, with commas between items"
+            )
+        if len(refs) > MOST_GPU_INDEX + 1:
+            raise ValueError(f"lists more than {MOST_GPU_INDEX + 1} GPUs, the most for one host")
+    if not refs:
+        raise ValueError("names no GPU; write an index, such as `gpus: 0`")
+    return tuple(refs)
+
+
+def size(value: Any) -> int:
+    written = f"{value:.0f}" if isinstance(value, float) else text(value)
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*([a-z]*)", written.lower())
+    if match and match[2] in tuple("kmgt"):
+        unit = match[2].upper()
+        raise ValueError(f"{written} is ambiguous; write {match[1]}{unit}iB or {match[1]}{unit}B")
+    if not match or match[2] not in ("", *_UNITS):
+        raise ValueError(f"{shown(written)} is not a size; write one such as 16GiB or 1.5GB")
+    count = int(float(match[1]) * _UNITS.get(match[2], 1))
+    if count < 75 * 2**20:
+        raise ValueError(f"{written} is {count} bytes, under Ray's least of 75MiB; add a unit")
+    return count
+
+
+def port_range(value: Any) -> tuple[int, int]:
+    written = "-".join(map(text, value[:3])) if isinstance(value, list) else text(value)
+    span = _RANGE.fullmatch(written)
+    if not span or not span[2] or not 1024 <= int(span[1]) < int(span[2]) <= 65535:
+        raise ValueError(f"{shown(written)} is not a range within 1024-65535, such as 20000-29999")
+    return int(span[1]), int(span[2])
+
+
+def env(value: Any) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise ValueError("must map names to values, as in `env: {NAME: value}`")
+    result = {}
+    for key, item in value.items():
+        key = str(key).strip()
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
+            raise ValueError(f"{shown(key)} is not a variable's name; write `NAME: value`")
+        if key in _OURS or key.startswith("RAY_SLOTS_"):
+            raise ValueError(f"{key} is set for each node from its slot; remove it")
+        if not isinstance(item, (str, int, float, type(None))) or "\0" in str(item):
+            raise ValueError(f"{key} must be text without NUL characters; put it in quotes")
+        result[key] = (
+            str(item).lower() if isinstance(item, bool) else "" if item is None else str(item)
+        )
+    return result
+
+
+def address(value: Any) -> tuple[str | None, str, int | None]:
+    """The user, host and port of `[user@]host[:port]`."""
+    written = text(value).removeprefix("ssh://")
+    user, _, rest = written.rpartition("@")
+    match = re.fullmatch(r"\[([0-9A-Fa-f:.]+)\](?::([0-9]+))?", rest)
+    match = match or re.fullmatch(r"(\w[\w.-]*)(?::([0-9]+))?", rest, re.ASCII)
+    match = match or re.fullmatch(r"([0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*)()", rest)
+    if not match or (match[2] and not 0 < int(match[2]) < 65536):
+        raise ValueError(f"{shown(written)} is not an address; write HOST or USER@HOST:PORT")
+    return user_name(user) if user else None, match[1], int(match[2]) if match[2] else None
+
+
+def user_name(value: Any) -> str:
+    if not re.fullmatch(r"\w[\w.@-]*", user := text(value), re.ASCII):
+        raise ValueError(f"{shown(user)} is not safe as a user name in a shell")
+    return user
+
+
+def jump(value: Any) -> str:
+    for hop in (hops := _items(value)):
+        address(hop)
+    return ",".join(hops)
+
+
+def ip(value: Any) -> str:
+    try:
+        return str(ipaddress.ip_address(text(value)))
+    except ValueError:
+        raise ValueError(
+            f"{shown(value)} is not an IP address; write one such as 10.0.0.5"
+        ) from None
+
+
+def folder(value: Any) -> str:
+    if not (path := text(value)).startswith(("/", "~/")) or re.search(r"[:\n]", path):
+        raise ValueError(f"{shown(path)} must start with / or ~/, and have no colon")
+    return path

@@ -1,0 +1,181 @@
+"""What hosts and their callers tell each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ray_slots.core.lifecycle import State
+
+PROTOCOL = 1
+# The head takes no GPU, but it is supervised and recorded like a slot of this name.
+HEAD = "head"
+HEAD_PORTS = {
+    "gcs": 6379,
+    "dashboard": 8265,
+    "client": 10001,
+    "autoscaler_metrics": 44217,
+    "dashboard_metrics": 44227,
+    "agent_http": 52365,
+}
+PORT_UNIT = 20  # Ports are locked in aligned runs of this many, and a node needs at least one run.
+
+
+@dataclass(frozen=True)
+class Timing:
+    cooldown_s: float = 5
+    grace_s: float = 30
+    start_timeout_s: float = 90
+
+
+@dataclass(frozen=True)
+class HostSettings:
+    cluster: str
+    name: str
+    state_dir: str = ""
+    check_gpus: bool = True
+    cache: bool = True
+    first_port: int = 20000
+    last_port: int = 29999
+    activate: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+    timing: Timing = Timing()
+    on_gce: bool = False
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    host: str
+    gpus: tuple[str, ...]
+    types: tuple[str, ...]
+    rank: int = 0
+    cpus: int = 1
+    memory: int = 0
+    object_store_memory: int = 0
+    accelerator: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    service_ports: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One reading of a GPU or a MIG instance. None means that the driver did not say."""
+
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+    mig: bool = False
+    instances: tuple[Gpu, ...] = ()
+    failure: str | None = None
+    ecc_errors: int | None = None
+    memory_used: int | None = None
+    memory_total: int | None = None
+    utilisation: int | None = None
+    users: tuple[str, ...] = ()
+    display_memory: int | None = 0
+    cpus: tuple[int, ...] = ()
+    bus: str | None = None
+    nvlinks: tuple[str, ...] = ()
+    read_at: float = 0
+
+
+@dataclass(frozen=True)
+class Facts:
+    cpus: int
+    memory: int
+    shm: int
+    cluster_dir: str = ""
+    machine: str = ""
+    gpus: tuple[Gpu, ...] = ()
+    driver_error: str | None = None
+    ssh_server_ip: str | None = None
+    ssh_client_ip: str | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a worker joins one run of one head."""
+
+    epoch: str
+    head_ip: str
+    head_port: int
+    token: str | None
+    setup: tuple[str, ...]
+    setup_key: str
+    start: tuple[str, ...]
+    env: dict[str, str]
+    resources: dict[str, float]
+    labels: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A request for a node. Without a recipe the node waits for its caller's commands."""
+
+    node_id: str
+    slot: Slot
+    type: str
+    node_ip: str
+    claim: str = ""  # Tells a repeat of this request from a rival's.
+    tags: dict[str, str] = field(default_factory=dict)
+    recipe: Recipe | None = None
+    fingerprint: str = ""  # A warm node serves a launch with the same fingerprint.
+    wanted_ports: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    type: str
+    ip: str = ""
+    claim: str = ""
+    fingerprint: str = ""
+    epoch: str = ""
+    tags: dict[str, str] = field(default_factory=dict)
+    gpu_keys: tuple[str, ...] = ()
+    ports: dict[str, int] = field(default_factory=dict)
+    directory: str = ""
+    ray_up: bool = False
+    parked: bool = False
+    reused: bool = False
+    drain_announced: bool = False
+    claimed_at: float = 0
+    up_at: float = 0
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Why a GPU is out of service: `kind` is cordon, lost, ecc, xid or start."""
+
+    kind: str
+    why: str
+    who: str
+    since: float
+    boot: str = ""
+
+
+@dataclass(frozen=True)
+class SlotStatus:
+    name: str
+    state: State
+    reason: str = ""
+    available: bool = False  # A node could start here now, or once the slot has cooled.
+    node: Node | None = None
+    warm: Node | None = None
+    cached_type: str | None = None
+    failures: int = 0
+    fault: Hold | None = None
+    blocked_types: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    slots: tuple[SlotStatus, ...] = ()
+    synced: str = ""
+    other_nodes: int = 0  # Nodes of other clusters, whoever runs them.
+    foreign_work: str = ""
+
+
+def node_number(node_id: str) -> int:
+    """A stand-in address for autoscaler v1, which tells nodes apart by address alone."""
+    return int(node_id.rpartition("-")[2], 16) % 2**36 + 1

@@ -1,0 +1,1 @@
+"""The caller's view of the hosts: links, the cache, launches and retries."""

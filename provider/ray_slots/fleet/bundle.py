@@ -1,0 +1,72 @@
+"""The code that a link takes to its host, and the script that starts it there."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import importlib.util
+import json
+import shlex
+import zlib
+from pathlib import Path
+
+from ray_slots.core.codec import digest
+from ray_slots.core.model import HostSettings
+from ray_slots.host import boot, node_shell
+
+_PACKAGE = Path(__file__).parent.parent
+_BINDING = "ray_slots/_pynvml.py"
+_RUN_BOOT = "import os; exec(os.environ.pop('RAY_SLOTS_BOOT'))"
+_SCRIPT = """{{
+python=$(/usr/bin/python3 {suits} </dev/null 2>/dev/null) ||
+python=$(python3 {suits} </dev/null 2>/dev/null) ||
+python=$({activated} </dev/null 2>/dev/null) ||
+{{ echo; echo {no_python}; exit 1; }}
+RAY_SLOTS_BOOT={boot} exec "$python" {arguments}
+}}
+"""
+
+
+@functools.cache
+def _files() -> dict[str, str]:
+    files = {
+        str(path.relative_to(_PACKAGE.parent)): path.read_text(encoding="utf-8")
+        for path in sorted(_PACKAGE.rglob("*.py"))
+    }
+    if _BINDING not in files:  # On the head, this package is itself a copy that has it.
+        found = importlib.util.find_spec("pynvml")
+        assert found and found.origin, "nvidia-ml-py is not installed"
+        files[_BINDING] = Path(found.origin).read_text(encoding="utf-8")
+    return {**files, "CONTENTS": "\n".join(sorted(files))}
+
+
+@functools.cache
+def version() -> str:
+    return digest(_files())
+
+
+@functools.cache
+def archive() -> bytes:
+    return base64.b64encode(zlib.compress(json.dumps(_files()).encode(), 3)) + b"\n"
+
+
+def boot_source() -> str:
+    return _files()["ray_slots/host/boot.py"]
+
+
+def arguments(settings: HostSettings) -> list[str]:
+    return ["-I", "-S", "-c", _RUN_BOOT, "ray-slots-host", settings.state_dir, version()]
+
+
+def remote_script(settings: HostSettings) -> bytes:
+    """For `bash -s`. As one block, bash reads all of it and none of what follows."""
+    suits = "-c 'import sys, ctypes; print(sys.executable); sys.exit(sys.version_info < (3, 9))'"
+    activate = f"eval {shlex.quote(settings.activate or ':')} >&2\n"
+    remedy = "the host has no Python 3.9 or later; install one, or name one with `activate`"
+    return _SCRIPT.format(
+        activated=shlex.join(node_shell.login_command(f"{activate}python3 {suits}")),
+        suits=suits,
+        no_python=shlex.quote(boot.MARK + json.dumps({"error": remedy})),
+        boot=shlex.quote(boot_source()),
+        arguments=shlex.join(arguments(settings)),
+    ).encode()

@@ -1,0 +1,83 @@
+"""A byte channel to a host program, and the kind that needs no SSH."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from typing import Protocol
+
+from ray_slots.core.model import HostSettings
+from ray_slots.fleet import bundle
+from ray_slots.host import node_shell
+
+
+class Channel(Protocol):
+    def send(self, data: bytes) -> None: ...
+
+    def receive(self) -> bytes:
+        """Empty at the end. Raises TimeoutError after a long silence."""
+
+    def last_words(self) -> str:
+        """What the other end has written to its standard error."""
+
+    def close(self) -> None: ...
+
+
+SILENCE_S = 10.0  # The host program speaks every two seconds.
+
+
+class DirectChannel:
+    def __init__(self, settings: HostSettings, from_head: bool) -> None:
+        if from_head:
+            # Workers beside the head get the environment that the head itself was given,
+            # not the autoscaler's, which says that it is the head.
+            path = os.path.join(os.environ[node_shell.NODE_DIR], "environ")
+            with open(path, "rb") as file:
+                env = dict(
+                    os.fsdecode(pair).partition("=")[::2] for pair in file.read().split(b"\0")
+                )
+        else:
+            env = {**os.environ, node_shell.DIRECT: os.path.dirname(sys.executable)}
+            env.pop("SSH_CONNECTION", None)  # That is how the user got here, not how we did.
+        self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(SILENCE_S)
+        try:
+            self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        except OSError:
+            self._errors = open(os.devnull, "r+b")  # noqa: SIM115
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, *bundle.arguments(settings)],
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=self._errors,
+                env={**env, "RAY_SLOTS_BOOT": bundle.boot_source()},
+                start_new_session=True,  # Ctrl-C is for the caller, which may have work to undo.
+            )
+
+    def send(self, data: bytes) -> None:
+        self._socket.sendall(data)
+
+    def receive(self) -> bytes:
+        return self._socket.recv(2**20)
+
+    def last_words(self) -> str:
+        with contextlib.suppress(OSError, ValueError):
+            self._errors.seek(0)
+            return self._errors.read().decode(errors="replace")
+        return ""
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        try:
+            self._process.wait(1)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait(5)
+        self._socket.close()
+        self._errors.close()

@@ -1,0 +1,189 @@
+"""One host as its callers see it: a link that is rebuilt, in the background, whenever it breaks."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ray_slots.config.spec import HostSpec
+from ray_slots.core.codec import decode
+from ray_slots.core.lifecycle import State
+from ray_slots.core.model import PROTOCOL, Facts, Slot, Snapshot
+from ray_slots.errors import Refused, SlotsError, TransientError
+from ray_slots.fleet import route as routes
+from ray_slots.fleet.board import Board
+from ray_slots.fleet.channel import Channel, DirectChannel
+from ray_slots.fleet.link import CALL_S, Link
+from ray_slots.fleet.retry import pause_s
+from ray_slots.fleet.route import Route
+
+if TYPE_CHECKING:
+    from ray_slots.gce.power import Power
+
+logger = logging.getLogger(__name__)
+CONTACT_S = 90.0
+_PERMANENT_PAUSE_S = 30.0  # A wrong key tried every second would get us locked out.
+
+
+def open_ssh(host: HostSpec, route: Route, from_head: bool) -> Channel:
+    try:
+        from ray_slots.fleet.ssh import SshChannel  # A head without remote workers needs none.
+    except ImportError:
+        raise SlotsError("paramiko is missing here; run: pip install paramiko") from None
+    try:
+        return SshChannel(host.settings, route)
+    except SlotsError:
+        if not from_head or not (route[1:] or route[0].proxy_command):
+            raise
+        # The way in from the launcher's machine often does not exist inside the fleet.
+        with contextlib.suppress(SlotsError):
+            return SshChannel(host.settings, (replace(route[-1], proxy_command=""),))
+        raise
+
+
+class Connection:
+    def __init__(
+        self,
+        host: HostSpec,
+        board: Board,
+        slots_for: Callable[[str, Facts], list[Slot]],
+        route: Route | None = None,
+        from_head: bool = False,
+    ) -> None:
+        self.host = host
+        self.route = route
+        self.facts: Facts | None = None
+        self.power: Power | None = None
+        self.attempts = 0
+        self.error: SlotsError | None = None
+        self.sync_lock = threading.Lock()
+        self._board = board
+        self._slots_for = slots_for
+        self._from_head = from_head
+        self._link: Link | None = None
+        self._nudge = threading.Event()
+        self._closed = False
+        self._flushing = threading.Lock()
+
+    @property
+    def up(self) -> bool:
+        link = self._link
+        return link is not None and not link.broken.is_set()
+
+    def start(self) -> None:
+        threading.Thread(target=self._keep_up, name=f"host-{self.host.name}", daemon=True).start()
+
+    def nudge(self) -> None:
+        self._nudge.set()
+
+    def _keep_up(self) -> None:
+        failures = 0
+        while not self._closed:
+            self._nudge.clear()
+            try:
+                link = self._connect()
+            except Exception as error:
+                failures += 1
+                self._note(error if isinstance(error, SlotsError) else TransientError(repr(error)))
+                off = self.power is not None and self.power.is_off
+                healable = isinstance(self.error, TransientError) and not off
+                self._nudge.wait(pause_s(failures) if healable else _PERMANENT_PAUSE_S)
+                continue
+            if failures and self._from_head:
+                logger.info("Host %s is reachable.", self.host.name)
+            failures = 0
+            self._link = link
+            self._note(None)
+            self.flush_stops()
+            if self._closed:
+                link.close()
+            link.broken.wait()
+            self._note(TransientError(link.failure))
+
+    def _note(self, error: SlotsError | None) -> None:
+        name = self.host.name
+        with self._board.changed:
+            if error and not self._closed:
+                off = self.power is not None and self.power.is_off
+                if self._from_head and not off and self._board.unseen(name) is None:
+                    logger.warning("Host %s is unreachable: %s", name, error.message)
+                self._board.lose(name, State.OFF if off else State.UNREACHABLE, error.message)
+            self.error = error
+            self.attempts += 1
+            self._board.changed.notify_all()
+
+    def current_route(self) -> Route:
+        login, vm = self.host.login, self.host.vm
+        assert login
+        if self.power:
+            address = self.power.address()  # Raises while the VM is not running.
+            if not login.address:
+                route = self.route or routes.resolve(replace(login, address=address), f"gce/{vm}")
+                return (*route[:-1], replace(route[-1], hostname=address))
+        return self.route or routes.resolve(login, f"gce/{vm}" if vm else "")
+
+    def open_link(self, on_snapshot: Callable[[Snapshot], None]) -> Link:
+        if self.host.login is None:
+            channel: Channel = DirectChannel(self.host.settings, self._from_head)
+        else:
+            channel = open_ssh(self.host, self.current_route(), self._from_head)
+        return Link(self.host.name, channel, on_snapshot)
+
+    def _connect(self) -> Link:
+        name = self.host.name
+
+        def hear(snapshot: Snapshot) -> None:
+            if not self._closed:
+                self._board.hear(name, snapshot)
+
+        link = self.open_link(hear)
+        try:
+            opened = link.call("agent.open", protocol=PROTOCOL, settings=self.host.settings)
+            self.facts = decode(Facts, opened)
+            link.call("agent.watch", slots=self._slots_for(name, self.facts))
+        except BaseException:
+            link.close()
+            raise
+        return link
+
+    def link(self) -> Link:
+        """The live link, after one more attempt to make it if need be."""
+        if not self.up and (self.error is None or isinstance(self.error, TransientError)):
+            seen = self.attempts + (self.error is None and self.attempts > 0)
+            self.nudge()
+            self._board.wait(lambda: self.up or self.attempts > seen or self._closed, CONTACT_S)
+        if self.up and self._link:
+            return self._link
+        error = self.error or TransientError("no answer")
+        raise type(error)(f"host {self.host.name}: {error.message}")
+
+    def call(self, method: str, timeout_s: float = CALL_S, **arguments: Any) -> Any:
+        return self.link().call(method, timeout_s, **arguments)
+
+    def flush_stops(self) -> None:
+        """Deliver the terminations asked for so far. Any that fail go with the next link."""
+        with self._flushing:
+            while self.up and (stops := self._board.unconfirmed_stops(self.host.name)):
+                try:
+                    self.call("stop", nodes=stops, cause="terminated")
+                except Refused as error:
+                    logger.warning("Host %s cannot end a node yet: %s", self.host.name, error)
+                    timer = threading.Timer(5, self.flush_stops)
+                    timer.daemon = True
+                    return timer.start()
+                except SlotsError:
+                    return
+                self._board.confirm_stops(self.host.name, stops)
+
+    def drop_link(self, why: str) -> None:
+        if link := self._link:
+            link.close(why)
+        self.nudge()
+
+    def close(self) -> None:
+        self._closed = True
+        self.drop_link("the link was closed")

@@ -1,0 +1,267 @@
+"""The launcher's part in `ray up`: checking the hosts, claiming the head, giving it the plan."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import json
+import os
+import secrets
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from ray_slots.config import cluster, node_types
+from ray_slots.config import slots as slot_config
+from ray_slots.config.fleet import MOUNTS_KEY, WRITTEN_KEY
+from ray_slots.config.spec import HostSpec
+from ray_slots.core.model import HEAD, Launch, node_number
+from ray_slots.errors import ConfigError, Refused, SlotsError
+from ray_slots.fleet import capacity, credentials, remote, sync
+from ray_slots.fleet.board import NodeView, new_node_id
+from ray_slots.fleet.checks import Checks, Finding
+from ray_slots.fleet.fleet import Fleet
+from ray_slots.fleet.plan import VIEW_FILE, Plan
+from ray_slots.fleet.retry import _retry
+from ray_slots.fleet.teardown import Teardown, stored_plan
+from ray_slots.host import node_shell, store
+
+TOKEN_PATH = "~/.ray/auth_token"
+# The user's own `env` or start commands override these.
+_QUICK_AUTOSCALER = {
+    "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "100",
+    "AUTOSCALER_MAX_CONCURRENT_LAUNCHES": "128",
+    "AUTOSCALER_MAX_LAUNCH_BATCH": "16",
+    "RAY_ENABLE_CLUSTER_STATUS_LOG": "0",  # Once a second, it would drown the log.
+}
+
+
+def report(findings: list[Finding]) -> None:
+    for finding in findings:
+        if finding.level == "warning":
+            click.echo(f"Warning: host {finding.host}: {finding.text}", err=True)
+    if failures := [f"\n  {f.host}: {f.text}" for f in findings if f.level == "failure"]:
+        raise SlotsError(f"the hosts cannot run this cluster:{''.join(failures)}")
+
+
+class Head:
+    def __init__(self, fleet: Fleet) -> None:
+        self.created: str | None = None
+        self.syncing = False  # While Ray's launcher copies its mounts to the head.
+        self._fleet = fleet
+        self._config: dict[str, Any] | None = None
+        self._previous: Plan | None = None
+        self._plan: Plan | None = None
+        self._restarts = False
+        self._token_auth = False
+
+    def node(self) -> NodeView | None:
+        status = self._fleet.board.status(self._fleet.spec.head_slot)
+        return self._fleet.board.live.get(status.node.id) if status and status.node else None
+
+    def create(self, node_type: str, tags: dict[str, str], ports: dict[str, int]) -> str:
+        fleet = self._fleet
+        connection = fleet.connections[fleet.spec.head]
+        if connection.power:
+            connection.power.ensure_on()
+        connection.link()
+        assert connection.facts
+        fleet.await_contact()  # The head's address may depend on where its workers are.
+        slot = slot_config.head_slot(fleet.spec, connection.facts)
+        node_id = new_node_id(replace(slot, name=slot.host), HEAD)
+        ip = fleet.node_ip(slot.host)
+        launch = Launch(
+            node_id, slot, node_type, ip, secrets.token_hex(8), tags, wanted_ports=ports
+        )
+
+        def vacant() -> bool:
+            status = fleet.board.status(slot.name)
+            return not (status and status.node) or self.node() is not None
+
+        fleet.board.wait(vacant, connection.host.settings.timing.grace_s + 30)
+        try:
+            _retry(connection.call)("claim", launch=launch)
+        except Refused as error:
+            raise SlotsError(f"the head cannot start on {slot.host}: {error.message}") from None
+        self.created = node_id
+        return node_id
+
+    def prepare(self, config: dict[str, Any]) -> None:
+        """Before any file is copied or command run: refuse what cannot work."""
+        fleet = self._fleet
+        self._config = config
+        self._restarts = not config.get("no_restart") or self.created is not None
+        # Ray mounts the token whenever it means the cluster to use one.
+        has_token = config["file_mounts"].pop(TOKEN_PATH, None) is not None
+        self._token_auth = has_token and config.get("auth_mode") != "disabled"
+        with self._rolled_back():
+            self._previous = stored_plan(fleet)
+            report(Checks(fleet, config).hardware(strict=False))
+            types = self._types()
+            if mistakes := cluster.count_mistakes(types, config["max_workers"]):
+                raise ConfigError(mistakes)
+            if not self._restarts:
+                self._refuse_unless_live_change(types)
+
+    @contextlib.contextmanager
+    def _rolled_back(self) -> Any:
+        """Never leave behind a new head that cannot scale."""
+        try:
+            yield
+        except SlotsError:
+            self.roll_back()
+            raise
+
+    def roll_back(self) -> None:
+        if self.created:
+            self.created = None
+            with contextlib.suppress(SlotsError):
+                Teardown(self._fleet).everything()
+
+    def _facts(self) -> dict[str, Any]:
+        earlier = self._previous.facts if self._previous else {}
+        found = {
+            n: self._fleet.connections[n].facts or earlier.get(n) for n in self._fleet.spec.hosts
+        }
+        return {name: facts for name, facts in found.items() if facts}
+
+    def _types(self) -> dict[str, dict[str, Any]]:
+        config = self._config
+        assert config
+        written = config["provider"].get(WRITTEN_KEY, {})
+        return node_types.derive(
+            self._fleet.spec,
+            self._facts(),
+            written,
+            config["head_node_type"],
+            config["max_workers"],
+        )
+
+    def _refuse_unless_live_change(self, types: dict[str, Any]) -> None:
+        if self._previous is None:
+            raise SlotsError(
+                "the running head has lost its plan; run `ray up` without --no-restart"
+            )
+        before, now = self._previous.fleet, self._fleet.spec
+        old_types = self._previous.ray["available_node_types"]
+        reasons = [f"it adds the type `{name}`" for name in types if name not in old_types]
+        reasons += [f"it removes the type `{name}`" for name in old_types if name not in types]
+        reasons += [
+            f"it changes `state_dir` of host {name}, where its nodes are recorded"
+            for name, host in now.hosts.items()
+            if name in before.hosts
+            and host.settings.state_dir != before.hosts[name].settings.state_dir
+        ]
+        reasons += [
+            f"it gives host {name} another address; give the new machine a new name"
+            for name, facts in self._facts().items()
+            if name in self._previous.facts
+            and name in before.hosts
+            and _where(now.hosts[name]) != _where(before.hosts[name])
+            and facts.machine != self._previous.facts[name].machine
+        ]
+        if reasons:
+            raise SlotsError(
+                f"the running autoscaler cannot take this file: {'; '.join(reasons)}. Nothing has"
+                " changed. Run `ray up` without --no-restart, which ends the running work"
+            )
+
+    def publish(self) -> None:
+        """After the head's setup commands: check the software, then hand over the plan."""
+        if self._config is None or self._plan is not None:
+            return
+        with self._rolled_back():
+            checks = Checks(self._fleet, self._config)
+            report([*checks.software(head_is_set_up=True), *checks.network()])
+            self._hand_over(checks.head_versions.get("ray"))
+        self._fleet.each(self._fleet.reachable(), lambda connection: connection.call("forgive"))
+
+    def finish(self) -> None:
+        """The last step of `ray up`. With --no-restart there was no start command to act on."""
+        if self._config is None:
+            return
+        self.publish()
+        self._fleet.board.wait(lambda: (view := self.node()) and view.node.ray_up, 5)
+        with self._rolled_back():
+            if not ((view := self.node()) and view.node.ray_up):
+                raise SlotsError("head_start_ray_commands ended without running `ray start`")
+            if self._fleet.spec.stages:
+                link = self._fleet.connections[view.host].link()
+                boot = f"{node_shell.RAYS_PYTHON} -m ray_slots.stages.command boot"
+                if remote.run(link, view, boot, output=lambda _: None):
+                    raise SlotsError("the stage controller did not start; see the output above")
+
+    def _hand_over(self, ray_version: str | None) -> None:
+        fleet, config, previous, view = self._fleet, self._config, self._previous, self.node()
+        head = fleet.connections[fleet.spec.head]
+        if not (config and view and head.facts):
+            raise SlotsError("the head node has ended; `ray-slots events` shows why")
+        routes, files = credentials.for_head(fleet, "private/keys")
+        retired = self._retired()
+        if previous:
+            routes.update(
+                {h.name: previous.routes[h.name] for h in retired if h.name in previous.routes}
+            )
+        types, written = self._types(), config["provider"].get(WRITTEN_KEY, {})
+        ray = {key: value for key, value in config.items() if key not in ("provider", "auth")}
+        sources = config["provider"].get(MOUNTS_KEY, [])
+        plan = Plan(
+            fleet.spec,
+            self._facts(),
+            routes,
+            {**ray, "available_node_types": types},
+            secrets.token_hex(8),
+            view.node.ip,
+            view.node.ports["gcs"],
+            ray_version or importlib.metadata.version("ray"),
+            v1=os.environ.get("RAY_UP_enable_autoscaler_v2", "1") != "1",  # noqa: SIM112
+            token_auth=self._token_auth,
+            mounts_version=sync.fingerprint(sources, ray["rsync_exclude"], ray["rsync_filter"]),
+            written_resources={name: entry.get("resources", {}) for name, entry in written.items()},
+            written_limits={
+                name: written.get(name, {}).get("max_workers", config["max_workers"])
+                for name in types
+            },
+            retired=retired,
+        )
+        if self._restarts:
+            path = os.path.join(head.facts.cluster_dir, node_shell.PLAN_FILE)
+            files[node_shell.AUTOSCALER_FILE] = capacity.autoscaler_config(plan, path, {})
+            if not self._token_auth:
+                head.call("discard", name=node_shell.TOKEN_FILE)
+            # The old autoscaler must not start workers from the new plan.
+            _retry(head.call)("stop_ray", 3600, slot=view.slot, node_id=view.node.id)
+        elif previous:
+            plan = replace(
+                plan, epoch=previous.epoch, v1=previous.v1, token_auth=previous.token_auth
+            )
+        _retry(head.call)("put", files={**files, node_shell.PLAN_FILE: store.dumps(plan).decode()})
+        self._plan = plan
+
+    def _retired(self) -> tuple[HostSpec, ...]:
+        """Hosts that the file has dropped, until the head has seen them clean."""
+        if self._previous is None:
+            return ()
+        view = self._fleet.connections[self._fleet.spec.head].call("get", name=VIEW_FILE)
+        gone = {*json.loads(view or "{}").get("cleaned", ()), *self._fleet.spec.hosts}
+        earlier = (*self._previous.fleet.hosts.values(), *self._previous.retired)
+        return tuple(host for host in earlier if host.name not in gone)
+
+    def start_environment(self, view: NodeView, given: dict[str, Any]) -> str:
+        """Shell text to go before each of the head's start commands."""
+        given = dict(given)
+        if self._plan and self._plan.v1:
+            resources = {**given.get("RAY_OVERRIDE_RESOURCES", {})}
+            resources["NODE_ID_AS_RESOURCE"] = node_number(view.node.id)
+            given["RAY_OVERRIDE_RESOURCES"] = resources
+        env = {k: v if isinstance(v, str) else json.dumps(v) for k, v in given.items()}
+        # A task that waits for a type with no capacity must wait, not be cancelled.
+        env["RAY_enable_infeasible_task_early_exit"] = "false"
+        defaults = "".join(f'export {k}="${{{k}:-{v}}}"\n' for k, v in _QUICK_AUTOSCALER.items())
+        return defaults + node_shell.exports(env)
+
+
+def _where(host: HostSpec) -> object:
+    return host.vm or (host.login and (host.login.address, host.login.port))

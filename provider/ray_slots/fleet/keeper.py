@@ -1,0 +1,228 @@
+"""The head's housekeeping, in a thread of the autoscaler that never waits for a host."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import json
+import logging
+import os
+import threading
+import time
+
+from ray_slots import ray_private
+from ray_slots.core import health, placement
+from ray_slots.core.codec import encode
+from ray_slots.core.lifecycle import LIVE, State
+from ray_slots.core.model import Slot, SlotStatus
+from ray_slots.errors import SlotsError
+from ray_slots.fleet import metrics
+from ray_slots.fleet import plan as plans
+from ray_slots.fleet.capacity import Capacity
+from ray_slots.fleet.fleet import Fleet
+from ray_slots.fleet.launcher import Launcher
+from ray_slots.fleet.warmer import Warmer
+from ray_slots.host import node_shell, store
+
+logger = logging.getLogger(__name__)
+FAULT_DRAIN_S = 30.0
+REMOVAL_DRAIN_S = 300.0
+_FAULT_SETTLE_S = 3.0  # Long enough to learn whether other slots have failed too.
+_FIRST_CONTACT_S = 5.0
+_ROUND_S = 1.0
+_SHORTEST_ROUND_S = 0.05
+_REPEAT_S = 10.0
+
+
+class Keeper:
+    def __init__(self, fleet: Fleet, launcher: Launcher, plan_path: str) -> None:
+        self._fleet = fleet
+        self._board = fleet.board
+        self._launcher = launcher
+        self._plan_path = plan_path
+        self._directory = plan_path.removesuffix(node_shell.PLAN_FILE)
+        config_path = os.path.join(self._directory, node_shell.AUTOSCALER_FILE)
+        self._capacity = Capacity(fleet.board, plan_path, config_path)
+        self._warmer = Warmer(fleet, launcher)
+        self._plan_stamp = 0
+        self._reported = -1
+        self._asked: dict[tuple[str, ...], float] = {}
+        self._fault_seen: dict[str, float] = {}
+        self._spared: set[str] = set()
+        self._out: set[str] = set()
+        self._cleaned: set[str] = set()
+        self._files_checked = 0.0
+        self._stopped = threading.Event()
+        self._load()
+
+    def start(self) -> None:
+        # A restarted autoscaler must not take running nodes for gone, or kill them for its limits.
+        self._fleet.await_contact(timeout_s=_FIRST_CONTACT_S)
+        ray_private.hush_config_warnings()
+        if registry := ray_private.autoscaler_registry():
+            registry.register(metrics.REGISTRY)
+        self._capacity.publish(self.plan)
+        threading.Thread(target=self._run, name="ray-slots-keeper", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _load(self) -> None:
+        stamp = os.stat(self._plan_path).st_mtime_ns
+        if stamp == self._plan_stamp:
+            return
+        self.plan = plan = plans.read(self._plan_path)
+        self._plan_stamp, self._cleaned = stamp, set()
+        token = store.tail(os.path.join(self._directory, node_shell.TOKEN_FILE), 2**16)
+        self._launcher.token = token.decode().strip() if plan.token_auth else None
+        self._launcher.plan = plan
+        self._warm_limit = plan.warm_limit
+        self._fleet.configure(plan.fleet, plan.facts, plan.routes, plan.retired)
+        self._warmer.forget()
+
+    def _run(self) -> None:
+        trouble = ""
+        while not self._stopped.is_set():
+            version, began = self._board.version, time.monotonic()
+            try:
+                self._round()
+                trouble = ""
+            except Exception as error:
+                if repr(error) != trouble:
+                    logger.exception("Housekeeping failed, and will be tried again.")
+                trouble = repr(error)
+            # However large the fleet, housekeeping takes at most a tenth of the time.
+            time.sleep(max(_SHORTEST_ROUND_S, 9 * (time.monotonic() - began)))
+            self._board.wait(lambda seen=version: self._board.version != seen, _ROUND_S)  # type: ignore[misc]
+
+    def _round(self) -> None:
+        with contextlib.suppress(FileNotFoundError):  # `ray down` is under way.
+            self._load()
+        slots = self._board.slots()
+        self._end_leftovers()
+        self._evict_faulty(slots)
+        head = self._board.status(self.plan.fleet.head_slot)
+        if head and head.node and head.node.tags.get("ray-node-status") == "up-to-date":
+            self._warmer.tend(self._warm_limit)  # Not while `ray up` is still at work.
+        self._keep_files_in_sync()
+        for connection in self._fleet.connections.values():
+            if connection.power:
+                connection.power.tend()
+        if self._reported != self._board.version and os.path.exists(self._plan_path):
+            version = self._board.version
+            self._capacity.publish(self.plan)
+            self._report(self._board.slots())
+            self._reported = version
+
+    def _ask(self, host: str, method: str, about: str, **arguments: object) -> None:
+        """Tell a host something in the background, and not again for a while."""
+        now = time.monotonic()
+        self._asked = {key: at for key, at in self._asked.items() if now - at < _REPEAT_S}
+        if (host, method, about) in self._asked:
+            return
+        self._asked[host, method, about] = now
+
+        def work() -> None:
+            with contextlib.suppress(SlotsError):
+                self._fleet.connections[host].link().call(method, 60, **arguments)
+                if method == "forget":
+                    self._cleaned.add(host)
+                    self._reported = -1
+
+        threading.Thread(target=work, daemon=True).start()
+
+    def _end_leftovers(self) -> None:
+        """Nodes of an earlier head, and nodes on slots that have left the cluster file."""
+        for host in self._fleet.reachable():
+            reported = self._board.snapshot(host).slots
+            for status in reported:
+                node, removed = status.node, self._board.slot(status.name) is None
+                if status.name == self.plan.fleet.head_slot:
+                    continue
+                if status.warm and removed:
+                    nodes = {status.warm.id: status.name}
+                    self._ask(host, "stop", status.warm.id, nodes=nodes, cause="slot removed")
+                if node and status.state in LIVE and node.epoch != self.plan.epoch:
+                    self._fleet.terminate([node.id])
+                elif node and status.state is State.RUNNING:
+                    slot = self._board.slot(status.name)
+                    if slot is None or node.type not in slot.types:
+                        self._drain(status, REMOVAL_DRAIN_S, "its slot has left the cluster file")
+            if not (reported or host in self.plan.fleet.hosts or host in self._cleaned):
+                self._ask(host, "forget", "")
+        for host in self._cleaned:
+            if not self._fleet.connections[host].power:  # Its VM may still have to be stopped.
+                self._fleet.connections[host].close()
+
+    def _drain(self, status: SlotStatus, deadline_s: float, reason: str) -> None:
+        host, slots = status.name.partition("/")[0], [status.name]
+        self._ask(host, "drain", status.name, slots=slots, deadline_s=deadline_s, reason=reason)
+
+    def _evict_faulty(self, slots: list[tuple[Slot, SlotStatus]]) -> None:
+        now = time.monotonic()
+        faults = {status.name: status.fault for _, status in slots if status.fault}
+        self._fault_seen = {name: self._fault_seen.get(name, now) for name in faults}
+        spared = health.mass_faults(faults, len(slots))
+        if spared - self._spared:
+            logger.warning(health.mass_fault_notice(len(spared), len(slots)))
+        self._spared = spared
+        for _, status in slots:
+            due = status.fault and now - self._fault_seen[status.name] >= _FAULT_SETTLE_S
+            if status.fault and due and status.state is State.RUNNING and status.name not in spared:
+                self._drain(status, FAULT_DRAIN_S, status.fault.why)
+
+    def _keep_files_in_sync(self) -> None:
+        continuous = self.plan.ray.get("file_mounts_sync_continuously")
+        if not continuous or time.monotonic() < self._files_checked + 5:
+            return
+        self._files_checked = time.monotonic()
+
+        def work(host: str) -> None:
+            with contextlib.suppress(SlotsError, OSError):  # The slots show the reason.
+                self._launcher.sync_files(self._fleet.connections[host])
+
+        for host in {view.host for view in self._board.live.copy().values()}:
+            if not self._fleet.connections[host].sync_lock.locked():
+                threading.Thread(target=work, args=(host,), daemon=True).start()
+
+    def _report(self, slots: list[tuple[Slot, SlotStatus]]) -> None:
+        counts = collections.Counter(
+            (status.state, each)
+            for slot, status in slots
+            for each in ([status.node.type] if status.node else slot.types)
+        )
+        for state in State:
+            for node_type in self.plan.types:
+                metrics.SLOTS.labels(state.value, node_type).set(counts[state, node_type])
+        out = {s.name for _, s in slots if s.fault or s.state is State.QUARANTINED}
+        metrics.QUARANTINES.inc(len(out - self._out))
+        self._out = out | {s.name for _, s in slots if s.state is State.UNREACHABLE} & self._out
+        for node_id, requested_at in self._launcher.requested_at.copy().items():
+            view = self._board.node(node_id)
+            if view and (view.ended or view.state is State.RUNNING):
+                self._launcher.requested_at.pop(node_id, None)
+                if not view.ended:
+                    seconds = time.monotonic() - requested_at
+                    metrics.LAUNCH_SECONDS.labels(view.node.type).observe(seconds)
+                    metrics.CACHE_HITS.labels(view.node.type).inc(view.node.reused)
+        # For other processes on the head: the stage controller, and the next `ray up`.
+        rows = [
+            {
+                "name": slot.name,
+                "types": slot.types,
+                "state": status.state,
+                "node_id": status.node and status.node.id,
+                "node_type": status.node and status.node.type,
+                "refusals": {
+                    each: None
+                    if placement.serves(status, each)
+                    else placement.refusal(status, each)
+                    for each in slot.types
+                },
+            }
+            for slot, status in (slots if self.plan.fleet.stages else ())
+        ]
+        powers = {host: self._fleet.connections[host].power for host in self._cleaned.copy()}
+        cleaned = sorted(host for host, power in powers.items() if not power or power.is_off)
+        view_file = json.dumps(encode({"slots": rows, "cleaned": cleaned}))
+        store.write_private(os.path.join(self._directory, plans.VIEW_FILE), view_file.encode())

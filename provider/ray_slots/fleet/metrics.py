@@ -1,0 +1,25 @@
+"""Prometheus metrics, served by the autoscaler's own endpoint."""
+
+from __future__ import annotations
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+REGISTRY = CollectorRegistry(auto_describe=True)
+SLOTS = Gauge(
+    "ray_slots_slots",
+    "Slots by state and type. A slot without a node counts under each type that it serves.",
+    ["state", "type"],
+    registry=REGISTRY,
+)
+LAUNCH_SECONDS = Histogram(
+    "ray_slots_launch_seconds",
+    "From the request for a node to Ray being up on it.",
+    ["type"],
+    buckets=(0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128, 512),
+    registry=REGISTRY,
+)
+CACHE_HITS = Counter(
+    "ray_slots_cache_hits", "Launches that reused a cached slot.", ["type"], registry=REGISTRY
+)
+RETRIES = Counter("ray_slots_retries", "Calls that were tried again.", registry=REGISTRY)
+QUARANTINES = Counter("ray_slots_quarantines", "Slots put in quarantine.", registry=REGISTRY)

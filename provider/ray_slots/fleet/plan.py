@@ -1,0 +1,99 @@
+"""The plan: all that `ray up` tells the head. It lives in the head host's private folder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray_slots import ray_private
+from ray_slots.config import node_types, shell
+from ray_slots.config.spec import FleetSpec, HostSpec
+from ray_slots.core.codec import digest
+from ray_slots.core.model import Facts, Recipe, Slot, node_number
+from ray_slots.errors import SlotsError
+from ray_slots.fleet.route import Hop
+from ray_slots.host import store
+
+PLAN_KEY = "_plan"  # In the autoscaler's `provider` block, in place of the fleet.
+VIEW_FILE = "private/view.json"
+_SHARES = ("CPU", "GPU", "memory", "object_store_memory")  # A node gets its slot's real ones.
+
+
+@dataclass(frozen=True)
+class Plan:
+    fleet: FleetSpec
+    facts: dict[str, Facts]
+    routes: dict[str, tuple[Hop, ...]]
+    ray: dict[str, Any]  # The cluster file without `provider` and `auth`, its types complete.
+    epoch: str  # New each time that Ray starts on the head. Workers of another cannot rejoin.
+    head_ip: str
+    head_port: int
+    ray_version: str
+    v1: bool = False
+    token_auth: bool = False
+    mounts_version: str = ""
+    written_resources: dict[str, Any] = field(default_factory=dict)
+    written_limits: dict[str, int] = field(default_factory=dict)  # Before the cap at the slots.
+    retired: tuple[HostSpec, ...] = ()
+
+    @property
+    def types(self) -> dict[str, dict[str, Any]]:
+        every = self.ray["available_node_types"]
+        return {name: entry for name, entry in every.items() if name != self.ray["head_node_type"]}
+
+    @property
+    def synced_paths(self) -> list[str]:
+        return [*self.ray["file_mounts"], *self.ray["cluster_synced_files"]]
+
+    @property
+    def warm_limit(self) -> int:
+        trusted = ray_private.can_warm(self.ray_version) and not self.v1
+        trusted = trusted and shell.safe_to_warm(self.ray["worker_start_ray_commands"])
+        cache = self.fleet.hosts[self.fleet.head].settings.cache
+        return self.fleet.warm_slots_per_host if trusted and cache else 0
+
+    def _setup(self, host: str, entry: dict[str, Any]) -> list[str]:
+        commands = [
+            *entry.get("initialization_commands", self.ray["initialization_commands"]),
+            *entry.get("worker_setup_commands", self.ray["worker_setup_commands"]),
+        ]
+        if host == self.fleet.head:  # `ray up` has just run these on the same disk.
+            for done in [*self.ray["initialization_commands"], *self.ray["head_setup_commands"]]:
+                if commands[:1] != [done]:
+                    break
+                del commands[0]
+        return commands
+
+    def recipe(self, slot: Slot, node_type: str, node_id: str, token: str | None) -> Recipe:
+        entry, settings = self.types[node_type], self.fleet.hosts[slot.host].settings
+        setup = self._setup(slot.host, entry)
+        resources = {k: v for k, v in entry["resources"].items() if k not in _SHARES}
+        resources.update(self.written_resources.get(node_type, {}))
+        env = {"RAY_CLOUD_INSTANCE_ID": node_id, "RAY_NODE_TYPE_NAME": node_type}
+        env["RAY_AUTH_MODE"] = "token" if token else "disabled"
+        if self.v1:
+            resources["NODE_ID_AS_RESOURCE"] = node_number(node_id)
+        labels = {**node_types.labels(slot, node_type), **entry["labels"]}
+        if slot.accelerator:  # Ray would name the host's first GPU, whichever this node has.
+            labels.setdefault("ray.io/accelerator-type", slot.accelerator)
+        return Recipe(
+            self.epoch,
+            self.head_ip,
+            self.head_port,
+            token,
+            tuple(setup),
+            digest(setup, self.mounts_version, settings.activate, settings.env),
+            tuple(self.ray["worker_start_ray_commands"]),
+            env,
+            resources,
+            labels,
+        )
+
+
+def read(path: str) -> Plan:
+    try:
+        if plan := store.load(Plan, path):
+            return plan
+    except store.Damaged:
+        pass
+    raise SlotsError(f"the cluster's plan, {path}, is missing or damaged; run `ray up` again")

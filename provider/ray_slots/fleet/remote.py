@@ -1,0 +1,147 @@
+"""A command or a forwarded port on a host, joined to this process's own streams."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import os
+import socket
+import sys
+import termios
+import threading
+import tty
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ray_slots.errors import SlotsError
+from ray_slots.fleet.board import NodeView
+from ray_slots.fleet.connection import Connection
+from ray_slots.fleet.link import Link
+from ray_slots.host.node_shell import exports
+from ray_slots.host.nvml import readable
+
+Sink = Callable[[bytes], object]
+
+
+def _write(stream: Any) -> Sink:
+    def write(data: bytes) -> None:
+        stream.flush()
+        if hasattr(stream, "buffer"):
+            stream.buffer.write(data)
+        else:
+            stream.write(data.decode(errors="replace"))
+        stream.flush()
+
+    return write
+
+
+def _pump_in(link: Link, number: int, descriptor: int | None, done: threading.Event) -> None:
+    with contextlib.suppress(SlotsError, OSError):
+        while descriptor is not None and not done.is_set():
+            if not readable(descriptor, 0.2):
+                continue
+            data = os.read(descriptor, 2**16)
+            if not data:
+                break
+            while data:
+                taken = link.call(
+                    "streams.write", number=number, data=base64.b64encode(data).decode()
+                )
+                if taken < 0:
+                    return
+                data = data[taken:]
+        if not done.is_set():
+            link.call("streams.write", number=number, data="")
+
+
+def _join(
+    link: Link, number: int, source: int | None, sinks: dict[str, Sink], terminal: bool = False
+) -> int:
+    done = threading.Event()
+    feeder = threading.Thread(target=_pump_in, args=(link, number, source, done), daemon=True)
+    feeder.start()
+    size = _size() if terminal else None
+    try:
+        while True:
+            reply = link.call("streams.read", number=number)
+            for name in sinks.keys() & reply.keys():
+                sinks[name](base64.b64decode(reply[name]))
+            if "code" in reply:
+                return int(reply["code"])
+            if terminal and size != (size := _size()):
+                link.call("streams.resize", number=number, size=size)
+    finally:
+        done.set()
+        with contextlib.suppress(SlotsError):
+            link.call("streams.close", number=number)
+        feeder.join(1)
+
+
+def _size() -> list[int]:
+    columns, lines = os.get_terminal_size(1)
+    return [lines, columns]
+
+
+@contextlib.contextmanager
+def _raw_terminal() -> Iterator[None]:
+    before = termios.tcgetattr(0)
+    tty.setraw(0, termios.TCSADRAIN)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(0, termios.TCSADRAIN, before)
+
+
+def run(
+    link: Link,
+    view: NodeView,
+    text: str,
+    *,
+    setup: bool = False,
+    interactive: bool = False,
+    output: Sink | None = None,
+) -> int:
+    """Run a command as part of a node. It is never repeated: it may not be safe to."""
+    terminal = interactive and not output and os.isatty(0) and os.isatty(1)
+    if terminal:
+        text = exports({"TERM": os.environ.get("TERM", "xterm")}) + text
+    size = _size() if terminal else None
+    number = link.call(
+        "agent.run", slot=view.slot, node_id=view.node.id, text=text, setup=setup, size=size
+    )
+    sinks = {"out": output or _write(sys.stdout), "err": _write(sys.stderr)}
+    # Reading a terminal from the background would stop this process.
+    source = 0 if terminal or (interactive and not os.isatty(0)) else None
+    with _raw_terminal() if terminal else contextlib.nullcontext():
+        return _join(link, number, source, sinks, terminal)
+
+
+@contextlib.contextmanager
+def forwarded(connection: Connection, ports: list[tuple[int, int]]) -> Iterator[None]:
+    """Listen on this machine's loopback, and carry each connection over the host's link."""
+
+    def carry(client: socket.socket, remote: int) -> None:
+        with client, contextlib.suppress(SlotsError, OSError):
+            link = connection.link()
+            number = link.call("streams.connect", port=remote)
+            _join(link, number, client.fileno(), {"out": client.sendall})
+
+    def accept(listener: socket.socket, remote: int) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                client = listener.accept()[0]
+                threading.Thread(target=carry, args=(client, remote), daemon=True).start()
+
+    with contextlib.ExitStack() as stack:
+        for local, remote in ports:
+            try:
+                listener = stack.enter_context(socket.create_server(("127.0.0.1", local)))
+            except OSError as error:
+                if connection.host.login is None and local == remote:
+                    continue  # The host is this machine, so the service is already there.
+                raise SlotsError(
+                    f"cannot listen on port {local}: {error}; choose another"
+                ) from None
+            stack.callback(listener.shutdown, socket.SHUT_RDWR)
+            threading.Thread(target=accept, args=(listener, remote), daemon=True).start()
+        yield

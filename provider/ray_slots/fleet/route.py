@@ -1,0 +1,146 @@
+"""How to reach a host: what OpenSSH would do, given the cluster file's settings on top."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import re
+import shutil
+import socket
+import subprocess
+from dataclasses import dataclass
+
+from ray_slots.config import values
+from ray_slots.config.spec import Login
+from ray_slots.errors import SlotsError
+from ray_slots.host.machine import user_name
+
+DEFAULT_KEYS = tuple(f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa"))
+_MOST_HOPS = 8
+_UNSUPPORTED = {"knownhostscommand": "KnownHostsCommand", "revokedhostkeys": "RevokedHostKeys"}
+
+
+@dataclass(frozen=True)
+class Hop:
+    hostname: str
+    port: int
+    user: str
+    key_name: str  # What `known_hosts` calls it.
+    keys: tuple[str, ...] = DEFAULT_KEYS
+    certificates: tuple[str, ...] = ()
+    only_listed_keys: bool = False
+    agent: str = "SSH_AUTH_SOCK"
+    known_hosts: tuple[str, ...] = ("~/.ssh/known_hosts",)  # New keys go to the first.
+    trusted: tuple[str, ...] = ()  # Lines of the launcher's `known_hosts`, for the head.
+    accept_new: bool = True
+    proxy_command: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.user}@{self.hostname}:{self.port}"
+
+
+Route = tuple[Hop, ...]  # Jump hosts first.
+
+
+def resolve(login: Login, key_name: str = "", depth: int = 0) -> Route:
+    if depth > _MOST_HOPS:
+        raise SlotsError(
+            f"ProxyJump for {login.address} goes round in a circle; mend ~/.ssh/config"
+        )
+    options = _openssh_options(login)
+
+    def one(key: str, default: str = "") -> str:
+        value = options.get(key, [default])[0]
+        return default if value == "none" else value
+
+    for key, written in _UNSUPPORTED.items():
+        if one(key):
+            raise SlotsError(
+                f"{written}, set for {login.address} in the SSH configuration, is not supported;"
+                " put those keys in known_hosts, as plain or @revoked lines"
+            )
+    if one("proxyusefdpass") == "yes":
+        raise SlotsError(f"ProxyUseFdpass, set for {login.address}, is not supported; turn it off")
+    hostname, port = one("hostname", login.address), int(one("port", str(login.port or 22)))
+    user = one("user", login.user or user_name())
+    tokens = {"%": "%", "h": hostname, "p": str(port), "r": user, "n": login.address, "d": "~"}
+    tokens.update(u=user_name(), i=str(os.getuid()), l=socket.gethostname())
+
+    def expand(text: str) -> str:
+        return re.sub("%(.)", lambda match: tokens.get(match[1], match[0]), text)
+
+    def paths(key: str) -> tuple[str, ...]:
+        return tuple(_homeless(expand(os.path.expandvars(each))) for each in options.get(key, ()))
+
+    files = f"{one('userknownhostsfile', '~/.ssh/known_hosts')} {one('globalknownhostsfile')}"
+    jumps = login.jump or ("" if login.proxy_command else one("proxyjump"))
+    hop = Hop(
+        hostname,
+        port,
+        user,
+        key_name or one("hostkeyalias") or (hostname if port == 22 else f"[{hostname}]:{port}"),
+        keys=(*filter(None, [login.key]), *(paths("identityfile") or DEFAULT_KEYS)),
+        certificates=paths("certificatefile"),
+        only_listed_keys=one("identitiesonly") == "yes",
+        agent=expand(options.get("identityagent", ["SSH_AUTH_SOCK"])[0]),
+        known_hosts=_known_hosts(files),
+        accept_new=one("stricthostkeychecking") not in ("true", "yes"),
+        proxy_command="" if jumps else expand(login.proxy_command or one("proxycommand")),
+    )
+    if not jumps:
+        return (hop,)
+    earlier, _, last = expand(jumps).rpartition(",")
+    jump_user, address, jump_port = values.address(last)
+    through = Login(address, jump_user or "", jump_port or 0, login.key, earlier)
+    return (*resolve(through, depth=depth + 1), hop)
+
+
+def _known_hosts(files: str) -> tuple[str, ...]:
+    """Host keys are checked even where the configuration says to forget them."""
+    paths = tuple(map(_homeless, files.split()))
+    return ("~/.ssh/known_hosts", *paths[1:]) if paths[0] == os.devnull else paths
+
+
+def _homeless(path: str) -> str:
+    """With `~` for the home folder, so that the path means the same on the head."""
+    for home in (os.path.expanduser("~"), _account_home()):
+        if path.startswith(f"{home}/"):
+            return "~" + path.removeprefix(home)
+    return path
+
+
+def _account_home() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_dir
+    except KeyError:
+        return os.path.expanduser("~")
+
+
+def _openssh_options(login: Login) -> dict[str, list[str]]:
+    """paramiko follows no `Include` and misreads `Match`, so OpenSSH reads its own files."""
+    own = os.path.expanduser("~/.ssh/config")
+    if not shutil.which("ssh"):
+        if os.path.exists(own):
+            raise SlotsError(f"{own} can be read only with `ssh`; install the OpenSSH client")
+        return {}
+    command = ["ssh", "-G"]
+    if os.path.expanduser("~") != _account_home():  # OpenSSH itself ignores $HOME.
+        command += ["-F", own if os.path.exists(own) else os.devnull]
+    command += ["-l", login.user] * bool(login.user) + ["-p", str(login.port)] * bool(login.port)
+    try:
+        result = subprocess.run(
+            [*command, "--", login.address],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=30,
+        )
+    except subprocess.TimeoutExpired:
+        raise SlotsError(f"`ssh -G {login.address}` hangs; look at `Match exec` lines") from None
+    if result.returncode:
+        raise SlotsError(f"OpenSSH rejects its configuration: {result.stderr.strip()}")
+    options: dict[str, list[str]] = {}
+    for line in result.stdout.splitlines():
+        key, _, value = line.partition(" ")
+        options.setdefault(key, []).append(value)
+    return options

@@ -1,0 +1,190 @@
+"""When one VM starts and stops."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+from typing import Any
+
+from ray_slots.config.spec import Cloud, Vm
+from ray_slots.core.codec import decode, digest
+from ray_slots.core.model import Snapshot
+from ray_slots.errors import SlotsError, TransientError
+from ray_slots.fleet.board import Board
+from ray_slots.fleet.connection import Connection
+from ray_slots.gce.api import Compute, Missing
+
+logger = logging.getLogger(__name__)
+LABEL = "ray-slots-started"
+NOT_OURS = "it was already running before it was needed"
+BOOT_S = 600.0
+REST_S = 120.0
+_POLL_S = 1.0
+_RISING = ("PENDING", "PROVISIONING", "STAGING")
+_FALLING = ("PENDING_STOP", "STOPPING", "DEPROVISIONING", "SUSPENDING")
+_STOPPED = ("TERMINATED", "STOPPED")
+
+
+def _stamp(instance: dict[str, Any]) -> str:
+    """Names the VM's present run. Kept in a label, it outlives any head and lapses by itself."""
+    return digest(instance.get("lastStopTimestamp"))
+
+
+class Power:
+    def __init__(self, vm: Vm, cloud: Cloud, connection: Connection, board: Board) -> None:
+        self.is_off = False
+        self.ours = False
+        self.external_ip: str | None = None
+        self._vm = vm
+        self._cloud = cloud
+        self._api = Compute(vm, cloud)
+        self._connection = connection
+        self._board = board
+        self._host = connection.host.name
+        self._lock = threading.Lock()
+        self._failure: tuple[SlotsError | None, float] = (None, 0)
+        self._idle_since: float | None = None
+        self._said: str | None = None
+        self._closed = threading.Event()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _read(self) -> dict[str, Any]:
+        instance = self._api.get()
+        self.is_off = instance["status"] in (*_RISING, *_FALLING, *_STOPPED)
+        self.ours = instance.get("labels", {}).get(LABEL) == _stamp(instance)
+        return instance
+
+    def address(self) -> str:
+        """Read afresh for every connection: a VM's addresses can change with each start."""
+        instance = self._read()
+        if self.is_off:
+            raise TransientError(f"the VM is {instance['status'].lower()}; it starts when needed")
+        if instance["status"] != "RUNNING":
+            raise SlotsError(f"{self._vm} is {instance['status']}; stop it or resume it by hand")
+        interface = instance["networkInterfaces"][0]
+        self.external_ip = (interface.get("accessConfigs") or [{}])[0].get("natIP")
+        login = self._connection.host.login
+        address = interface["networkIP"] if self._cloud.use_internal_ips else self.external_ip
+        if not (address or (login and login.address)):
+            raise SlotsError(f"{self._vm} has no external address; set `use_internal_ips: true`")
+        return address or ""
+
+    def _pause(self, deadline: float, what: str) -> None:
+        if time.monotonic() > deadline or self._closed.wait(_POLL_S):
+            raise SlotsError(f"{self._vm} {what} after {BOOT_S:.0f} s")
+
+    def _settled(self, deadline: float) -> dict[str, Any]:
+        while (instance := self._read())["status"] in (*_RISING, *_FALLING):
+            self._pause(deadline, f"is still {instance['status']}")
+        return instance
+
+    def _await_link(self, deadline: float) -> None:
+        while not self._connection.up:
+            error = self._connection.error
+            self._connection.nudge()
+            if self._board.wait(lambda: self._connection.up, _POLL_S):
+                return
+            if time.monotonic() > deadline or self._closed.is_set():
+                raise SlotsError(f"{self._vm} is on, but its host does not answer: {error}")
+
+    def ensure_on(self) -> None:
+        """Start the VM once, however many callers want it, and wait for its host to answer."""
+        with self._lock:
+            error, until = self._failure
+            if error and time.monotonic() < until:
+                raise error
+            try:
+                if not self._connection.up:
+                    self._start()
+            except SlotsError as failure:
+                self._failure = failure, time.monotonic() + REST_S
+                self._board.rest(self._host, failure.message, REST_S)
+                raise
+
+    def _start(self) -> None:
+        deadline = time.monotonic() + BOOT_S
+        instance = self._settled(deadline)
+        if instance["status"] not in _STOPPED:
+            return self._await_link(deadline)
+        logger.info("Starting %s for host %s.", self._vm, self._host)
+        self._api.set_label(LABEL, _stamp(instance))  # First, in case we die in between.
+        try:
+            self._api.start()
+            self._await_link(deadline)
+        except SlotsError:
+            # Leave neither a VM that nobody can use, nor a claim on someone else's later start.
+            with contextlib.suppress(SlotsError):
+                if self._closed.is_set():
+                    pass  # A new connection has taken over.
+                elif (instance := self._read())["status"] in _STOPPED:
+                    self._api.set_label(LABEL, None)
+                else:
+                    self._api.stop(instance)
+            raise
+
+    def reason_to_stay_on(self, snapshot: Snapshot) -> str | None:
+        if not self.ours:
+            return NOT_OURS
+        if snapshot.other_nodes:
+            return "another cluster has a node on it"
+        return snapshot.foreign_work or None
+
+    def stop_if_ours(self) -> str | None:
+        """Stop the VM, or say why it is left on."""
+        with self._lock:
+            deadline = time.monotonic() + BOOT_S
+            try:
+                instance = self._settled(deadline)
+            except Missing as error:
+                logger.warning("There is nothing to stop: %s", error.message)
+                return None
+            if instance["status"] != "RUNNING":
+                return None
+            if not self.ours:
+                return NOT_OURS
+            self._await_link(deadline)
+            link = self._connection.link()
+            try:
+                snapshot = decode(Snapshot, link.call("fence", raised=True))
+                if self._board.wanted(self._host) or any(each.node for each in snapshot.slots):
+                    return "a slot is in use"
+                if reason := self.reason_to_stay_on(snapshot):
+                    return reason
+                logger.info("Stopping %s: host %s is idle.", self._vm, self._host)
+                self._api.stop(instance)
+                self.is_off = True
+                self._connection.drop_link("the VM is stopped; it starts when needed")
+            finally:
+                with contextlib.suppress(SlotsError):
+                    link.call("fence", raised=False)
+        return None
+
+    def tend(self) -> None:
+        """Called often, by the head. Never waits."""
+        snapshot, now = self._board.snapshot(self._host), time.monotonic()
+        used = any(each.node for each in snapshot.slots) or self._board.wanted(self._host)
+        if used or snapshot.other_nodes or not self._connection.up or self._lock.locked():
+            self._idle_since = None
+        elif self._idle_since is None:
+            self._idle_since = now
+        elif now - self._idle_since >= self._cloud.stop_after_idle_s:
+            if reason := self.reason_to_stay_on(snapshot):
+                self._say(reason)
+            else:
+                self._idle_since = now + 5  # If it fails, not again at once.
+                threading.Thread(target=self._stop_when_idle, daemon=True).start()
+
+    def _stop_when_idle(self) -> None:
+        try:
+            self._say(self.stop_if_ours())
+        except SlotsError as error:
+            self._say(error.message)
+
+    def _say(self, reason: str | None) -> None:
+        if reason and reason != self._said:
+            logger.warning("The idle VM of host %s is left on: %s.", self._host, reason)
+        self._said = reason

@@ -1,0 +1,159 @@
+"""The host program: JSON lines in, replies and snapshots out.
+
+It keeps nothing that matters. Any number may run at once, and each may die at any moment.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ray_slots.core.codec import decode, encode
+from ray_slots.core.model import PROTOCOL, Facts, HostSettings, Snapshot
+from ray_slots.host.boot import HostError
+from ray_slots.host.files import Files
+from ray_slots.host.machine import Machine
+from ray_slots.host.probes import Probes
+from ray_slots.host.service import Host
+from ray_slots.host.streams import Streams
+
+HEARTBEAT_S = 2.0
+_GLANCE_S = 0.1
+_ABANDONED_S = 120.0
+# After these the caller gets the new snapshot before the reply, and so reads its own writes.
+_CHANGES = {"assign", "claim", "stop", "stop_ray", "set_tags", "cordon", "uncordon", "drain"}
+_CHANGES |= {"forgive", "forget", "put", "refresh"}
+
+
+class Agent:
+    def __init__(self, state_dir: str) -> None:
+        self._state_dir = state_dir
+        self._writing = threading.Lock()
+        self._publishing = threading.Lock()
+        self._changed = threading.Event()
+        self._published: Snapshot | None = None
+        self._streams = Streams()
+        self._parts: dict[str, Any] = {"agent": self, "files": Files(), "streams": self._streams}
+        self._host: Host | None = None
+        self._heard = time.monotonic()
+
+    def serve(self) -> None:
+        for line in sys.stdin.buffer:
+            self._heard = time.monotonic()
+            if line.strip():
+                _background(self._answer, json.loads(line))
+        self._exit()
+
+    def _exit(self) -> None:
+        if self._host and self._host.inventory:
+            self._host.inventory.close()
+        os._exit(0)
+
+    def _send(self, message: dict[str, Any]) -> None:
+        with self._writing:
+            try:
+                sys.stdout.buffer.write(json.dumps(encode(message)).encode() + b"\n")
+                sys.stdout.buffer.flush()
+            except OSError:
+                self._exit()
+
+    def _answer(self, request: dict[str, Any]) -> None:
+        part, _, method = request["method"].rpartition(".")
+        reply: dict[str, Any] = {"id": request["id"]}
+        try:
+            reply["value"] = getattr(self._parts[part], method)(**request["arguments"])
+        except HostError as error:
+            reply.update(error=str(error), soon=error.soon)
+        except OSError as error:
+            reply["error"] = str(error)
+        except Exception:
+            reply["error"] = f"the host program failed: {traceback.format_exc(limit=-3)}"
+        if request["method"] in _CHANGES:
+            self._publish()
+        self._send(reply)
+
+    def open(self, protocol: int, settings: dict[str, Any]) -> Facts:
+        if protocol != PROTOCOL:
+            raise HostError(f"the host speaks protocol {PROTOCOL}, not {protocol}")
+        chosen = replace(decode(HostSettings, settings), state_dir=self._state_dir)
+        host = self._host = Host(chosen, Machine(chosen), self._changed.set)
+        self._parts.update({"": host, "probes": Probes(chosen)})
+        _background(self._beat)
+        return host.facts()
+
+    def watch(self, slots: list[dict[str, Any]]) -> None:
+        """Name the slots, and begin to send snapshots."""
+        host = self._host
+        assert host
+        host.assign(slots)
+        self._publish()
+        _background(self._keep_publishing, host)
+        if host.inventory:
+            _background(self._keep_reading, host)
+        if host.settings.on_gce:
+            from ray_slots.host import preemption  # An HTTP client is no cost to other hosts.
+
+            _background(preemption.watch, host)
+
+    def run(self, slot: str, node_id: str, **arguments: Any) -> int:
+        assert self._host
+        return self._streams.run(self._host.keeper(slot).scope(node_id), **arguments)
+
+    def _publish(self) -> None:
+        assert self._host
+        with self._publishing:
+            snapshot = self._host.snapshot()
+            if snapshot != self._published:
+                self._published = snapshot
+                self._send({"snapshot": snapshot})
+
+    def _beat(self) -> None:
+        # sshd can take hours to notice a caller that vanished, so the caller sends empty lines.
+        while time.monotonic() - self._heard < _ABANDONED_S:
+            self._send({})
+            time.sleep(HEARTBEAT_S)
+        self._exit()
+
+    def _keep_publishing(self, host: Host) -> None:
+        stamp, due = 0, 0.0
+        while True:
+            woken = self._changed.wait(_GLANCE_S)
+            before = stamp
+            with contextlib.suppress(OSError):
+                stamp = os.stat(self._state_dir).st_mtime_ns
+            if woken or stamp != before or time.monotonic() >= due:
+                self._changed.clear()
+                self._publish()
+                due = min(filter(None, [time.monotonic() + HEARTBEAT_S, host.next_change()]))
+
+    def _keep_reading(self, host: Host) -> None:
+        assert host.inventory
+        while True:
+            time.sleep(HEARTBEAT_S)
+            host.inventory.refresh()
+
+
+def _background(work: Callable[..., None], *arguments: Any) -> None:
+    def guarded() -> None:
+        try:
+            work(*arguments)
+        except Exception:
+            # Half alive, it would pass off an old snapshot as current. The link starts a new one.
+            traceback.print_exc()
+            os._exit(1)
+
+    threading.Thread(target=guarded, daemon=True).start()
+
+
+def main(state_dir: str) -> None:
+    with contextlib.suppress(OSError):
+        os.chdir(os.path.expanduser("~"))
+    Agent(state_dir).serve()

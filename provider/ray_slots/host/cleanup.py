@@ -1,0 +1,56 @@
+"""What is done when a node's processes have gone, by whoever saw them go."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import shutil
+
+from ray_slots.core.model import HostSettings, Node
+from ray_slots.host import store
+from ray_slots.host.boot import HostError
+from ray_slots.host.bringup import SETUP_DIR
+from ray_slots.host.ledger import Ledger, host_dir
+
+RAY_LOGS = "ray-logs"
+SYNCED = "synced"
+_KEPT_FILES = 40
+_KEPT_BYTES = 128 * 1024
+
+
+def finish(settings: HostSettings, ledger: Ledger, node: Node, cause: str, failed: bool) -> None:
+    clear_directory(ledger, node)
+    # If the record cannot be changed now, the host program mends it when it next looks.
+    with contextlib.suppress(OSError, HostError, store.Damaged), ledger.locked():
+        ledger.release(node.id, cause, failed)
+    records = os.path.join(host_dir(settings), "slots")
+    if not settings.cache and not any(_has_worker(settings, name) for name in os.listdir(records)):
+        forget_setup(settings)
+
+
+def _has_worker(settings: HostSettings, name: str) -> bool:
+    with contextlib.suppress(store.Damaged):
+        node = Ledger(settings, name).read().node
+        return bool(node and node.gpu_keys)
+    return True
+
+
+def forget_setup(settings: HostSettings) -> None:
+    for stamp in glob.glob(os.path.join(glob.escape(host_dir(settings)), SETUP_DIR, "*")):
+        store.remove(stamp)
+    store.remove(os.path.join(host_dir(settings), SYNCED))
+
+
+def clear_directory(ledger: Ledger, node: Node) -> None:
+    """Remove Ray's folder, but keep the end of its newest logs for a post-mortem."""
+    with contextlib.suppress(OSError):
+        logs = glob.glob(os.path.join(node.directory, "session_latest", "logs", "*.*"))
+        logs = sorted(filter(os.path.getsize, logs), key=os.path.getmtime)[-_KEPT_FILES:]
+        kept = os.path.join(ledger.directory, RAY_LOGS)
+        if logs:
+            shutil.rmtree(kept, ignore_errors=True)
+        for path in logs:
+            name = os.path.join(kept, os.path.basename(path))
+            store.write_private(name, store.tail(path, _KEPT_BYTES))
+    shutil.rmtree(node.directory, ignore_errors=True)

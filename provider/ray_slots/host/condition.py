@@ -1,0 +1,123 @@
+"""Whether a slot's GPUs are fit and free, from readings, locks, cordons and quarantines."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from dataclasses import dataclass
+
+from ray_slots.core import health
+from ray_slots.core.lifecycle import State
+from ray_slots.core.model import Gpu, Hold, HostSettings, Slot
+from ray_slots.host import store
+from ray_slots.host.boot import HostError
+from ray_slots.host.holds import Holds
+from ray_slots.host.ledger import Record
+from ray_slots.host.machine import Census, Machine
+from ray_slots.host.nvml import Inventory
+
+_RELEASE = "`ray-slots uncordon` releases it"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    state: State
+    reason: str
+    fault: Hold | None = None
+
+
+def describe(hold: Hold) -> str:
+    since = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(hold.since))
+    return f"{hold.why} (by {hold.who}, since {since})"
+
+
+class Inspector:
+    def __init__(self, settings: HostSettings, machine: Machine, inventory: Inventory | None):
+        self._machine = machine
+        self._inventory = inventory
+        self._holds = Holds(settings.state_dir)
+        self._first_seen: dict[tuple[str, str], float] = {}
+
+    def gpus(self, slot: Slot) -> list[Gpu]:
+        known = self._inventory.gpus if self._inventory else ()
+        return [gpu for ref in slot.gpus if (gpu := health.find_gpu(known, ref))]
+
+    def keys(self, slot: Slot) -> tuple[str, ...]:
+        """What the slot's GPUs are locked by: the UUID wherever there is one."""
+        known = self._inventory.gpus if self._inventory else ()
+        found = [health.find_gpu(known, ref) for ref in slot.gpus]
+        return tuple(gpu.uuid if gpu and gpu.uuid else ref for gpu, ref in zip(found, slot.gpus))
+
+    def _mark_keys(self, slot: Slot, record: Record) -> set[str]:
+        # A GPU that was lost when it was cordoned could be named only by its index.
+        return {*self.keys(slot), *slot.gpus, *(record.node.gpu_keys if record.node else ())}
+
+    def hold(self, slot: Slot, record: Record) -> Verdict | None:
+        """What keeps the slot out of service, whether or not it has a node."""
+        marks = {key: self._holds.read(key) for key in sorted(self._mark_keys(slot, record))}
+        faults = [
+            mark.quarantine
+            for key, mark in marks.items()
+            if mark.quarantine and not self._clear_if_healed(key, mark.quarantine)
+        ]
+        faults += filter(None, map(self._present_fault, self.gpus(slot)))
+        fault = faults[0] if faults else None
+        if cordons := [mark.cordon for mark in marks.values() if mark.cordon]:
+            return Verdict(State.CORDONED, f"{describe(cordons[0])}; {_RELEASE}", fault)
+        if fault:
+            remedy = "reset the GPU" if fault.kind == "lost" else f"reset the GPU; {_RELEASE}"
+            return Verdict(State.QUARANTINED, f"{describe(fault)}; {remedy}", fault)
+        if self._inventory and slot.gpus:
+            gpus = self._inventory.gpus
+            problems = [self._inventory.error, *(health.unusable(gpus, ref) for ref in slot.gpus)]
+            if problem := next(filter(None, problems), None):
+                return Verdict(State.QUARANTINED, problem)
+        return None
+
+    def _present_fault(self, gpu: Gpu) -> Hold | None:
+        key = gpu.uuid or str(gpu.index)
+        accepted = self._holds.read(key).accepted_ecc_errors
+        if accepted and gpu.ecc_errors is not None and gpu.ecc_errors < accepted:
+            self._amend(key, accepted_ecc_errors=0)  # The GPU was reset: count afresh.
+            accepted = 0
+        found = health.fault(gpu, accepted)
+        if not found:
+            for kind in ("lost", "ecc"):
+                self._first_seen.pop((key, kind), None)
+            return None
+        since = self._first_seen.setdefault((key, found[0]), time.time())
+        return Hold(*found, "the health check", since)
+
+    def _clear_if_healed(self, key: str, hold: Hold) -> bool:
+        healed = hold.boot != store.boot_id()
+        gpu = health.find_gpu(self._inventory.gpus, key) if self._inventory else None
+        # An XID leaves no trace to read back. Other faults do, in a reading taken after them.
+        if gpu and hold.kind != "xid" and time.monotonic() - gpu.read_at < time.time() - hold.since:
+            healed = healed or not health.fault(gpu, self._holds.read(key).accepted_ecc_errors)
+        if healed:
+            self._amend(key, quarantine=None)
+        return healed
+
+    def _amend(self, key: str, **changes: object) -> None:
+        with contextlib.suppress(OSError, HostError):
+            self._holds.update(key, **changes)
+
+    def occupant(self, slot: Slot, record: Record, scope: str, census: Census) -> str | None:
+        """Who else has a GPU of this slot."""
+        for ref, key in zip(slot.gpus, self.keys(slot)):
+            holder = census.holders.get(self._machine.lock_name(key))
+            if holder and holder.slot_scope != scope:
+                return f"GPU {ref} has a node of cluster {holder.cluster} (user {holder.user})"
+        # A reading from before our last node ended would show that node.
+        fresh = [gpu for gpu in self.gpus(slot) if gpu.read_at > record.ended_at]
+        return next(filter(None, map(health.occupant, fresh)), None)
+
+    def cordon(self, slot: Slot, hold: Hold) -> None:
+        for key in self.keys(slot):
+            self._holds.update(key, cordon=hold)
+
+    def uncordon(self, slot: Slot, record: Record) -> None:
+        errors = {gpu.uuid: gpu.ecc_errors or 0 for gpu in self.gpus(slot)}
+        for key in self._mark_keys(slot, record):
+            accepted = errors.get(key, 0)
+            self._holds.update(key, cordon=None, quarantine=None, accepted_ecc_errors=accepted)

@@ -1,0 +1,160 @@
+"""GPU readings, taken in a separate process and under a deadline."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ray_slots.core.codec import decode
+from ray_slots.core.model import Gpu
+from ray_slots.host import procs
+
+CALL_DEADLINE_S = 5.0
+_FIRST_CALL_DEADLINE_S = 30.0  # Without persistence mode the driver first wakes every GPU.
+_RETRY_S = 5.0
+
+
+class NoAnswer(Exception):
+    pass
+
+
+class Nvml:
+    """One reader process, replaced whenever it hangs or dies."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._env = {**os.environ, **env}
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._closed = False
+
+    def call(self, method: str, *arguments: Any, extra_s: float = 0) -> Any:
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self._start()
+            return self._exchange(method, arguments, CALL_DEADLINE_S + extra_s)
+
+    def _start(self) -> None:
+        self._discard()
+        if self._closed:
+            raise NoAnswer("is no longer watched")
+        self._process = subprocess.Popen(
+            procs.python_command("ray_slots.host.nvml_reader"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=self._env,
+        )
+        self._exchange("count", (), _FIRST_CALL_DEADLINE_S)
+
+    def _exchange(self, method: str, arguments: tuple[Any, ...], deadline_s: float) -> Any:
+        process = self._process
+        assert process and process.stdin and process.stdout
+        failure = "crashed the driver's library"
+        with contextlib.suppress(OSError, ValueError):
+            process.stdin.write(json.dumps([method, arguments]).encode() + b"\n")
+            process.stdin.flush()
+            if not readable(process.stdout.fileno(), deadline_s):
+                failure = f"did not answer within {deadline_s:.0f} s"
+            elif "error" in (reply := json.loads(process.stdout.readline())):
+                failure = f"cannot be read ({reply['error']})"
+            else:
+                return reply["value"]
+        self._discard()
+        raise NoAnswer(failure)
+
+    def _discard(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.kill()
+            for pipe in (process.stdin, process.stdout):
+                with contextlib.suppress(OSError):
+                    pipe.close()  # type: ignore[union-attr]
+            with contextlib.suppress(subprocess.TimeoutExpired):  # Stuck inside the kernel.
+                process.wait(0.5)
+
+    def read(self, index: int, topology: bool = False) -> Gpu:
+        # A reader killed from outside says nothing about the GPU, so a crash gets a second try.
+        for _ in range(2):
+            try:
+                return decode(Gpu, self.call("read", index, topology))
+            except NoAnswer as error:
+                failure = str(error)
+                if not failure.startswith("crashed"):
+                    break
+        return Gpu(index, failure=failure, read_at=time.monotonic())
+
+    def close(self) -> None:
+        self._closed = True
+        if process := self._process:
+            process.kill()  # Ends a call in progress, which holds the lock.
+        with self._lock:
+            self._discard()
+
+
+def readable(descriptor: int, timeout_s: float) -> bool:
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(timeout_s * 1000))
+
+
+class Inventory:
+    """The latest reading of each GPU. A GPU that hangs is retried apart from the others."""
+
+    def __init__(self, env: Mapping[str, str], on_change: Callable[[], None]) -> None:
+        self.error: str | None = None
+        self._env = env
+        self._on_change = on_change
+        self._nvml = Nvml(env)
+        self._readings: dict[int, Gpu] = {}
+        self._retrying: set[int] = set()
+        self._closed = threading.Event()
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        return tuple(gpu for _, gpu in sorted(self._readings.copy().items()))
+
+    def refresh(self, only: Collection[int] | None = None, topology: bool = False) -> None:
+        if only is None:
+            try:
+                only = {*range(self._nvml.call("count")), *self._readings}
+                self.error = None
+            except NoAnswer as error:
+                self.error = (
+                    f"the NVIDIA driver {error}; install or mend it, or set `check_gpus: false`"
+                    " to use logical slots on a machine without GPUs"
+                )
+                return
+        for index in sorted(set(only) - self._retrying):
+            if self._store(self._nvml.read(index, topology)).failure:
+                self._retrying.add(index)
+                threading.Thread(target=self._retry, args=(index,), daemon=True).start()
+
+    def _store(self, gpu: Gpu) -> Gpu:
+        if gpu.failure and (known := self._readings.get(gpu.index)):
+            # A lost GPU no longer gives its name, but its slots and locks go by that name.
+            instances = tuple(replace(each, failure=gpu.failure) for each in known.instances)
+            gpu = replace(gpu, uuid=known.uuid, name=known.name, instances=instances)
+        self._readings[gpu.index] = gpu
+        return gpu
+
+    def _retry(self, index: int) -> None:
+        pause = 1.0
+        while not self._closed.wait(pause):
+            with contextlib.closing(Nvml(self._env)) as nvml:
+                if not self._store(nvml.read(index)).failure:
+                    break
+            pause = min(2 * pause, 6 * _RETRY_S)
+        self._retrying.discard(index)
+        self._on_change()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._nvml.close()

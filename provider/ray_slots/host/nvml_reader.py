@@ -1,0 +1,179 @@
+"""The only process that loads NVML, because NVML can hang or crash on a broken GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import os
+import pwd
+import select
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ray_slots.core.codec import encode
+from ray_slots.core.model import Gpu
+
+_DISPLAY_SERVERS = {"X", "Xorg", "Xwayland", "gnome-shell", "kwin_wayland", "kwin_x11", "sway"}
+_MOST_NVLINKS = 18
+
+
+class _Lost(Exception):
+    pass
+
+
+class Reader:
+    def __init__(self) -> None:
+        try:
+            self._nvml = importlib.import_module("ray_slots._pynvml")  # Sent along by the link.
+        except ImportError:
+            self._nvml = importlib.import_module("pynvml")
+        self._nvml.nvmlInit()
+        self._events: Any = None
+
+    def _get(self, function: str, *arguments: Any) -> Any:
+        """The answer, or None where this driver or this GPU cannot give one."""
+        nvml = self._nvml
+        try:
+            return getattr(nvml, f"nvmlDevice{function}")(*arguments)
+        except AttributeError:
+            return None
+        except nvml.NVMLError as error:
+            if error.value in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED):
+                raise _Lost(f"is lost ({self._describe(error)})") from None
+            return None
+
+    def _describe(self, error: Any) -> str:
+        with contextlib.suppress(self._nvml.NVMLError):
+            return str(error)
+        return f"NVML error {error.value}"
+
+    def count(self) -> int:
+        return int(self._nvml.nvmlDeviceGetCount())
+
+    def read(self, index: int, topology: bool) -> Gpu:
+        gpu = Gpu(index, read_at=time.monotonic())
+        try:
+            handle = self._get("GetHandleByIndex", index)
+            if handle is None:
+                raise _Lost("cannot be opened by the driver")
+            ecc = self._get(
+                "GetTotalEccErrors",
+                handle,
+                self._nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
+                self._nvml.NVML_VOLATILE_ECC,
+            )
+            gpu = replace(gpu, ecc_errors=ecc, cpus=self._near_cpus(handle))
+            if topology:
+                gpu = self._with_links(gpu, handle)
+            instances = tuple(
+                self._with_use(replace(gpu, mig=True), each) for each in self._instances(handle)
+            )
+            return replace(self._with_use(gpu, handle), instances=instances)
+        except _Lost as lost:
+            return replace(gpu, failure=str(lost))
+
+    def _instances(self, handle: Any) -> Iterator[Any]:
+        if (self._get("GetMigMode", handle) or [0])[0]:
+            for index in range(self._get("GetMaxMigDeviceCount", handle) or 0):
+                if instance := self._get("GetMigDeviceHandleByIndex", handle, index):
+                    yield instance
+
+    def _with_use(self, gpu: Gpu, handle: Any) -> Gpu:
+        # The second version leaves out what the driver reserves for itself.
+        memory = self._get("GetMemoryInfo", handle, self._nvml.nvmlMemory_v2)
+        memory = memory or self._get("GetMemoryInfo", handle)
+        rates = self._get("GetUtilizationRates", handle)
+        display = {
+            each.pid: each.usedGpuMemory
+            for each in self._get("GetGraphicsRunningProcesses", handle) or ()
+        }
+        users = []
+        for each in self._get("GetComputeRunningProcesses", handle) or ():
+            name, owner = _who(each.pid)
+            if name in _DISPLAY_SERVERS:
+                display[each.pid] = each.usedGpuMemory
+            else:
+                users.append(f"process {each.pid}" + (f" ({name}, user {owner})" if name else ""))
+        return replace(
+            gpu,
+            uuid=self._get("GetUUID", handle),
+            name=self._get("GetName", handle),
+            memory_used=memory.used if memory else None,
+            memory_total=memory.total if memory else None,
+            utilisation=rates.gpu if rates else None,
+            users=tuple(users),
+            display_memory=None if None in display.values() else sum(display.values()),
+        )
+
+    def _near_cpus(self, handle: Any) -> tuple[int, ...]:
+        words = self._get("GetCpuAffinity", handle, ((os.cpu_count() or 1) + 63) // 64) or ()
+        return tuple(
+            64 * place + bit
+            for place, word in enumerate(words)
+            for bit in range(64)
+            if word >> bit & 1
+        )
+
+    def _with_links(self, gpu: Gpu, handle: Any) -> Gpu:
+        own = self._get("GetPciInfo", handle)
+        peers = [
+            self._get("GetNvLinkRemotePciInfo", handle, link)
+            for link in range(_MOST_NVLINKS)
+            if self._get("GetNvLinkState", handle, link)
+        ]
+        links = tuple(peer.busId for peer in peers if peer)
+        return replace(gpu, bus=own.busId if own else None, nvlinks=links)
+
+    def xid(self, indices: list[int], wait_ms: int) -> list[int] | None:
+        """Wait for one XID on these GPUs: its GPU's index and its number."""
+        nvml = self._nvml
+        started = time.monotonic()
+        try:
+            if self._events is None:
+                self._events = nvml.nvmlEventSetCreate()
+                for index in indices:
+                    handle = self._get("GetHandleByIndex", index)
+                    mask = nvml.nvmlEventTypeXidCriticalError
+                    self._get("RegisterEvents", handle, mask, self._events)
+            event = nvml.nvmlEventSetWait(self._events, wait_ms)
+            index = self._get("GetIndex", event.device)
+            return [indices[0] if index is None else index, event.eventData]
+        except (nvml.NVMLError, _Lost):
+            time.sleep(max(0, started + wait_ms / 1000 - time.monotonic()))
+            return None
+
+
+def _who(pid: int) -> tuple[str, str]:
+    try:
+        with open(f"/proc/{pid}/comm", errors="replace") as file:
+            name, uid = file.read().strip(), os.stat(f"/proc/{pid}").st_uid
+    except OSError:  # In a container NVML gives the outer PIDs.
+        return "", ""
+    with contextlib.suppress(KeyError):
+        return name, pwd.getpwuid(uid).pw_name
+    return name, str(uid)
+
+
+def _end_with_parent() -> None:
+    watcher = select.poll()
+    watcher.register(0, select.POLLHUP)
+    watcher.poll()
+    os._exit(0)  # Even while the main thread hangs inside the driver.
+
+
+def main() -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    reader = None
+    for line in sys.stdin:
+        method, arguments = json.loads(line)
+        try:
+            reader = reader or Reader()
+            reply = {"value": encode(getattr(reader, method)(*arguments))}
+        except Exception as error:
+            reply = {"error": str(error)}
+        print(json.dumps(reply), flush=True)

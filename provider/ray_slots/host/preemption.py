@@ -1,0 +1,32 @@
+"""A Spot VM's notice that it is about to be stopped. Read on `gce` hosts alone."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import os
+import time
+
+from ray_slots.host.service import Host
+
+NOTICE_S = 30.0
+_INTERVAL_S = 1.0
+
+
+def watch(host: Host) -> None:
+    env = {**os.environ, **host.settings.env}
+    address = env.get("GCE_METADATA_HOST") or "metadata.google.internal"
+    while not _preempted(address):
+        time.sleep(_INTERVAL_S)
+    host.preempt(NOTICE_S - 2 * _INTERVAL_S)
+
+
+def _preempted(address: str) -> bool:
+    with (
+        contextlib.suppress(OSError, http.client.HTTPException),
+        contextlib.closing(http.client.HTTPConnection(address, timeout=2)) as connection,
+    ):
+        path = "/computeMetadata/v1/instance/preempted"
+        connection.request("GET", path, headers={"Metadata-Flavor": "Google"})
+        return connection.getresponse().read().strip() == b"TRUE"
+    return False

@@ -1,0 +1,158 @@
+"""Finding and ending the processes that a node started, and no others."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+SCOPE = "RAY_SLOTS_SCOPE"  # In the environment of everything that a node starts.
+STARTED_BY_RAY = "RAY_SLOTS_RAY"
+CODE_DIR = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_PR_SET_CHILD_SUBREAPER = 36
+_DAEMON_GRACE_S = 0.3
+
+
+class Process(NamedTuple):
+    """A PID alone may name a stranger by the time it is used; with its start time it cannot."""
+
+    pid: int
+    started: int
+
+
+def python_command(module: str) -> list[str]:
+    """Run one of our modules, untouched by the user's Python settings."""
+    code = f"import sys; sys.path.insert(0, {CODE_DIR!r}); from {module} import main; main()"
+    return [sys.executable, "-I", "-S", "-c", code]
+
+
+def become_subreaper() -> None:
+    """Orphaned descendants become our children instead of init's, so none can slip away."""
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a child subreaper")
+
+
+def _inspect(pid: int) -> tuple[Process, int] | None:
+    """A living process and its parent's PID."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    # A process whose first thread has ended looks dead while its other threads work on.
+    if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+        return None
+    return Process(pid, int(fields[19])), int(fields[1])
+
+
+def identify(pid: int) -> Process | None:
+    found = _inspect(pid)
+    return found[0] if found else None
+
+
+def alive(process: Process) -> bool:
+    return identify(process.pid) == process
+
+
+def command_line(process: Process) -> str:
+    try:
+        with open(f"/proc/{process.pid}/cmdline", errors="replace") as file:
+            return file.read().replace("\0", " ")
+    except OSError:
+        return ""
+
+
+def variable(pid: int, name: str) -> str | None:
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            _, found, rest = (b"\0" + file.read()).partition(f"\0{name}=".encode())
+    except OSError:
+        return None
+    return rest.partition(b"\0")[0].decode(errors="replace") if found else None
+
+
+class Tree:
+    """The process table at one moment."""
+
+    def __init__(self) -> None:
+        self.all: list[Process] = []
+        self._children: dict[int, list[Process]] = {}
+        for name in os.listdir("/proc"):
+            if name.isdigit() and (found := _inspect(int(name))):
+                self.all.append(found[0])
+                self._children.setdefault(found[1], []).append(found[0])
+
+    def below(self, pids: Iterable[int], scope: str) -> set[Process]:
+        """Descendants, without other nodes: the head is an ancestor of its host's workers."""
+        found: set[Process] = set()
+        parents = list(pids)
+        while parents:
+            for child in self._children.get(parents.pop(), ()):
+                if child not in found and variable(child.pid, SCOPE) in (None, scope):
+                    found.add(child)
+                    parents.append(child.pid)
+        return found
+
+    def marked(self, name: str, value: str, scope: str) -> set[Process]:
+        """This user's processes that carry a variable, with their descendants."""
+        roots = {each for each in self.all if variable(each.pid, name) == value and _ours(each)}
+        return roots | self.below((root.pid for root in roots), scope)
+
+
+def _ours(process: Process) -> bool:
+    try:
+        return os.stat(f"/proc/{process.pid}").st_uid == os.getuid()
+    except OSError:
+        return False
+
+
+def send(process: Process, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        try:
+            handle = os.pidfd_open(process.pid)
+        except (AttributeError, OSError):  # Gone, or a kernel or Python build without pidfds.
+            if alive(process):
+                os.kill(process.pid, number)
+            return
+        try:
+            if alive(process):  # Checked with the handle open, so the PID cannot change hands.
+                signal.pidfd_send_signal(handle, number)
+        finally:
+            os.close(handle)
+
+
+def end(
+    find: Callable[[], set[Process]],
+    grace_s: float,
+    daemons: Collection[Process] = (),
+    patience_s: float = 10,
+) -> set[Process]:
+    """SIGTERM, the grace period, SIGKILL. Returns what is still there `patience_s` later.
+
+    Ray's `daemons` can hang in their own shutdown when their peers have gone. The grace period
+    is for the user's work, so once they alone are left they get only a moment.
+    """
+    kill_at = time.monotonic() + grace_s
+    left = find()
+    for process in left if grace_s else ():
+        send(process, signal.SIGTERM)
+        send(process, signal.SIGCONT)  # A stopped process cannot act on SIGTERM.
+    pause = 0.005
+    # A process that forks and exits during a scan can hide from it, so look twice.
+    while left := find() or find():
+        now = time.monotonic()
+        if all(process in daemons for process in left):
+            kill_at = min(kill_at, now + _DAEMON_GRACE_S)
+        if now >= kill_at + patience_s:
+            break
+        if now >= kill_at:
+            for process in left:
+                send(process, signal.SIGKILL)
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.1)
+    return left

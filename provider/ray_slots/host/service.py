@@ -1,0 +1,222 @@
+"""The host's side of the link: one cluster's slots on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ray_slots.core import health
+from ray_slots.core.codec import decode, digest
+from ray_slots.core.lifecycle import Event, State
+from ray_slots.core.model import HEAD, Facts, Gpu, Hold, HostSettings, Launch, Slot, Snapshot
+from ray_slots.host import cleanup, store
+from ray_slots.host.boot import HostError
+from ray_slots.host.condition import Inspector
+from ray_slots.host.ledger import host_dir
+from ray_slots.host.machine import Machine
+from ray_slots.host.nvml import Inventory
+from ray_slots.host.slot import SlotKeeper
+
+
+class Host:
+    def __init__(self, settings: HostSettings, machine: Machine, wake: Callable[[], None]) -> None:
+        self.settings = settings
+        self.inventory = Inventory(settings.env, wake) if settings.check_gpus else None
+        self.preempted = ""
+        self._machine = machine
+        self._inspector = Inspector(settings, machine, self.inventory)
+        self._keepers: dict[str, SlotKeeper] = {}
+        self._assigned: list[str] = []
+        self._lock = threading.Lock()
+        self._directory = host_dir(settings)
+
+    def facts(self) -> Facts:
+        if self.inventory:
+            self.inventory.refresh(topology=True)
+        shm = os.statvfs("/dev/shm") if os.path.isdir("/dev/shm") else None
+        client, _, server, _ = (os.environ.get("SSH_CONNECTION", "").split() or [""] * 4)[:4]
+        cpus, memory = len(os.sched_getaffinity(0)), _physical_memory()
+        quota = store.tail("/sys/fs/cgroup/cpu.max", 64).split()
+        if quota and quota[0].isdigit():
+            cpus = min(cpus, max(1, int(quota[0]) // int(quota[1])))
+        return Facts(
+            cpus,
+            memory,
+            shm.f_blocks * shm.f_frsize if shm else 0,
+            self._directory,
+            digest(store.boot_id(), os.stat("/proc/self/ns/net").st_ino),
+            self.inventory.gpus if self.inventory else (),
+            self.inventory.error if self.inventory else None,
+            server or None,
+            client or None,
+        )
+
+    def assign(self, slots: list[dict[str, Any]]) -> None:
+        wanted = [decode(Slot, slot) for slot in slots]
+        for slot in wanted:
+            self.keeper(slot.name).slot = slot
+        self._assigned = [slot.name for slot in wanted]
+
+    def keeper(self, name: str) -> SlotKeeper:
+        with self._lock:
+            if name not in self._keepers:
+                bare = Slot(name, self.settings.name, (), ())
+                keeper = SlotKeeper(self.settings, bare, self._machine, self._inspector)
+                self._keepers[name] = keeper
+            return self._keepers[name]
+
+    def _every_keeper(self) -> list[SlotKeeper]:
+        """Also the head, and slots that the cluster file no longer names."""
+        names = list(self._assigned)
+        with contextlib.suppress(OSError):
+            stored = sorted(os.listdir(os.path.join(self._directory, "slots")))
+            names += [f"{self.settings.name}/{name}" for name in stored]
+        return [self.keeper(name) for name in dict.fromkeys(names)]
+
+    def snapshot(self) -> Snapshot:
+        census = self._machine.census()
+        keepers = self._every_keeper()
+        slots = [keeper.observe(census) for keeper in keepers]
+        slots = [each for each in slots if each.name in self._assigned or each.node or each.warm]
+        if self.preempted:
+            slots = [
+                replace(each, available=False)
+                if each.node
+                else replace(each, available=False, state=State.CORDONED, reason=self.preempted)
+                for each in slots
+            ]
+        own = {keeper.ledger.scope for keeper in keepers}
+        others = {holder.slot_scope for holder in census.holders.values()} | census.heads
+        ours = {key for each in slots if each.node for key in each.node.gpu_keys}
+        gpus = self.inventory.gpus if self.inventory else ()
+        devices = [
+            each for gpu in gpus for each in gpu.instances or (gpu,) if each.uuid not in ours
+        ]
+        return Snapshot(
+            tuple(slots),
+            store.tail(os.path.join(self._directory, cleanup.SYNCED), 64).decode(),
+            len(others - own),
+            next(filter(None, map(health.occupant, devices)), ""),
+        )
+
+    def next_change(self) -> float:
+        """When a cooldown next ends, on the monotonic clock; 0 if none is under way."""
+        return min(filter(None, (each.next_change for each in self._every_keeper())), default=0)
+
+    def claim(self, launch: dict[str, Any], warm: bool = False) -> None:
+        request = decode(Launch, launch)
+        if self.preempted:
+            raise HostError(self.preempted)
+        keeper = self.keeper(request.slot.name)
+        keeper.slot = request.slot
+        if self.inventory and not warm:
+            self.inventory.refresh([gpu.index for gpu in self._inspector.gpus(request.slot)])
+        keeper.claim(request, len(self._assigned) + 1, warm)
+
+    def stop(self, nodes: dict[str, str], cause: str) -> None:
+        for node_id, slot in nodes.items():
+            self.keeper(slot).stop(node_id, cause)
+
+    def stop_ray(self, slot: str, node_id: str) -> None:
+        timeout_s = self.settings.timing.grace_s + 15
+        self._machine.ask(
+            self.keeper(slot).scope(node_id), "stop_ray", timeout_s=timeout_s, force=False
+        )
+
+    def set_tags(self, slot: str, node_id: str, tags: dict[str, str]) -> None:
+        self.keeper(slot).set_tags(node_id, tags)
+
+    def cordon(self, slots: list[str], why: str, who: str) -> None:
+        for name in slots:
+            self._inspector.cordon(self.keeper(name).slot, Hold("cordon", why, who, time.time()))
+
+    def uncordon(self, slots: list[str], why: str, who: str) -> None:
+        if self.inventory:
+            self.inventory.refresh()
+        for name in slots:
+            keeper = self.keeper(name)
+            keeper.forgive(uncordon=True)
+            note = f"--- {time.ctime()}: uncordoned by {who}: {why}\n"
+            store.append(keeper.ledger.log_path, note.encode(errors="replace"))
+
+    def forgive(self) -> None:
+        """A changed cluster file may have mended whatever made starts fail."""
+        for keeper in self._every_keeper():
+            keeper.forgive()
+
+    def drain(self, slots: list[str], deadline_s: float, reason: str) -> None:
+        for name in slots:
+            self.keeper(name).drain(deadline_s, reason)
+
+    def preempt(self, deadline_s: float) -> None:
+        self.preempted = "Compute Engine is taking this Spot VM back"
+        names = [keeper.slot.name for keeper in self._every_keeper()]
+        self.drain([n for n in names if not n.endswith(f"/{HEAD}")], deadline_s, self.preempted)
+
+    def fence(self, raised: bool) -> Snapshot:
+        self._machine.fence(raised)
+        if self.inventory:
+            self.inventory.refresh()
+        return self.snapshot()
+
+    def forget(self) -> None:
+        """Drop the cluster's secrets and caches. History, logs and cordons stay."""
+        self.discard("private")
+        cleanup.forget_setup(self.settings)
+        for keeper in self._every_keeper():
+            keeper.forgive(cached_type=None)
+
+    def supervised(self) -> int:
+        """How many supervisors of this cluster still exist."""
+        own = {keeper.ledger.scope for keeper in self._every_keeper()}
+        return sum(scope.partition("/")[0] in own for scope in self._machine.census().scopes)
+
+    def put(self, files: dict[str, str]) -> None:
+        for name, text in files.items():
+            store.write_private(os.path.join(self._directory, name), text.encode())
+
+    def discard(self, name: str) -> None:
+        shutil.rmtree(path := os.path.join(self._directory, name), ignore_errors=True)
+        store.remove(path)
+
+    def get(self, name: str) -> str:
+        return store.tail(os.path.join(self._directory, name), 2**30).decode()
+
+    def history(self) -> list[Event]:
+        return [event for keeper in self._every_keeper() for event in keeper.ledger.history()]
+
+    def log(self, slot: str, offset: int | None) -> dict[str, Any]:
+        """The slot's log from `offset`, or all that is kept of it."""
+        ledger = self.keeper(slot).ledger
+        current = store.tail(ledger.log_path, 2**23)
+        text = current[offset:]
+        if offset is None or offset > len(current):  # The log was trimmed in between.
+            text = store.tail(ledger.log_path + ".1", 2**23)[offset:] + current
+        ray_logs = os.path.join(ledger.directory, cleanup.RAY_LOGS)
+        with contextlib.suppress(store.Damaged):
+            if node := ledger.read().node:
+                ray_logs = os.path.join(node.directory, "session_latest", "logs")
+        return {"text": text.decode(errors="replace"), "offset": len(current), "ray_logs": ray_logs}
+
+    def refresh(self) -> None:
+        """Wait out any claim that is under way, so that the next snapshot shows its node."""
+        for keeper in self._every_keeper():
+            with contextlib.suppress(OSError), keeper.ledger.locked():
+                pass
+
+    def readings(self) -> tuple[Gpu, ...]:
+        return self.inventory.gpus if self.inventory else ()
+
+
+def _physical_memory() -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        if (limit := store.tail(path, 64).strip()).isdigit():
+            limits.append(int(limit))
+    return min(limits)

@@ -1,0 +1,106 @@
+"""`ray`, as a node's commands see it: `start` and `stop` apply to that one node."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import sys
+
+from ray_slots.host import control, procs, store
+from ray_slots.host.ledger import host_dir
+from ray_slots.host.node_shell import AUTOSCALER_FILE, NodeSpec, join_address, own_spec
+
+USER_HOOK = "RAY_SLOTS_USER_HOOK"
+_PORT_FLAGS = {
+    "node_manager": "node-manager-port",
+    "object_manager": "object-manager-port",
+    "agent_http": "dashboard-agent-listen-port",
+    "agent_grpc": "dashboard-agent-grpc-port",
+    "runtime_env": "runtime-env-agent-port",
+    "metrics": "metrics-export-port",
+    "first_worker": "min-worker-port",
+    "last_worker": "max-worker-port",
+    "gcs": "port",
+    "dashboard": "dashboard-port",
+}
+
+
+def start_arguments(spec: NodeSpec, given: list[str]) -> list[str]:
+    """A flag's last value wins: shares yield to the user's, what keeps nodes apart does not."""
+    slot, node, recipe = spec.launch.slot, spec.node, spec.launch.recipe
+    shares = {"object-store-memory": slot.object_store_memory}
+    fixed: dict[str, object] = {
+        flag: node.ports[role] for role, flag in _PORT_FLAGS.items() if role in node.ports
+    }
+    fixed.update({"node-ip-address": node.ip, "temp-dir": node.directory})
+    if not spec.is_head:
+        shares.update({"num-cpus": slot.cpus, "memory": slot.memory})
+        fixed["num-gpus"] = len(slot.gpus)
+    elif any(argument.startswith("--autoscaling-config") for argument in given):
+        fixed["autoscaling-config"] = os.path.join(host_dir(spec.settings), AUTOSCALER_FILE)
+    if spec.is_head:
+        fixed["num-gpus"] = 0
+    if recipe:
+        fixed["address"] = join_address(recipe.head_ip, recipe.head_port)
+    return [
+        *(f"--{flag}={value}" for flag, value in shares.items() if value),
+        *(argument for argument in given if argument != "--block"),  # The supervisor does that.
+        *(f"--{flag}={value}" for flag, value in fixed.items()),
+    ]
+
+
+def _start_environment(spec: NodeSpec) -> dict[str, str]:
+    env = dict(os.environ)
+    env.pop("RAY_ADDRESS", None)
+    env.pop("RAY_API_SERVER_ADDRESS", None)
+    env[USER_HOOK] = env.get("RAY_START_HOOK", "")
+    env["RAY_START_HOOK"] = "ray_slots.host.start_hook.hook"
+    env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # At 0, Ray refuses to start a second node.
+    env[procs.STARTED_BY_RAY] = spec.scope
+    if procs.CODE_DIR not in env.get("PYTHONPATH", "").split(":"):
+        env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), procs.CODE_DIR]))
+    if spec.is_head:
+        env["AUTOSCALER_METRIC_PORT"] = str(spec.node.ports["autoscaler_metrics"])
+        env["DASHBOARD_METRIC_PORT"] = str(spec.node.ports["dashboard_metrics"])
+        _keep_ray_off_cloud_metadata()
+    elif recipe := spec.launch.recipe:
+        env["RAY_OVERRIDE_RESOURCES"] = json.dumps(recipe.resources)
+        env["RAY_OVERRIDE_LABELS"] = json.dumps(recipe.labels)
+    return env
+
+
+def _keep_ray_off_cloud_metadata() -> None:
+    """A head that finds no file here asks the clouds' metadata addresses where it is running."""
+    path = os.path.expanduser("~/ray_bootstrap_config.yaml")
+    if not os.path.exists(path):
+        note = "# ray-slots keeps each cluster's real configuration in its state_dir.\n"
+        store.write_private(path, f"{note}provider: {{type: external}}\n".encode())
+
+
+def _real_ray() -> str:
+    # Not any node's script: a cluster may have been launched from another cluster's shell.
+    path = [each for each in os.get_exec_path() if not re.search(r"/ray-slots-\d+/\w+/bin$", each)]
+    return shutil.which("ray", path=os.pathsep.join(path)) or sys.exit(
+        "ray-slots: there is no `ray` on this host's PATH; install it with"
+        " `pip install 'ray[default]'`, or set `activate` to enter the environment that has it"
+    )
+
+
+def main() -> None:
+    spec, arguments = own_spec(), sys.argv[1:]
+    place = 0
+    while place < len(arguments) and arguments[place].startswith("--logging"):
+        place += 1 if "=" in arguments[place] else 2
+    verb, rest = "".join(arguments[place : place + 1]), arguments[place + 1 :]
+    env = dict(os.environ)
+    if "--help" in rest:
+        pass
+    elif verb == "stop":
+        control.ask(spec.scope, "stop_ray", None, force=bool({"-f", "--force"} & set(rest)))
+        return
+    elif verb == "start":
+        arguments = [*arguments[: place + 1], *start_arguments(spec, rest)]
+        env = _start_environment(spec)
+    os.execve(_real_ray(), ["ray", *arguments], env)

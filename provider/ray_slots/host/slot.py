@@ -1,0 +1,313 @@
+"""One slot on its host: observing it, claiming it, ending its node, recovering from crashes."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+import threading
+import time
+from dataclasses import replace
+
+from ray_slots.core import health
+from ray_slots.core.codec import decode, encode
+from ray_slots.core.lifecycle import LIVE, READY, State
+from ray_slots.core.model import HostSettings, Launch, Node, Slot, SlotStatus
+from ray_slots.host import cleanup, control, ports, store
+from ray_slots.host.boot import HostError
+from ray_slots.host.condition import Inspector, Verdict
+from ray_slots.host.ledger import Ledger, Record
+from ray_slots.host.machine import Census, Machine
+from ray_slots.host.node_shell import NodeSpec
+
+_STALLED_S = 5.0  # After the grace period, before a silent supervisor is overruled.
+_REFUSAL_S = 10.0
+
+
+class SlotKeeper:
+    def __init__(self, settings: HostSettings, slot: Slot, machine: Machine, inspector: Inspector):
+        self.slot = slot
+        self.ledger = Ledger(settings, slot.name)
+        self.next_change = 0.0
+        self._settings = settings
+        self._machine = machine
+        self._inspector = inspector
+        self._sweeping: set[str] = set()
+        self._refusal = ("", 0.0)
+        self._last = SlotStatus(slot.name, State.FREE, "being changed by another process")
+
+    def scope(self, node_id: str) -> str:
+        return control.scope_of(self.ledger.scope, node_id)
+
+    def observe(self, census: Census) -> SlotStatus:
+        """Bring the record in line with the facts. A slot that is being changed is not awaited."""
+        try:
+            with self.ledger.locked(0.05):
+                self._last = self._settle(self._record(census), census)[1]
+        except HostError as error:
+            if not error.soon:
+                return SlotStatus(self.slot.name, State.QUARANTINED, str(error))
+        except OSError as error:
+            return SlotStatus(self.slot.name, State.QUARANTINED, _disk_trouble(error))
+        return self._last
+
+    def _record(self, census: Census | None = None) -> Record:
+        """The record, mended where it disagrees with what is running. The lock is held."""
+        mine = self._scopes(census) if census else set()
+        try:
+            record = self.ledger.read()
+        except store.Damaged:
+            return self._rebuild()
+        listed = {self.scope(node.id): node for node in (record.node, record.warm) if node}
+        if census is not None and set(listed) == mine and not self._overdue(record):
+            return record
+        mine = self._scopes(self._machine.census())  # Afresh, now that the lock is held.
+        ended = {self.scope(node_id) for node_id in record.ended}
+        if not listed and mine - ended:
+            return self._rebuild(record)
+        for scope, node in listed.items():
+            if scope not in mine:
+                self._sweep(node, "its supervisor is gone, or the host restarted")
+            elif self._overdue(record) and not self._machine.ask(scope, "stop", cause="terminated"):
+                self._sweep(node, "its supervisor stalled", grace_s=0)
+        return record
+
+    def _scopes(self, census: Census) -> set[str]:
+        return {scope for scope in census.scopes if scope.startswith(self.ledger.scope)}
+
+    def _overdue(self, record: Record) -> bool:
+        limit = record.changed_at + self._settings.timing.grace_s + _STALLED_S
+        return record.state is State.STOPPING and not self._sweeping and time.monotonic() > limit
+
+    def _rebuild(self, record: Record | None = None) -> Record:
+        """Ownership comes from what is running, never from a file alone."""
+        for scope in self._scopes(self._machine.census()):
+            answer = self._machine.ask(scope, "describe")
+            if answer is None:
+                raise HostError("the slot's supervisor is not answering", soon=True)
+            node = decode(Node, answer["node"])
+            if answer["warm"]:
+                return self.ledger.save(replace(record or Record(), warm=node))
+            state = State.RUNNING if node.up_at else State.STARTING
+            state = State.DRAINING if answer["drain_s"] is not None else state
+            state = State.STOPPING if answer["ending"] else state
+            now = time.monotonic()
+            return self.ledger.save(Record(state, "its record was rebuilt", node, changed_at=now))
+        return record or self.ledger.save(Record())
+
+    def _sweep(self, node: Node, cause: str, grace_s: float | None = None) -> None:
+        grace_s = self._settings.timing.grace_s if grace_s is None else grace_s
+
+        def sweep() -> None:
+            try:
+                self.stop(node.id, cause, tell=False)
+                if self._machine.sweep(self.scope(node.id), grace_s):
+                    cleanup.finish(self._settings, self.ledger, node, cause, failed=False)
+            except (OSError, HostError):
+                pass  # The next look at the slot tries again.
+            finally:
+                self._sweeping.discard(node.id)
+
+        if node.id not in self._sweeping:
+            self._sweeping.add(node.id)
+            threading.Thread(target=sweep, daemon=True).start()
+
+    def _settle(self, record: Record, census: Census) -> tuple[Record, SlotStatus]:
+        held = self._inspector.hold(self.slot, record)
+        now = time.monotonic()
+        self.next_change = record.cool_until if record.cool_until > now else 0
+        if record.node:
+            reason = "; ".join(filter(None, [record.reason, held.reason if held else ""]))
+            verdict = Verdict(record.state, reason)
+            available = record.state is State.STOPPING and not held and not record.failures
+        else:
+            verdict = held or self._resting(record, census, now)
+            if verdict.state is not record.state:
+                if verdict.state is State.COOLING and record.state in READY:
+                    verdict = Verdict(record.state, "")
+                else:
+                    record = self.ledger.move(record, verdict.state, verdict.reason)
+            backing_off = verdict.state is State.COOLING and record.failures
+            available = verdict.state in (*READY, State.COOLING) and not backing_off
+        return record, SlotStatus(
+            self.slot.name,
+            verdict.state,
+            verdict.reason,
+            available,
+            node=record.node,
+            warm=record.warm,
+            cached_type=record.cached_type,
+            failures=record.failures,
+            fault=held.fault if held else None,
+            blocked_types={} if record.node else self._blocked_types(),
+        )
+
+    def _resting(self, record: Record, census: Census, now: float) -> Verdict:
+        cooling = record.cool_until > now
+        failed = f"{record.failures} failed starts, the last because {record.failure}"
+        if cooling and record.failures >= health.FAILURES_TO_QUARANTINE:
+            return Verdict(State.QUARANTINED, f"{failed}; mend that, then `ray-slots uncordon` it")
+        if occupant := self._inspector.occupant(self.slot, record, self.ledger.scope, census):
+            return Verdict(State.BUSY, f"{occupant}; the slot returns when that ends")
+        if self._refusal[1] > now:
+            return Verdict(State.BUSY, self._refusal[0])
+        if cooling:
+            return Verdict(State.COOLING, f"backing off after {failed}" if record.failures else "")
+        kept = record.cached_type or (record.warm and record.warm.parked)
+        return Verdict(State.CACHED if kept else State.FREE, "")
+
+    def _blocked_types(self) -> dict[str, str]:
+        return {
+            node_type: f"service port {port} is in use; free it, or change the stage's `base_port`"
+            for node_type, wanted in self.slot.service_ports.items()
+            if (port := ports.taken(wanted))
+        }
+
+    def claim(self, launch: Launch, nodes: int, warm: bool) -> None:
+        """Start the node, or prepare it as a warm one. Safe to repeat."""
+        try:
+            with self.ledger.locked():
+                census = self._machine.census()
+                record, status = self._settle(self._record(), census)
+                if record.node and (record.node.id, record.node.claim) == (
+                    launch.node_id,
+                    launch.claim,
+                ):
+                    return
+                self._admit(launch, record, status)
+                if not warm:
+                    with self._machine.lock_gpus(self._keys(), self.ledger.scope) as locks:
+                        self._start(launch, record, nodes, locks)
+                elif not record.warm:
+                    self._start(launch, record, nodes, None)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise self._refuse(_disk_trouble(error)) from error
+
+    def _keys(self) -> tuple[str, ...]:
+        return self._inspector.keys(self.slot)
+
+    def _refuse(self, reason: str) -> HostError:
+        """Show a reason that only a claim can find, so that the next claims go elsewhere."""
+        self._refusal = (reason, time.monotonic() + _REFUSAL_S)
+        return HostError(reason)
+
+    def _admit(self, launch: Launch, record: Record, status: SlotStatus) -> None:
+        if launch.node_id in record.ended:
+            raise HostError(f"node {launch.node_id} has already ended: {record.failure or 'done'}")
+        if status.state not in READY or self._sweeping:
+            detail = f"node {record.node.id}" if record.node else status.reason
+            raise HostError(f"{status.state.value}: {detail}", soon=status.available)
+        if launch.type in status.blocked_types:
+            raise HostError(status.blocked_types[launch.type])
+
+    def _start(self, launch: Launch, record: Record, nodes: int, locks: list[int] | None) -> None:
+        node = Node(
+            launch.node_id,
+            launch.type,
+            launch.node_ip,
+            launch.claim,
+            launch.fingerprint,
+            launch.recipe.epoch if launch.recipe else "",
+            launch.tags,
+            self._keys(),
+            reused=record.cached_type == launch.type,
+            claimed_at=time.time(),
+        )
+        if record.warm and locks:
+            record = self._use_warm(record, node, locks)
+            if record.node and not record.warm and record.node.directory:
+                return
+        gpus = tuple(self._inspector.gpus(self.slot))
+        spec = NodeSpec(self._settings, launch, node, self.scope(node.id), gpus, locks is None)
+        with contextlib.ExitStack() as stack:
+            try:
+                try:
+                    spec, reserved = stack.enter_context(self._machine.reserve(spec, nodes))
+                except HostError as error:
+                    raise error if error.soon else self._refuse(str(error)) from None
+                if locks is None:
+                    self.ledger.save(replace(record, warm=spec.node), must=True)
+                elif record.node:
+                    self.ledger.save(replace(record, node=spec.node), must=True)
+                else:
+                    self.ledger.move(record, State.STARTING, node=spec.node)
+                self._machine.start(spec, reserved, locks or [])
+            except (HostError, OSError, subprocess.TimeoutExpired) as error:
+                self.ledger.release(node.id, str(error), failed=True)
+                raise
+
+    def _use_warm(self, record: Record, node: Node, locks: list[int]) -> Record:
+        """Release the warm node, or else remove it: the launch then starts cold."""
+        warm = record.warm
+        assert warm
+        scope = self.scope(warm.id)
+        fits = (warm.id, warm.fingerprint, warm.gpu_keys) == (
+            node.id,
+            node.fingerprint,
+            node.gpu_keys,
+        )
+        if fits and not self._machine.ports_taken(warm):
+            adopted = replace(node, ports=warm.ports, directory=warm.directory, reused=True)
+            record = self.ledger.move(record, State.STARTING, node=adopted, warm=None)
+            answer = self._machine.ask(
+                scope, "release", timeout_s=1, fds=locks, node=encode(adopted)
+            )
+            if answer is not None:
+                return record
+            record = replace(record, node=node)
+        self._machine.sweep(scope, 0)
+        cleanup.clear_directory(self.ledger, warm)
+        return self.ledger.save(replace(record, warm=None))
+
+    def stop(self, node_id: str, cause: str, tell: bool = True) -> None:
+        """Begin to end a node or a warm node. An id that the slot does not have never starts."""
+        with self.ledger.locked():
+            record = self._record() if tell else self.ledger.read()
+            warm = record.warm if record.warm and record.warm.id == node_id else None
+            if record.node and record.node.id == node_id:
+                if record.state in LIVE:
+                    self.ledger.move(record, State.STOPPING, cause)
+            elif not warm:
+                if node_id not in record.ended:  # Its claim may still be on the way.
+                    self.ledger.save(replace(record, ended=(*record.ended[-31:], node_id)))
+                return
+        if tell and self._machine.ask(self.scope(node_id), "stop", cause=cause) is None and warm:
+            self._sweep(warm, cause, grace_s=0)
+
+    def drain(self, deadline_s: float, reason: str) -> None:
+        with self.ledger.locked():
+            record = self._record()
+            if record.state is State.RUNNING:
+                record = self.ledger.move(record, State.DRAINING, reason)
+        if record.node:
+            scope = self.scope(record.node.id)
+            told = (
+                record.state is State.DRAINING
+                and self._machine.ask(scope, "drain", deadline_s=deadline_s, reason=reason)
+                is not None
+            )
+            if not told:  # It has no work yet, or nobody to keep its deadline.
+                self.stop(record.node.id, reason)
+
+    def set_tags(self, node_id: str, tags: dict[str, str]) -> None:
+        with self.ledger.locked():
+            record = self._record()
+            if not record.node or record.node.id != node_id:
+                return
+            tags = {**record.node.tags, **tags}
+            self.ledger.save(replace(record, node=replace(record.node, tags=tags)), must=True)
+        self._machine.ask(self.scope(node_id), "remember", tags=tags)
+
+    def forgive(self, uncordon: bool = False, **changes: object) -> None:
+        with self.ledger.locked():
+            record = self._record()
+            if uncordon:
+                self._inspector.uncordon(self.slot, record)
+            self._refusal = ("", 0.0)
+            if record.failures:
+                changes.update(failures=0, failure="", cool_until=0)
+            if changes:
+                self.ledger.save(replace(record, **changes))  # type: ignore[arg-type]
+
+
+def _disk_trouble(error: Exception) -> str:
+    return f"the host cannot keep its records ({error}); free some space, or set `state_dir`"

@@ -1,0 +1,87 @@
+"""Runs inside `ray start`, as Ray's start hook.
+
+It holds `ray start` at a gate just before its first process, until the supervisor hands over the
+GPU locks. A warm node waits there with the slow part done and no raylet in existence, so no
+delay on anyone's part can let it take work early.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ray_slots import ray_private
+from ray_slots.host import control, store
+from ray_slots.host.node_shell import NodeSpec, own_spec
+from ray_slots.host.shim import USER_HOOK
+
+# The first task's worker should not compete for the CPU with helpers that it does not need yet.
+_HELPER_DELAY_S = {"log_monitor": 1.0, "dashboard_agent": 3.0, "runtime_env_agent": 0.0}
+
+
+class _Starter:
+    def __init__(self, spec: NodeSpec) -> None:
+        self._spec = spec
+        self._locks: list[int] | None = None
+
+    def pass_gate(self) -> list[int]:
+        if self._locks is None:
+            with control.connect(self._spec.scope, None) as connection:
+                control.send(connection, {"op": "gate"})
+                self._locks = control.receive(connection)[1]
+        return self._locks
+
+    def start(
+        self, popen: Callable[..., subprocess.Popen[bytes]], command: list[str], **options: Any
+    ) -> subprocess.Popen[bytes]:
+        locks = self.pass_gate()
+        role = ray_private.process_role(command)
+        if role == "raylet":
+            options["pass_fds"] = locks  # Even with its supervisor dead, its GPUs stay claimed.
+        ports = self._spec.node.ports
+        waits = role == "raylet" and not ray_private.announce_agent_ports(command, ports)
+        if not (waits or self._spec.is_head):
+            command = self._with_late_helpers(role, command)
+        process = popen(command, **options)
+        control.ask(
+            self._spec.scope,
+            "started",
+            None,
+            role=role,
+            pid=process.pid,
+            command=command,
+            env=options.get("env") if role == "autoscaler" else None,
+        )
+        return process
+
+    def _with_late_helpers(self, role: str, command: list[str]) -> list[str]:
+        def later(helper: str) -> list[str]:
+            return ["/bin/sh", self._spec.path("later"), str(_HELPER_DELAY_S[helper])]
+
+        if role == "log_monitor":
+            return [*later(role), *command]
+        if role == "raylet":
+            for agent in ("dashboard_agent", "runtime_env_agent"):
+                flag = f"--{agent}_command="
+                prefix = f"{flag}{' '.join(later(agent))} "
+                command = [each.replace(flag, prefix, 1) for each in command]
+        return command
+
+
+def hook(parameters: Any, head: bool) -> None:
+    del os.environ["RAY_START_HOOK"]
+    spec = own_spec()
+    if user_hook := os.environ.pop(USER_HOOK, ""):
+        module, _, name = user_hook.rpartition(".")
+        getattr(importlib.import_module(module), name)(parameters, head)
+    parameters.temp_dir = spec.node.directory  # Older Ray drops the flag on workers.
+    if head and parameters.ray_client_server_port:
+        parameters.ray_client_server_port = spec.node.ports["client"]
+    store.write_private(spec.path("python"), os.fsencode(sys.executable))
+    starter = _Starter(spec)
+    if not ray_private.intercept_process_starts(starter.start):
+        starter.pass_gate()

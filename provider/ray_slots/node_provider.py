@@ -1,0 +1,297 @@
+"""`StaticSlotNodeProvider`: Ray's interface. The work happens behind it, in `fleet`.
+
+It runs in three places. Under Ray's launcher it starts the head and takes the cluster down. In the
+head's autoscaler it starts and stops workers, and no call waits for a slow host. Called directly,
+it claims slots as empty nodes, which run whatever their command runners are given.
+"""
+
+from __future__ import annotations
+
+import copy
+import threading
+from types import ModuleType
+from typing import Any
+
+from ray.autoscaler.node_launch_exception import NodeLaunchException
+from ray.autoscaler.node_provider import NodeProvider
+from ray.autoscaler.tags import (
+    NODE_KIND_HEAD,
+    NODE_KIND_WORKER,
+    STATUS_SYNCING_FILES,
+    STATUS_UP_TO_DATE,
+    STATUS_UPDATE_FAILED,
+    TAG_RAY_CLUSTER_NAME,
+    TAG_RAY_LAUNCH_CONFIG,
+    TAG_RAY_NODE_KIND,
+    TAG_RAY_NODE_STATUS,
+    TAG_RAY_USER_NODE_TYPE,
+)
+
+from ray_slots import ray_private
+from ray_slots.command_runner import SlotCommandRunner
+from ray_slots.config import cluster
+from ray_slots.config import fleet as fleet_config
+from ray_slots.core.lifecycle import State
+from ray_slots.core.model import HEAD, HEAD_PORTS, node_number
+from ray_slots.errors import ConfigError, SlotsError
+from ray_slots.fleet.board import NodeView
+from ray_slots.fleet.fleet import Fleet
+from ray_slots.fleet.head import Head
+from ray_slots.fleet.keeper import Keeper
+from ray_slots.fleet.launcher import Launcher
+from ray_slots.fleet.plan import PLAN_KEY
+from ray_slots.fleet.retry import _retry
+from ray_slots.fleet.teardown import Teardown
+
+_MISTAKES_KEY = "_mistakes"
+_UNREACHABLE = "unreachable:"  # Stands for a silent host's nodes, whatever they are.
+_AUTOSCALER_PATIENCE_S = 1.0
+_PATIENCE_S = 60.0
+
+
+class StaticSlotNodeProvider(NodeProvider):
+    """Turns a fixed set of GPU slots into autoscaler nodes. Thread-safe."""
+
+    def __init__(self, provider_config: dict[str, Any], cluster_name: str) -> None:
+        super().__init__(provider_config, cluster_name)
+        plan_path = provider_config.get(PLAN_KEY)
+        self._fleet = Fleet(from_head=bool(plan_path))
+        self._board = self._fleet.board
+        self._launcher = Launcher(self._fleet, _AUTOSCALER_PATIENCE_S if plan_path else _PATIENCE_S)
+        self._head = Head(self._fleet)
+        self._keeper: Keeper | None = None
+        self._teardown: Teardown | None = None
+        self._torn_down: set[str] | None = None
+        self._teardown_lock = threading.Lock()
+        self._contacted = bool(plan_path)
+        if plan_path:
+            self._keeper = Keeper(self._fleet, self._launcher, plan_path)
+            self._keeper.start()
+        else:
+            auth = ray_private.callers_auth(provider_config)
+            self._fleet.configure(fleet_config.parse(provider_config, cluster_name, auth))
+
+    # The config hooks.
+
+    @staticmethod
+    def fillout_available_node_types_resources(cluster_config: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return cluster.complete(cluster_config).config
+        except ConfigError as error:
+            # Ray would turn an exception into a warning, and then blame its own version. So this
+            # passes Ray's schema, and carries the mistakes to `bootstrap_config`.
+            provider = {"type": "external", _MISTAKES_KEY: error.mistakes}
+            return {"cluster_name": "", "provider": provider, "cluster_synced_files": []}
+
+    @staticmethod
+    def bootstrap_config(cluster_config: dict[str, Any]) -> dict[str, Any]:
+        # Ray caches the result on disk, so nothing here may come from a host.
+        if mistakes := cluster_config["provider"].get(_MISTAKES_KEY):
+            raise ConfigError(mistakes)
+        if fleet_config.WRITTEN_KEY in cluster_config["provider"]:
+            return cluster_config
+        return cluster.complete(cluster_config).config
+
+    @_retry
+    def prepare_for_head_node(self, cluster_config: dict[str, Any]) -> dict[str, Any]:
+        self._head.prepare(copy.deepcopy(cluster_config))
+        return cluster_config
+
+    # Reads, from the cache.
+
+    def _view(self, node_id: str) -> NodeView | None:
+        if not self._contacted:
+            self._await_hosts()
+        return self._board.node(node_id)
+
+    def _await_hosts(self) -> None:
+        self._fleet.await_contact()
+        self._contacted = True
+
+    @_retry
+    def non_terminated_nodes(self, tag_filters: dict[str, str]) -> list[str]:
+        head = self._fleet.spec.head
+        if tag_filters.get(TAG_RAY_NODE_KIND) == NODE_KIND_HEAD and not self._keeper:
+            # Only the head's host can answer this, and its silence must not read as "no head".
+            self._fleet.await_contact([head])
+            if not self._fleet.is_off(head):
+                self._fleet.connections[head].link()
+        elif not self._contacted:
+            self._await_hosts()
+        nodes = self._board.live.copy()
+        if not tag_filters:
+            return list(nodes)
+        return [i for i, view in nodes.items() if tag_filters.items() <= view.node.tags.items()]
+
+    @_retry
+    def node_tags(self, node_id: str) -> dict[str, str]:
+        view = self._board.live.get(node_id) or self._view(node_id)
+        if view is None:
+            return {}
+        tags = view.node.tags.copy()
+        if not (view.node.ray_up or view.node.gpu_keys or view.pending or self._head.created):
+            # A head without Ray, as an interrupted `ray up` leaves, is no use even to
+            # --no-restart. Without this tag Ray replaces it.
+            tags.pop(TAG_RAY_LAUNCH_CONFIG, None)
+        return tags
+
+    @_retry
+    def is_running(self, node_id: str) -> bool:
+        view = self._board.live.get(node_id) or self._view(node_id)
+        return view is not None and not view.ended and view.state is not State.STARTING
+
+    @_retry
+    def is_terminated(self, node_id: str) -> bool:
+        view = self._board.live.get(node_id) or self._view(node_id)
+        return view is None or view.ended
+
+    @_retry
+    def internal_ip(self, node_id: str) -> str:
+        if self._keeper and self._keeper.plan.v1:
+            return str(node_number(node_id))
+        return self._node_ip(self._known(node_id))
+
+    @_retry
+    def external_ip(self, node_id: str) -> str:
+        view = self._known(node_id)
+        power = self._fleet.connections[view.host].power
+        return (power and power.external_ip) or self._node_ip(view)
+
+    def _node_ip(self, view: NodeView) -> str:
+        return view.node.ip or self._fleet.node_ip(view.host)
+
+    def _known(self, node_id: str) -> NodeView:
+        if view := self._board.live.get(node_id) or self._view(node_id):
+            return view
+        raise SlotsError(f"there is no node {node_id}; `ray-slots status` lists the nodes")
+
+    @_retry
+    def get_node_id(self, ip_address: str, use_internal_ip: bool = False) -> str:
+        """Several nodes share a host's address: the head comes first, then the lowest slot."""
+        find = self.internal_ip if use_internal_ip else self.external_ip
+        found = [self._known(i) for i in self.non_terminated_nodes({}) if find(i) == ip_address]
+        if not found:
+            raise ValueError(f"no node has the address {ip_address}; see `ray-slots status`")
+        return min(found, key=lambda view: (bool(view.node.gpu_keys), view.slot)).node.id
+
+    # Changes.
+
+    @_retry
+    def create_node(
+        self, node_config: dict[str, Any], tags: dict[str, str], count: int
+    ) -> dict[str, Any]:
+        tags = {
+            TAG_RAY_NODE_KIND: NODE_KIND_WORKER,
+            **tags,
+            TAG_RAY_CLUSTER_NAME: self.cluster_name,
+        }
+        if tags[TAG_RAY_NODE_KIND] == NODE_KIND_HEAD:
+            ports = self.provider_config.get(fleet_config.PORTS_KEY, HEAD_PORTS)
+            node_id = self._head.create(tags.get(TAG_RAY_USER_NODE_TYPE, HEAD), tags, ports)
+            return {node_id: {"slot": self._fleet.spec.head_slot}}
+        if not self._contacted:
+            self._await_hosts()
+        node_type = tags.get(TAG_RAY_USER_NODE_TYPE, "")
+        if not self._board.knows(node_type) and node_type not in self._fleet.spec.types:
+            types = ", ".join(self._fleet.spec.types)
+            reason = f"no slot has the type {node_type!r}; the types are {types}"
+            raise NodeLaunchException("UnknownNodeType", reason, None)
+        started, reasons = self._launcher.create(node_type, count, tags)
+        if reasons:
+            summary = f"started {len(started)} of {count} {node_type} nodes. {reasons}"
+            raise NodeLaunchException("NoFreeSlot", summary, None)
+        return {node_id: {"slot": self._known(node_id).slot} for node_id in started}
+
+    @_retry
+    def create_node_with_resources_and_labels(
+        self,
+        node_config: dict[str, Any],
+        tags: dict[str, str],
+        count: int,
+        resources: dict[str, float],
+        labels: dict[str, str],
+    ) -> dict[str, Any]:
+        # The plan already has the type's resources and labels, and each slot's own.
+        return self.create_node(node_config, tags, count)
+
+    @_retry
+    def set_node_tags(self, node_id: str, tags: dict[str, str]) -> None:
+        view = self._board.live.get(node_id) or self._view(node_id)
+        if view is None or view.ended or self._board.tag_pending(view, tags):
+            return
+        status = tags.get(TAG_RAY_NODE_STATUS)
+        if view.slot == self._fleet.spec.head_slot and status:
+            self._head.syncing = status == STATUS_SYNCING_FILES
+            if status == STATUS_UP_TO_DATE:
+                self._head.finish()
+            elif status == STATUS_UPDATE_FAILED and self._head.created:
+                return self._head.roll_back()
+        connection = self._fleet.connections[view.host]
+        connection.call("set_tags", slot=view.slot, node_id=node_id, tags=tags)
+
+    @_retry
+    def terminate_node(self, node_id: str) -> None:
+        self.terminate_nodes([node_id])
+
+    @_retry
+    def terminate_nodes(self, node_ids: list[str]) -> None:
+        if self._teardown:
+            self._torn_down = set(node_ids)
+            self._teardown.stop(node_ids)
+            return ray_private.skip_teardown_pause()
+        if not self._contacted and not self._board.live.keys() >= set(node_ids):
+            self._await_hosts()
+        hosts = self._fleet.terminate(node_ids)
+        if not self._keeper:  # This process may be about to exit, so the hosts must have heard.
+            self._fleet.each(hosts, lambda connection: connection.flush_stops())
+
+    @_retry
+    def nodes_for_teardown(self, tag_filters: dict[str, str]) -> list[str]:
+        """Also warm nodes, and nodes that are still stopping. Terminating them now waits."""
+        with self._teardown_lock:
+            teardown = self._teardown = self._teardown or Teardown(self._fleet)
+        found = [
+            node.id
+            for host in self._fleet.reachable()
+            for status in self._board.snapshot(host).slots
+            for node in (status.node, status.warm)
+            if node
+            and tag_filters.items() <= {TAG_RAY_NODE_KIND: NODE_KIND_WORKER, **node.tags}.items()
+        ]
+        if self._torn_down is not None and self._head.node():
+            # With --workers-only the head starts more, and `ray down` would chase them for ever.
+            return [node_id for node_id in found if node_id in self._torn_down]
+        if tag_filters.get(TAG_RAY_NODE_KIND) != NODE_KIND_HEAD:
+            found += [_UNREACHABLE + host for host in teardown.unreachable]
+        return found
+
+    @_retry
+    def cleanup_cluster_resources(self) -> None:
+        """The last step of `ray down`. With the head already dead, its keys are still there."""
+        if not (self._teardown and self._teardown.complete):
+            try:
+                (self._teardown or Teardown(self._fleet)).everything()
+            except SlotsError as error:  # Ray would turn it into a warning, and exit with 0.
+                raise SystemExit(f"Error: {error.message}") from None
+
+    @_retry
+    def get_command_runner(
+        self,
+        log_prefix: str,
+        node_id: str,
+        auth_config: dict[str, Any],
+        cluster_name: str,
+        process_runner: ModuleType,
+        use_internal_ip: bool,
+        docker_config: dict[str, Any] | None = None,
+    ) -> SlotCommandRunner:
+        if docker_config and docker_config.get("container_name"):
+            raise SlotsError("docker: containers are not supported; remove it and use `activate`")
+        if node_id not in self._board.live:
+            self._view(node_id)
+        return SlotCommandRunner(self._fleet, self._head, node_id)
+
+    def _close(self) -> None:
+        if self._keeper:
+            self._keeper.stop()
+        self._fleet.close()

@@ -1,0 +1,139 @@
+"""Every use of Ray's private modules. Each function degrades gently if Ray has changed.
+
+Hosts import this file too, so Ray is imported only inside the functions.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import importlib
+import importlib.util
+import json
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# The releases on which warm nodes have been seen to work. On any other, every start is cold.
+WARM_RELEASES = ((2, 50), (2, 61))
+_AGENT_PORT_FILES = {
+    "metrics_agent_port": "agent_grpc",
+    "metrics_export_port": "metrics",
+    "dashboard_agent_listen_port": "agent_http",
+    "runtime_env_agent_port": "runtime_env",
+}
+
+
+def can_warm(version: str) -> bool:
+    release = tuple(int(part) for part in version.split(".")[:2])
+    return WARM_RELEASES[0] <= release <= WARM_RELEASES[1]
+
+
+@functools.cache
+def cluster_schema() -> dict[str, Any]:
+    """Ray's schema for cluster files, read without the cost of importing Ray."""
+    found = importlib.util.find_spec("ray")
+    assert found and found.origin
+    with open(os.path.join(os.path.dirname(found.origin), "autoscaler", "ray-schema.json")) as file:
+        return dict(json.load(file))
+
+
+def callers_auth(provider_config: dict[str, Any]) -> Any:
+    """`ray get-head-ip` builds a provider without bootstrapping, so `auth` is only on its stack."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_globals.get("__name__") == "ray.autoscaler._private.commands":
+            config = frame.f_locals.get("config")
+            if isinstance(config, dict) and config.get("provider") is provider_config:
+                return config.get("auth")
+    return None
+
+
+def skip_teardown_pause() -> None:
+    """`ray down` sleeps 5 s after terminating, to wait for what we have already waited for."""
+    if commands := sys.modules.get("ray.autoscaler._private.commands"):
+        vars(commands)["POLL_INTERVAL"] = 0
+
+
+def hush_config_warnings() -> None:
+    """On every tick Ray warns of two legacy keys that it has itself added to the config."""
+    logger = logging.getLogger("ray.autoscaler._private.util")
+    logger.addFilter(lambda record: "empty legacy field" not in str(record.msg))
+
+
+def autoscaler_registry() -> Any:
+    """The Prometheus registry behind the metrics endpoint of this process's autoscaler."""
+    module = sys.modules.get("ray.autoscaler._private.prom_metrics")
+    owner = getattr(module, "AutoscalerPrometheusMetrics", None)
+    owners = (each for each in gc.get_objects() if type(each) is owner)
+    return getattr(next(owners, None), "registry", None)
+
+
+def intercept_process_starts(start: Callable[..., subprocess.Popen[bytes]]) -> bool:
+    """Have `ray start` call `start(popen, command, **options)` for each of its processes."""
+    services = vars(importlib.import_module("ray._private.services"))
+    if "ConsolePopen" not in services:
+        return False
+    services["ConsolePopen"] = functools.partial(start, services["ConsolePopen"])
+    return True
+
+
+def process_role(command: list[str]) -> str:
+    names = {os.path.basename(word) for word in command[:4]}
+    roles = {"raylet": "raylet", "gcs_server": "gcs_server", "monitor.py": "autoscaler"}
+    roles["log_monitor.py"] = "log_monitor"
+    return next((role for name, role in roles.items() if name in names), "helper")
+
+
+def is_agent(command_line: str) -> bool:
+    """Whether a raylet's child is one of its two agents, before or after it takes its title."""
+    marks = ("ray::DashboardAgent", "ray::RuntimeEnvAgent", "dashboard/agent.py", "agent/main.py")
+    return any(mark in command_line for mark in marks)
+
+
+def announce_agent_ports(command: list[str], ports: dict[str, int]) -> bool:
+    """Spare a raylet its wait, of a second or more, for its agents to report their ports.
+
+    We chose those ports, so we can write the reports. False if the raylet might still wait.
+    """
+    raylet = importlib.import_module("ray._raylet")
+    if not hasattr(raylet, "persist_port"):
+        return True  # Older raylets do not wait.
+    flags = dict(word.partition("=")[::2] for word in command)
+    with contextlib.suppress(Exception):
+        for name, role in _AGENT_PORT_FILES.items():
+            raylet.persist_port(flags["--session_dir"], flags["--node_id"], name, ports[role])
+        return True
+    return False
+
+
+def release_idle_node(node_id: str) -> bool:
+    """From a connected process: ask Ray to give a node up. It declines if the node has work."""
+    worker = importlib.import_module("ray._private.worker").global_worker
+    protocol = importlib.import_module("ray.core.generated.autoscaler_pb2")
+    reason = protocol.DrainNodeReason.Value("DRAIN_NODE_REASON_IDLE_TERMINATION")
+    return bool(worker.gcs_client.drain_node(node_id, reason, "its instance was reclaimed", 0)[0])
+
+
+def waiting_demand(address: str) -> Iterator[list[dict[str, Any]]]:
+    """Again and again: the resource requests that no node can take yet, each with its count."""
+    client = importlib.import_module("ray._raylet").GcsClient(address=address)
+    while True:
+        state = importlib.import_module("ray.autoscaler.v2.sdk").get_cluster_resource_state(client)
+        counted = [(each.request, each.count) for each in state.pending_resource_requests]
+        counted += [(r, 1) for gang in state.pending_gang_resource_requests for r in gang.requests]
+        yield [
+            {"resources": dict(sorted(request.resources_bundle.items())), "count": count}
+            for request, count in counted
+        ]
+
+
+def actor_has_node(actor: Any) -> bool:
+    """Whether Ray has found a node for an actor, which may still be starting there."""
+    state = importlib.import_module("ray._private.state")
+    node = state.actors(actor._actor_id.hex()).get("Address", {}).get("NodeID", "")
+    return bool(node.strip("f"))

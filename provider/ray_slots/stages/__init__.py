@@ -1,0 +1,1 @@
+"""Long-lived stage services on slots. Ray's autoscaler remains all that starts and stops nodes."""

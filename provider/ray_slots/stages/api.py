@@ -1,0 +1,82 @@
+"""Stage instances, for any process that is connected to the cluster."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayTaskError
+
+logger = logging.getLogger("ray_slots")
+NAMESPACE = "ray-slots"
+CONTROLLER = "stages"
+POOL_CACHE_S = 0.25
+_pools: dict[str, tuple[float, list[Instance]]] = {}
+_turns: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+
+
+@dataclass(frozen=True)
+class Instance:
+    type: str
+    address: str
+    slot: str
+    rank: int
+
+
+def _ask(method: str, *arguments: object) -> Any:
+    if not ray.is_initialized():
+        raise RuntimeError('this process is not connected; call ray.init(address="auto") first')
+    try:
+        controller = ray.get_actor(CONTROLLER, NAMESPACE)
+    except ValueError:
+        raise ValueError(
+            "this cluster has no stage types; add `provider.stages` and run `ray up --no-restart`"
+        ) from None
+    # Reading is safe to repeat if the controller restarts; a change is not.
+    call = getattr(controller, method).options(max_task_retries=3 if method == "ready" else 0)
+    try:
+        return ray.get(call.remote(*arguments))
+    except RayTaskError as error:
+        raise error.cause from None
+
+
+def create_instance(type: str) -> str:
+    """Start the type's service on an idle slot, and return `host:port` once it accepts.
+
+    Raises ValueError for an unknown type, and RuntimeError if no slot is idle or the start fails.
+    """
+    address = str(_ask("create", type))
+    _pools.pop(type, None)
+    return address
+
+
+def reclaim_instance(type: str, address: str | None = None) -> str:
+    """Stop an instance, by default the newest, and give its slot back. Returns its address.
+
+    Raises RuntimeError for a wrong type, or if there is nothing to reclaim.
+    """
+    reclaimed, was_there = _ask("reclaim", type, address)
+    if not was_there:
+        logger.warning("The %s instance at %s was already reclaimed.", type, reclaimed)
+    return str(reclaimed)
+
+
+def list_instances(type: str | None = None) -> list[Instance]:
+    """The instances that are ready for requests, oldest first."""
+    return list(_ask("ready", type))
+
+
+def pick_instance(type: str) -> str:
+    """The address of a ready instance, in turn. Cheap enough to call for every request."""
+    read_at, pool = _pools.get(type, (0, []))
+    if not pool or time.monotonic() - read_at > POOL_CACHE_S:
+        read_at, pool = _pools[type] = time.monotonic(), list_instances(type)
+    if not pool:
+        raise RuntimeError(f"no {type} instance is ready; create one, or give the stage `scale`")
+    return pool[next(_turns[type]) % len(pool)].address

@@ -1,0 +1,53 @@
+"""`python -m ray_slots.stages.command`: what the launcher's machine runs on the head."""
+
+from __future__ import annotations
+
+import json
+import logging
+import sys
+
+import ray
+
+from ray_slots.core.codec import encode
+from ray_slots.stages import api
+from ray_slots.stages.controller import Controller
+
+
+def _boot() -> None:
+    controller = (
+        ray.remote(Controller)
+        .options(
+            name=api.CONTROLLER,
+            lifetime="detached",
+            get_if_exists=True,
+            num_cpus=0,
+            resources={"node:__internal_head__": 0.001},
+            max_restarts=-1,
+            max_concurrency=256,
+        )
+        .remote()
+    )
+    ray.get(controller.ready.remote(None), timeout=120)  # type: ignore[attr-defined]
+
+
+def main() -> None:
+    ray.init(
+        address="auto", namespace=api.NAMESPACE, logging_level=logging.ERROR, log_to_driver=False
+    )
+    operations = {
+        "boot": _boot,
+        "create": api.create_instance,
+        "reclaim": api.reclaim_instance,
+        "list": api.list_instances,
+    }
+    try:
+        reply = {"value": encode(operations[sys.argv[1]](*sys.argv[2:]))}  # type: ignore[operator]
+    except (RuntimeError, ValueError) as error:
+        if sys.argv[1] == "boot":
+            raise
+        reply = {"error": str(error)}
+    print("\n" + json.dumps(reply))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,193 @@
+"""The one actor, on the head, that owns the pool and applies the scaling policy."""
+
+from __future__ import annotations
+
+import collections
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from ray_slots.config.spec import Stage
+from ray_slots.core import scaling
+from ray_slots.host import node_shell, store
+from ray_slots.host.ledger import Ledger
+from ray_slots.stages import signals
+from ray_slots.stages.api import Instance
+from ray_slots.stages.pool import Member, Pool
+from ray_slots.stages.room import Room
+
+_ROUND_S = 0.5
+_LAST_CALL_S = 5.0  # Before a drain's deadline, an instance leaves even with no replacement.
+_LONGEST_BACKOFF_S = 60.0
+
+
+class Controller:
+    def __init__(self) -> None:
+        spec = node_shell.own_spec()
+        self._log_path = Ledger(spec.settings, spec.launch.slot.name).log_path
+        self._room = Room()
+        self._pool = Pool(self._room, self._log)
+        self._pool.adopt()
+        self._coming: collections.Counter[str] = collections.Counter()
+        self._replacing: set[str] = set()
+        self._changed_at: dict[str, float] = {}
+        self._backoff: dict[str, tuple[float, float]] = {}  # By type: the pause, and its end.
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _log(self, text: str) -> None:
+        store.append(self._log_path, f"{time.ctime()}: stages: {text}\n".encode())
+
+    def create(self, node_type: str) -> str:
+        self._pool.stage(node_type)
+        with self._pool.lock:
+            self._coming[node_type] += 1
+        return self._create(node_type)
+
+    def _create(self, node_type: str) -> str:
+        """The caller has counted it as coming."""
+        try:
+            address = self._pool.create(node_type)
+        except Exception:
+            pause = min(_LONGEST_BACKOFF_S, 2 * self._backoff.get(node_type, (0.5, 0))[0])
+            self._backoff[node_type] = pause, time.monotonic() + pause
+            raise
+        else:
+            self._backoff.pop(node_type, None)
+            self._changed_at[node_type] = time.monotonic()
+            return address
+        finally:
+            with self._pool.lock:
+                self._coming[node_type] -= 1
+
+    def reclaim(self, node_type: str, address: str | None) -> tuple[str, bool]:
+        """The address, and whether it was still there to reclaim."""
+        member = self._pool.choose(node_type, address)
+        if member is None:
+            return str(address), False
+        self._changed_at[node_type] = time.monotonic()
+        self._pool.retire(member)
+        return member.report.address, True
+
+    def ready(self, node_type: str | None) -> list[Instance]:
+        if node_type is not None:
+            self._pool.stage(node_type)
+        reports = [member.report for member in self._pool.of_type(node_type)]
+        return [Instance(r.type, r.address, r.slot, r.rank) for r in reports if r.ready]
+
+    def _run(self) -> None:
+        trouble = ""
+        while True:
+            time.sleep(_ROUND_S)
+            try:
+                self._replace_what_is_going()
+                stages = self._room.plan.fleet.stages
+                states = [self._state(name, each) for name, each in stages.items() if each.policy]
+                for decision in scaling.decide(states):
+                    self._apply(decision)
+            except Exception as error:
+                if trouble != (trouble := repr(error)):
+                    self._log(traceback.format_exc())
+
+    def _background(self, work: Callable[[], object], adds: str | None = None) -> None:
+        def logged() -> None:
+            try:
+                work()
+            except (RuntimeError, ValueError) as error:
+                self._log(str(error))
+
+        if adds:
+            with self._pool.lock:
+                self._coming[adds] += 1
+        threading.Thread(target=logged, daemon=True).start()
+
+    def _free_slots(self, node_type: str) -> list[str]:
+        return [] if self._backing_off(node_type) else self._pool.survey(node_type)[0]
+
+    def _backing_off(self, node_type: str) -> bool:
+        return time.monotonic() < self._backoff.get(node_type, (0, 0))[1]
+
+    def _has_room(self, node_type: str) -> bool:
+        staged = node_type in self._room.plan.fleet.stages
+        return staged and len(self._free_slots(node_type)) > self._coming[node_type]
+
+    def _replace_what_is_going(self) -> None:
+        pool = self._pool
+        for member in pool.of_type(None):
+            report = member.report
+            if report.drain_s is None:
+                continue
+            if member.replaced or report.drain_s < _LAST_CALL_S:
+                with pool.lock:
+                    if pool.choose(report.type, report.address):
+                        pool.lost[report.type] += not (
+                            member.replaced or report.id in self._replacing
+                        )
+                        self._background(lambda m=member: pool.retire(m))  # type: ignore[misc]
+            elif report.id not in self._replacing and self._has_room(report.type):
+                self._log(f"{report.slot} is draining; making its {report.type}'s replacement")
+                self._replacing.add(report.id)
+                self._background(lambda m=member: self._replace(m), adds=report.type)  # type: ignore[misc]
+        for node_type in list(+pool.lost):
+            stage = self._room.plan.fleet.stages.get(node_type)
+            if stage is None or (stage.policy and len(pool.of_type(node_type)) >= stage.policy.max):
+                pool.lost[node_type] = 0
+            elif self._has_room(node_type):
+                pool.lost[node_type] -= 1
+                self._background(lambda t=node_type: self._make_again(t), adds=node_type)  # type: ignore[misc]
+
+    def _replace(self, member: Member) -> None:
+        try:
+            self._create(member.report.type)
+            member.replaced = True
+        finally:
+            self._replacing.discard(member.report.id)
+
+    def _make_again(self, node_type: str) -> None:
+        try:
+            self._create(node_type)
+        except RuntimeError:
+            self._pool.lost[node_type] += 1
+            raise
+
+    def _state(self, node_type: str, stage: Stage) -> scaling.StageState:
+        assert stage.policy
+        reports = [member.report for member in self._pool.of_type(node_type)]
+        reports = [report for report in reports if report.drain_s is None]  # Those are replaced.
+        loads = tuple(
+            scaling.Load(r.id, time.time() - r.created, r.slot_types, r.utilisation, r.queue)
+            for r in reports
+            if r.ready
+        )
+        readable = not loads and signals.is_shared(stage)
+        return scaling.StageState(
+            node_type,
+            stage.policy,
+            loads,
+            coming=self._coming[node_type] + len(reports) - len(loads),
+            free_slots=frozenset(self._free_slots(node_type)),
+            since_change_s=time.monotonic() - self._changed_at.get(node_type, -1e9),
+            has_utilisation=any(report.has_gpu for report in reports),
+            has_queue=bool(stage.queue_url or stage.queue_command),
+            backlog=signals.queue_depth(stage, os.environ) if readable else None,
+        )
+
+    def _apply(self, decision: scaling.Decision) -> None:
+        if decision.action != "remove" and self._backing_off(decision.type):
+            return
+        self._log(f"{decision.action} {decision.type}, because {decision.numbers}")
+        leaving = self._pool.members.get(decision.instance or "")
+        if leaving:
+            leaving = self._pool.choose(leaving.report.type, leaving.report.address)
+        if leaving:
+            self._changed_at[leaving.report.type] = time.monotonic()
+        adds = None if decision.action == "remove" else decision.type
+
+        def work() -> None:
+            if leaving:
+                self._pool.retire(leaving)
+            if adds:
+                self._create(adds)
+
+        self._background(work, adds)

@@ -1,0 +1,136 @@
+"""The actor that holds one slot's resources, and keeps one stage's service running there."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+import time
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import ray
+
+from ray_slots.config.spec import Stage
+from ray_slots.host import control, node_shell
+from ray_slots.host.boot import HostError
+from ray_slots.host.nvml import Nvml
+from ray_slots.stages import signals
+from ray_slots.stages.service import Service
+
+_SAMPLE_S = 0.5
+_SAMPLES_AVERAGED = 10
+_LONGEST_BACKOFF_S = 60.0
+
+
+@dataclass(frozen=True)
+class Report:
+    id: str
+    type: str
+    slot: str
+    slot_types: tuple[str, ...]
+    rank: int
+    node_id: str
+    ray_node_id: str
+    created: float
+    has_gpu: bool
+    address: str = ""
+    ready: bool = False
+    drain_s: float | None = None  # Time left, once its slot is draining.
+    utilisation: float | None = None
+    queue: float | None = None
+
+
+class InstanceActor:
+    def __init__(self, instance_id: str, stage: Stage) -> None:
+        self._spec = spec = node_shell.own_spec()
+        self._stage = stage
+        self._service = Service(spec, stage, instance_id)
+        self._stopping = threading.Event()
+        self._changed = threading.Condition()
+        self._threads: list[threading.Thread] = []
+        slot = spec.launch.slot
+        self._report = Report(
+            instance_id,
+            spec.node.type,
+            slot.name,
+            slot.types,
+            slot.rank,
+            spec.node.id,
+            ray.get_runtime_context().get_node_id(),
+            time.time(),
+            bool(spec.gpus),
+        )
+
+    def _update(self, **changes: object) -> None:
+        with self._changed:
+            self._report = replace(self._report, **changes)  # type: ignore[arg-type]
+            self._changed.notify_all()
+
+    def report(self, known: Report | None = None) -> Report:
+        """Waits a little for news, so that the controller hears of a crash at once."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._report != known, 5)
+            return self._report
+
+    def taken_port(self) -> int | None:
+        return self._service.taken_port()
+
+    def start(self) -> Report:
+        self._service.start(self._spec.settings.timing.start_timeout_s, self._stopping)
+        address = node_shell.join_address(self._spec.node.ip, self._service.port)
+        self._update(address=address, ready=True, created=time.time())
+        self._threads = [threading.Thread(target=self._keep_running, daemon=True)]
+        self._threads[0].start()
+        threading.Thread(target=self._sample, daemon=True).start()
+        return self._report
+
+    def _keep_running(self) -> None:
+        pause, up_since = 0.5, time.monotonic()
+        while not self._stopping.wait(0.05):
+            if not (failure := self._service.exited()):
+                continue
+            self._update(ready=False, utilisation=None, queue=None)
+            self._service.stop()
+            if time.monotonic() - up_since > _LONGEST_BACKOFF_S:
+                pause = 0.5
+            while failure:
+                pause = min(2 * pause, _LONGEST_BACKOFF_S)
+                self._service.log(f"{failure.splitlines()[0]}; restarting in {pause:g} s")
+                if self._stopping.wait(pause):
+                    return
+                failure = self._restart()
+            up_since = time.monotonic()
+            self._update(ready=True)
+
+    def _restart(self) -> str | None:
+        if port := self._service.taken_port():
+            return f"port {port} is in use"
+        try:
+            self._service.start(self._spec.settings.timing.start_timeout_s, self._stopping)
+        except RuntimeError as error:
+            return str(error)
+        return None
+
+    def _sample(self) -> None:
+        recent: collections.deque[float] = collections.deque(maxlen=_SAMPLES_AVERAGED)
+        with contextlib.closing(Nvml(self._spec.settings.env)) as nvml:
+            while not self._stopping.wait(_SAMPLE_S):
+                with contextlib.suppress(OSError, HostError):
+                    self._update(drain_s=control.ask(self._spec.scope, "describe")["drain_s"])
+                if self._stage.policy and self._report.ready:
+                    rates = [nvml.read(gpu.index).utilisation for gpu in self._spec.gpus]
+                    if rates and None not in rates:
+                        recent.append(fmean(rate or 0 for rate in rates))
+                    else:
+                        recent.clear()
+                    queue = signals.queue_depth(self._stage, self._service.env)
+                    self._update(utilisation=fmean(recent) if recent else None, queue=queue)
+
+    def stop(self) -> None:
+        self._stopping.set()
+        for thread in self._threads:
+            thread.join()
+        self._update(ready=False)
+        self._service.stop()
+        self._service.await_closed_ports()

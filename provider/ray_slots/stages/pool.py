@@ -1,0 +1,211 @@
+"""The cluster's instances: creating them, following them, reclaiming them."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from ray_slots import ray_private
+from ray_slots.config.spec import Stage
+from ray_slots.stages.api import NAMESPACE, POOL_CACHE_S
+from ray_slots.stages.instance import InstanceActor, Report
+from ray_slots.stages.room import Room
+
+_PREFIX = "instance-"
+_NO_ROOM_S = 2.0  # The autoscaler's view runs a moment behind.
+_PLACEMENT_S = 3600.0 + 600.0  # A first launch may boot a VM and run setup commands.
+
+
+@dataclass
+class Member:
+    actor: Any
+    report: Report
+    leaving: bool = False
+    replaced: bool = False
+
+
+class Pool:
+    def __init__(self, room: Room, log: Callable[[str], None]) -> None:
+        self.lock = threading.RLock()
+        self.members: dict[str, Member] = {}
+        self.lost: collections.Counter[str] = collections.Counter()  # To be made again.
+        self._room = room
+        self._log = log
+        self._unplaced: list[tuple[str, str]] = []
+        self._held_nodes: dict[str, str] = {}  # By instance id, until it is a member.
+        self._reclaimed: dict[str, str] = {}
+
+    def adopt(self) -> None:
+        """After the controller's own restart: instances are detached, so they are still there."""
+        for name in ray.util.list_named_actors():
+            if name.startswith(_PREFIX):
+                actor = ray.get_actor(name, NAMESPACE)
+                report: Report | None
+                try:
+                    report = cast(Report, ray.get(actor.report.remote(), timeout=10))
+                except RayError:
+                    report = None
+                if report and report.address:
+                    self._admit(actor, report)
+                else:
+                    self._discard(actor, report)
+
+    def stage(self, node_type: str) -> Stage:
+        stages = self._room.plan.fleet.stages
+        if node_type not in stages:
+            known = ", ".join(stages) or "none; add `provider.stages` to the cluster file"
+            raise ValueError(f"there is no stage {node_type!r}; the stage types are: {known}")
+        return stages[node_type]
+
+    def of_type(self, node_type: str | None) -> list[Member]:
+        with self.lock:
+            found = [m for m in self.members.values() if node_type in (None, m.report.type)]
+        return sorted((m for m in found if not m.leaving), key=lambda m: m.report.created)
+
+    def survey(self, node_type: str) -> tuple[list[str], list[str]]:
+        with self.lock:
+            occupied = {
+                *self._held_nodes.values(),
+                *(m.report.node_id for m in self.members.values()),
+            }
+        return self._room.survey(node_type, occupied)
+
+    def create(self, node_type: str) -> str:
+        stage = self.stage(node_type)
+        skipped: list[str] = []
+        with contextlib.ExitStack() as blockers:
+            while True:
+                actor, report = self._place(node_type, stage, skipped)
+                # Until the end, so that the next try cannot land on the same node.
+                blockers.callback(self._held_nodes.pop, report.id)
+                with contextlib.ExitStack() as undo:
+                    undo.callback(self._discard, actor, report)
+                    try:
+                        if port := ray.get(actor.taken_port.remote(), timeout=60):
+                            skipped.append(f"{report.slot}: service port {port} is in use")
+                            blockers.push(undo.pop_all())
+                            continue
+                        report = cast(Report, ray.get(actor.start.remote()))
+                    except RayError as error:
+                        cause = error.cause if isinstance(error, RayTaskError) else error
+                        raise RuntimeError(f"the {node_type} did not start: {cause}") from None
+                    undo.pop_all()
+                self._admit(actor, report)
+                self._log(f"created a {node_type} at {report.address}, on {report.slot}")
+                return report.address
+
+    def _place(self, node_type: str, stage: Stage, skipped: list[str]) -> tuple[Any, Report]:
+        """Ask Ray for the slot's resources, for as long as some slot could provide them."""
+        instance_id = secrets.token_hex(4)
+        ticket = node_type, instance_id
+        self._unplaced.append(ticket)
+        actor = (
+            ray.remote(InstanceActor)
+            .options(
+                name=_PREFIX + instance_id,
+                lifetime="detached",
+                num_cpus=0,
+                num_gpus=self._room.plan.types[node_type]["resources"]["GPU"],
+                resources={node_type: 1},
+                max_concurrency=8,
+            )
+            .remote(instance_id, stage)
+        )
+        placed = actor.report.remote()  # type: ignore[attr-defined]
+        began = had_room = time.monotonic()
+        try:
+            while not ray.wait([placed], timeout=0.2)[0]:
+                free, reasons = self.survey(node_type)
+                ahead = [each for each in self._unplaced if each[0] == node_type].index(ticket)
+                if ahead < len(free) or ray_private.actor_has_node(actor):
+                    had_room = time.monotonic()
+                if time.monotonic() > min(had_room + _NO_ROOM_S, began + _PLACEMENT_S):
+                    reasons += [f"{name}: is wanted by another creation" for name in free]
+                    known = {each.partition(":")[0]: each for each in (*reasons, *skipped)}
+                    raise RuntimeError(f"no {node_type} slot is idle. {'; '.join(known.values())}")
+            report: Report = ray.get(placed)
+            self._held_nodes[instance_id] = report.node_id
+            return actor, report
+        except BaseException as error:
+            ray.kill(actor)  # type: ignore[arg-type]
+            if isinstance(error, RayError):
+                raise RuntimeError(f"the {node_type}'s node failed: {error}") from None
+            raise
+        finally:
+            self._unplaced.remove(ticket)
+
+    def _admit(self, actor: Any, report: Report) -> None:
+        member = Member(actor, report)
+        with self.lock:
+            self.members[report.id] = member
+            self._reclaimed.pop(report.address, None)
+        threading.Thread(target=self._follow, args=(member,), daemon=True).start()
+
+    def _follow(self, member: Member) -> None:
+        with contextlib.suppress(RayError):
+            while not member.leaving:
+                member.report = ray.get(member.actor.report.remote(member.report))
+        with self.lock:
+            if member.leaving:
+                return
+            self._leave(member)
+            del self.members[member.report.id]
+            self.lost[member.report.type] += not member.replaced
+        self._log(f"lost the {member.report.type} on {member.report.slot}; another will be made")
+        self._discard(member.actor, member.report)
+
+    def _leave(self, member: Member) -> None:
+        member.leaving = True
+        self._reclaimed[member.report.address] = member.report.type
+
+    def choose(self, node_type: str, address: str | None) -> Member | None:
+        """Take an instance out of the pool. None if this address has already left it."""
+        with self.lock:
+            if node_type not in self._room.plan.fleet.stages and not self.of_type(node_type):
+                stages = ", ".join(self._room.plan.fleet.stages)
+                raise RuntimeError(
+                    f"there is no stage {node_type!r}; the stage types are: {stages}"
+                )
+            found = [m for m in self.of_type(None) if m.report.address == address]
+            found = found if address else self.of_type(node_type)
+            actual = found[-1].report.type if found else self._reclaimed.get(address or "")
+            if actual is None:
+                self.lost[node_type] = self.lost[node_type] if address else 0
+                where = f" at {address}" if address else ""
+                raise RuntimeError(f"there is no {node_type} instance{where} to reclaim")
+            if actual != node_type:
+                raise RuntimeError(f"{address} is a {actual} instance, not a {node_type}")
+            if found:
+                self._leave(found[-1])
+            return found[-1] if found else None
+
+    def retire(self, member: Member) -> None:
+        report = member.report
+        time.sleep(2 * POOL_CACHE_S)  # Callers' pickers forget it before it stops listening.
+        try:
+            ray.get(member.actor.stop.remote())
+        except RayError as error:  # Ending the node ends whatever is left.
+            self._log(f"the {report.type} on {report.slot} did not stop cleanly: {error}")
+        self._discard(member.actor, report)
+        with self.lock:
+            del self.members[report.id]
+        self._log(f"reclaimed the {report.type} at {report.address}, on {report.slot}")
+
+    def _discard(self, actor: Any, report: Report | None) -> None:
+        """Give the slot back now, not after the idle timeout. Ray declines if it has new work."""
+        ray.kill(actor)
+        deadline = time.monotonic() + 2
+        with contextlib.suppress(RayError):
+            while report and time.monotonic() < deadline:
+                if ray_private.release_idle_node(report.ray_node_id):
+                    return
+                time.sleep(0.05)

@@ -1,0 +1,131 @@
+"""A stage's service and sidecar, as processes of the node that they run on."""
+
+from __future__ import annotations
+
+import collections
+import os
+import shlex
+import socket
+import subprocess
+import threading
+import time
+
+from ray_slots.config.spec import Stage
+from ray_slots.host import node_shell, ports, procs, store
+from ray_slots.host.ledger import Ledger
+from ray_slots.host.node_shell import NodeSpec
+
+_MARK = "RAY_SLOTS_PROCESS"
+_PORT_CLOSE_S = 10
+
+
+class Service:
+    def __init__(self, spec: NodeSpec, stage: Stage, instance_id: str) -> None:
+        rank = spec.launch.slot.rank
+        self.port = stage.base_port + rank if stage.base_port else spec.node.ports["service"]
+        self.ready_port = stage.ready_base_port + rank if stage.ready_base_port else self.port
+        self.env = {
+            **os.environ,
+            "RAY_SLOTS_INSTANCE": instance_id,
+            "RAY_SLOTS_PORT": str(self.port),
+            "RAY_SLOTS_READY_PORT": str(self.ready_port),
+        }
+        self._spec = spec
+        self._stage = stage
+        self._id = instance_id
+        self._log_path = Ledger(spec.settings, spec.launch.slot.name).log_path
+        self._tail: collections.deque[bytes] = collections.deque(maxlen=30)
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._copiers: list[threading.Thread] = []
+
+    def taken_port(self) -> int | None:
+        return ports.taken((self.port, self.ready_port))
+
+    def log(self, text: str) -> None:
+        store.append(self._log_path, f"--- {time.ctime()}: {text}\n".encode())
+
+    def start(self, timeout_s: float, cancelled: threading.Event) -> None:
+        """Return once the port accepts, or roll back and raise RuntimeError."""
+        self._tail.clear()
+        if self._stage.sidecar:
+            self._spawn("sidecar", self._stage.sidecar)
+        self._spawn("service", self._stage.command)
+        deadline = time.monotonic() + timeout_s
+        while not (failure := self.exited()) and not self._accepts():
+            if cancelled.wait(0.05) or time.monotonic() > deadline:
+                failure = (
+                    f"port {self.ready_port} did not open within start_timeout_s ({timeout_s:g} s)"
+                )
+                break
+        if failure:
+            self.stop(patient=False)
+            log = b"".join(self._tail).decode(errors="replace")
+            raise RuntimeError(f"on {self._spec.launch.slot.name}, {failure}. Its log ends:\n{log}")
+
+    def _spawn(self, role: str, text: str) -> None:
+        workdir = shlex.quote(os.path.expanduser(self._stage.workdir or "~"))
+        self.log(f"starting the {role} of instance {self._id}")
+        # The empty line says that the shell is ready, so the sidecar really does start first.
+        process = self._processes[role] = subprocess.Popen(
+            node_shell.command(self._spec, f"cd {workdir} || exit\necho\n{text}"),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**self.env, _MARK: f"{self._id}/{role}"},
+            start_new_session=True,
+        )
+        spoke = threading.Event()
+
+        def copy_output() -> None:
+            assert process.stdout
+            with process.stdout as output:
+                while line := output.readline(8192):
+                    spoke.set()
+                    self._tail.append(line)
+                    store.append(self._log_path, line)
+            spoke.set()
+
+        self._copiers.append(threading.Thread(target=copy_output, daemon=True))
+        self._copiers[-1].start()
+        spoke.wait(30)
+
+    def _accepts(self) -> bool:
+        for host in dict.fromkeys([self._spec.node.ip, "127.0.0.1"]):
+            try:
+                socket.create_connection((host, self.ready_port), 1).close()
+            except OSError:
+                continue
+            return True
+        return False
+
+    def exited(self) -> str | None:
+        for role, process in self._processes.items():
+            if (code := process.poll()) is not None:
+                return f"the {role} exited with {code}"
+        return None
+
+    def stop(self, patient: bool = True) -> None:
+        """The service first. The sidecar then has its own grace period to finish its transfers."""
+        grace_s = self._spec.settings.timing.grace_s
+        self._end("service", grace_s)
+        self._end("sidecar", self._stage.sidecar_grace_s if patient else grace_s)
+        while self._copiers:
+            self._copiers.pop().join(1)
+
+    def await_closed_ports(self) -> None:
+        deadline = time.monotonic() + _PORT_CLOSE_S
+        while port := self.taken_port():
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"port {port} is still open on {self._spec.launch.slot.name}")
+            time.sleep(0.05)
+
+    def _end(self, role: str, grace_s: float) -> None:
+        seen: set[procs.Process] = set()
+
+        def find() -> set[procs.Process]:
+            seen.update(procs.Tree().marked(_MARK, f"{self._id}/{role}", self._spec.scope))
+            return set(filter(procs.alive, seen))
+
+        if process := self._processes.pop(role, None):
+            procs.end(find, grace_s)
+            process.poll()
