@@ -69,7 +69,10 @@ class StaticSlotNodeProvider(NodeProvider):
             self._keeper.start()
         else:
             auth = ray_private.callers_auth(provider_config)
-            self._fleet.configure(fleet_config.parse(provider_config, cluster_name, auth))
+            spec = fleet_config.parse(provider_config, cluster_name, auth)
+            if ray_private.in_ray_up() and (gone := cluster.missing_files(provider_config, spec)):
+                raise ConfigError(gone)
+            self._fleet.configure(spec)
 
     # The config hooks.
 

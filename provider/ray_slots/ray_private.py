@@ -16,6 +16,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 # The releases on which warm nodes have been seen to work. On any other, every start is cold.
@@ -42,15 +43,25 @@ def cluster_schema() -> dict[str, Any]:
         return dict(json.load(file))
 
 
+def _launcher_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_globals.get("__name__") == "ray.autoscaler._private.commands":
+            yield frame
+        frame = frame.f_back
+
+
 def callers_auth(provider_config: dict[str, Any]) -> Any:
     """`ray get-head-ip` builds a provider without bootstrapping, so `auth` is only on its stack."""
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        if frame.f_globals.get("__name__") == "ray.autoscaler._private.commands":
-            config = frame.f_locals.get("config")
-            if isinstance(config, dict) and config.get("provider") is provider_config:
-                return config.get("auth")
+    for frame in _launcher_frames():
+        config = frame.f_locals.get("config")
+        if isinstance(config, dict) and config.get("provider") is provider_config:
+            return config.get("auth")
     return None
+
+
+def in_ray_up() -> bool:
+    return any(frame.f_code.co_name == "get_or_create_head_node" for frame in _launcher_frames())
 
 
 def skip_teardown_pause() -> None:
@@ -80,6 +91,14 @@ def intercept_process_starts(start: Callable[..., subprocess.Popen[bytes]]) -> b
         return False
     services["ConsolePopen"] = functools.partial(start, services["ConsolePopen"])
     return True
+
+
+def name_accelerator(model: str | None) -> None:
+    """Ray asks NVML for the name of GPU 0, whichever GPU the node has and even if 0 is lost."""
+    with contextlib.suppress(ImportError, AttributeError):
+        module = importlib.import_module("ray._private.accelerators.nvidia_gpu")
+        manager = module.NvidiaGPUAcceleratorManager
+        manager.get_current_node_accelerator_type = staticmethod(lambda: model)
 
 
 def process_role(command: list[str]) -> str:
@@ -130,10 +149,3 @@ def waiting_demand(address: str) -> Iterator[list[dict[str, Any]]]:
             {"resources": dict(sorted(request.resources_bundle.items())), "count": count}
             for request, count in counted
         ]
-
-
-def actor_has_node(actor: Any) -> bool:
-    """Whether Ray has found a node for an actor, which may still be starting there."""
-    state = importlib.import_module("ray._private.state")
-    node = state.actors(actor._actor_id.hex()).get("Address", {}).get("NodeID", "")
-    return bool(node.strip("f"))

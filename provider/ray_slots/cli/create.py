@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import re
+import shlex
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +16,9 @@ from ray_slots.config import fleet as fleet_config
 from ray_slots.config import generate, lightx2v, values
 from ray_slots.config.slots import every_gpu
 from ray_slots.core.model import Facts, Gpu
-from ray_slots.errors import SlotsError
+from ray_slots.errors import Refused, SlotsError
+from ray_slots.fleet import checks
+from ray_slots.fleet.connection import Connection
 from ray_slots.fleet.fleet import Fleet
 
 _LOGICAL_SLOTS = 4
@@ -47,6 +51,24 @@ def _host_blocks(addresses: tuple[str, ...]) -> dict[str, dict[str, Any]]:
     return hosts
 
 
+def _find_ray(connection: Connection) -> str | None:
+    """The `activate` under which the host has Ray: none, or one of the likely environments."""
+    places = (shlex.quote(sys.prefix), "~/venv", "~/.venv")
+    for activate in ("", *(f"source {place}/bin/activate" for place in places)):
+        with contextlib.suppress(Refused):
+            if connection.call("probes.versions", 120, packages=["ray"], activate=activate)["ray"]:
+                return activate
+    return None
+
+
+def _shut_out(fleet: Fleet, hosts: dict[str, dict[str, Any]]) -> list[str]:
+    """The workers that the head cannot log in to with what it already has."""
+    workers = [name for name in list(hosts)[1:] if fleet.spec.hosts[name].login]
+    activate = hosts[fleet.spec.head].get("activate", "")
+    failures = checks.ssh_from_head(fleet, workers, activate) if workers else {}
+    return [name for name, failure in failures.items() if failure]
+
+
 def init(addresses: tuple[str, ...], types: str) -> None:
     wanted, hosts = _wanted(types), _host_blocks(addresses)
     trial = {
@@ -58,15 +80,21 @@ def init(addresses: tuple[str, ...], types: str) -> None:
         if failures := fleet.reach_all():
             raise SlotsError("\n".join(f"host {n}: {e.message}" for n, e in failures.items()))
         facts = {name: each.facts for name, each in fleet.connections.items() if each.facts}
-        versions = fleet.each(hosts, lambda c: c.call("probes.versions", 120, packages=["ray"]))
-    notes = ["Check it with `ray-slots doctor FILE`, then start it with `ray up FILE`."]
+        notes = ["Check it with `ray-slots doctor FILE`, then start it with `ray up FILE`."]
+        for name, activate in fleet.each(hosts, _find_ray).items():
+            if not isinstance(activate, str):
+                notes.append(f"{name} has no Ray on its PATH: install it, or set its `activate`.")
+                click.echo(f"Warning: {notes[-1]}", err=True)
+            elif activate:
+                hosts[name]["activate"] = activate
+        for name in _shut_out(fleet, hosts):
+            if key := fleet.connections[name].key_file:
+                hosts[name]["ssh"] = {"key": key}
+                notes.append(f"The head has no key for {name}, so `ray up` will copy {key} to it.")
     for name, found in facts.items():
         models = [str(gpu.name or gpu.failure) for gpu in found.gpus]
         gpus = ", ".join(f"{models.count(m)} x {m}" for m in dict.fromkeys(models)) or "no GPU"
         notes.append(f"{name}: {gpus}, {found.cpus} CPUs, {output.gibibytes(found.memory)} GiB.")
-        if isinstance(version := versions[name], SlotsError) or not version["ray"]:
-            notes.append(f"{name} has no Ray on its PATH: install it, or give the host `activate`.")
-            click.echo(f"Warning: {notes[-1]}", err=True)
     provider: dict[str, Any] = {}
     if not any(found.gpus for found in facts.values()):
         notes.append("No GPU was found, so the slots are logical ones.")

@@ -37,7 +37,7 @@ def check(path: str, as_json: bool) -> None:
         name: {**entry, "max_workers": None} if uncounted(fleet, name) else entry
         for name, entry in loaded.config["available_node_types"].items()
     }
-    warnings = cluster.missing_files(loaded.config, fleet)
+    warnings = cluster.missing_files(loaded.config["provider"], fleet)
     if as_json:
         result = {"cluster": fleet.cluster, "slots": rows, "node_types": types}
         return output.show_json({"valid": True, "mistakes": [], "warnings": warnings, **result})
@@ -92,7 +92,7 @@ def doctor(path: str, as_json: bool) -> None:
     from ray_slots.fleet.checks import Checks, Finding
 
     loaded = file.load(path)
-    missing = cluster.missing_files(loaded.config, loaded.fleet)
+    missing = cluster.missing_files(loaded.config["provider"], loaded.fleet)
     findings = [Finding("(here)", "files", "failure", text) for text in missing]
     with connected(loaded.fleet) as fleet:
         checks = Checks(fleet, loaded.config)

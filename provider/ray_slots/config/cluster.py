@@ -80,7 +80,7 @@ def complete(written: dict[str, Any], mistakes: list[str] | None = None) -> Clus
         **provider,
         fleet_config.AUTH_KEY: config["auth"],
         fleet_config.WRITTEN_KEY: types,
-        fleet_config.MOUNTS_KEY: list(config["file_mounts"].values()),
+        fleet_config.MOUNTS_KEY: dict(config["file_mounts"]),
         fleet_config.PORTS_KEY: _head_ports(config["head_start_ray_commands"]),
     }
     return Cluster(fleet, config)
@@ -91,12 +91,15 @@ def _head_ports(start_commands: list[str]) -> dict[str, int]:
     return {**HEAD_PORTS, **{role: int(port) for role, port in given.items() if port.isdigit()}}
 
 
-def missing_files(config: dict[str, Any], fleet: FleetSpec) -> list[str]:
+def missing_files(provider: dict[str, Any], fleet: FleetSpec) -> list[str]:
     """Files that `ray up` needs on this machine. No other command does."""
-    needed = {f"file_mounts.{target}": path for target, path in config["file_mounts"].items()}
+    mounts = provider.get(fleet_config.MOUNTS_KEY, {})
+    needed = {f"file_mounts.{target}": path for target, path in mounts.items()}
     for name, host in fleet.hosts.items():
         if host.login and host.login.key:
-            is_shared = host.login.key == config["auth"].get("ssh_private_key")
+            is_shared = host.login.key == provider.get(fleet_config.AUTH_KEY, {}).get(
+                "ssh_private_key"
+            )
             where = "auth.ssh_private_key" if is_shared else f"provider.hosts.{name}.ssh.key"
             needed[where] = host.login.key
     return [

@@ -77,7 +77,7 @@ class _Reading:
             for load in loads
         )
         quiet = complete and (self.utilisation or 0) < policy.down_utilisation and not self.queue
-        self.idle = self.count > policy.max or (settled and quiet and self.count > policy.min)
+        self.idle = len(loads) > policy.max or (settled and quiet and self.count > policy.min)
 
     def __str__(self) -> str:
         utilisation = "unknown" if self.utilisation is None else f"{self.utilisation:.0f}%"

@@ -215,18 +215,24 @@ class Checks:
         findings = self._run("head", workers, dial)
         if not self.head_versions.get("paramiko"):
             return findings
-        routes, keys = credentials.for_head(fleet, _TRIAL_KEYS)
-        request = {
-            name: {"host": fleet.spec.hosts[name], "route": routes[name]} for name in workers
-        }
-        try:
-            head.call("put", files=keys)
-            failures = head.call("probes.reach", _PROBE_S, request=json.dumps(encode(request)))
-        except Refused as error:
-            failures = dict.fromkeys(workers, error.message)
-        finally:
-            head.call("discard", name=_TRIAL_KEYS)
-        for name, failure in failures.items():
+        for name, failure in ssh_from_head(fleet, workers).items():
             text = f"{failure}. The head gets only the keys that the cluster file names"
             findings += _verdict(name, "ssh from head", [text] * bool(failure), "connected")
         return findings
+
+
+def ssh_from_head(fleet: Fleet, workers: list[str], activate: str = "") -> dict[str, str | None]:
+    """For each worker, why the head cannot log in to it, or None."""
+    head = fleet.connections[fleet.spec.head]
+    routes, keys = credentials.for_head(fleet, _TRIAL_KEYS)
+    request = {name: {"host": fleet.spec.hosts[name], "route": routes[name]} for name in workers}
+    try:
+        head.call("put", files=keys)
+        failures = head.call(
+            "probes.reach", _PROBE_S, request=json.dumps(encode(request)), activate=activate
+        )
+    except Refused as error:
+        failures = dict.fromkeys(workers, error.message)
+    finally:
+        head.call("discard", name=_TRIAL_KEYS)
+    return dict(failures)

@@ -58,6 +58,7 @@ class Connection:
         self.route = route
         self.facts: Facts | None = None
         self.power: Power | None = None
+        self.key_file = ""
         self.attempts = 0
         self.error: SlotsError | None = None
         self.sync_lock = threading.Lock()
@@ -131,6 +132,7 @@ class Connection:
             channel: Channel = DirectChannel(self.host.settings, self._from_head)
         else:
             channel = open_ssh(self.host, self.current_route(), self._from_head)
+            self.key_file = getattr(channel, "key_file", "")
         return Link(self.host.name, channel, on_snapshot)
 
     def _connect(self) -> Link:

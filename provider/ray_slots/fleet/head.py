@@ -206,7 +206,7 @@ class Head:
             )
         types, written = self._types(), config["provider"].get(WRITTEN_KEY, {})
         ray = {key: value for key, value in config.items() if key not in ("provider", "auth")}
-        sources = config["provider"].get(MOUNTS_KEY, [])
+        sources = config["provider"].get(MOUNTS_KEY, {}).values()
         plan = Plan(
             fleet.spec,
             self._facts(),

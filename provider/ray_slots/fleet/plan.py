@@ -74,8 +74,6 @@ class Plan:
         if self.v1:
             resources["NODE_ID_AS_RESOURCE"] = node_number(node_id)
         labels = {**node_types.labels(slot, node_type), **entry["labels"]}
-        if slot.accelerator:  # Ray would name the host's first GPU, whichever this node has.
-            labels.setdefault("ray.io/accelerator-type", slot.accelerator)
         return Recipe(
             self.epoch,
             self.head_ip,

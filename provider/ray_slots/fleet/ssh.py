@@ -51,6 +51,7 @@ class SshChannel:
     def __init__(self, settings: HostSettings, route: Route) -> None:
         self._cleanup = contextlib.ExitStack()
         self._errors = b""
+        self.key_file = ""  # The key that the host accepted, unless it was the agent's.
         hop, transport = route[0], None
         try:
             for hop in route:
@@ -125,6 +126,7 @@ class SshChannel:
                         f"{hop} wants {' or '.join(still_wanted)} authentication, which is not"
                         " supported; allow logging in with a key alone"
                     )
+                self.key_file = tried[-1] if tried[-1] in hop.keys else ""
                 return transport
         raise SlotsError(
             f"{hop} accepts none of the keys ({', '.join(tried) or 'none was found'}); name one"

@@ -61,7 +61,12 @@ class Warmer:
             if failed:
                 self._not_before[name] = now + min(_LONGEST_BACKOFF_S, 5 * 2.0 ** min(tries, 10))
         cold = [(s, status) for s, status in slots if status.state in READY and not status.warm]
-        if cold and len(warm) < limit and now >= self._not_before.get(name, 0):
+        unused = [status for _, status in slots if status.warm and not status.cached_type]
+        if len(warm) >= limit and unused and any(status.cached_type for _, status in cold):
+            # A slot that has been needed before is the better bet.
+            nodes = {node.id: slot.name for slot, node in warm if slot.name == unused[-1].name}
+            self._spawn(connection, "stop", nodes=nodes, cause="another slot is to be warm")
+        elif cold and len(warm) < limit and now >= self._not_before.get(name, 0):
             slot, status = min(cold, key=lambda pair: (not pair[1].cached_type, len(pair[0].types)))
             node_type = _likely_type(slot, status)
             launch = self._launcher.request(slot, Node(new_node_id(slot, node_type), node_type))

@@ -106,7 +106,9 @@ class Inspector:
         """Who else has a GPU of this slot."""
         for ref, key in zip(slot.gpus, self.keys(slot)):
             holder = census.holders.get(self._machine.lock_name(key))
-            if holder and holder.slot_scope != scope:
+            # As our own last node exits, its lock can outlast the name that says whose it is.
+            ours = (scope, "") if time.monotonic() < record.ended_at + 1 else (scope,)
+            if holder and holder.slot_scope not in ours:
                 return f"GPU {ref} has a node of cluster {holder.cluster} (user {holder.user})"
         # A reading from before our last node ended would show that node.
         fresh = [gpu for gpu in self.gpus(slot) if gpu.read_at > record.ended_at]

@@ -51,7 +51,8 @@ def login_command(script: str) -> list[str]:
 
     Whatever the start-up files print or read is kept away from the command's own streams.
     """
-    inner = f"[ ! -r ~/.bashrc ] || . ~/.bashrc; set +m; exec <&3 >&4 2>&5 3<&- 4>&- 5>&-\n{script}"
+    own_streams = "exec <&3 >&4 2>&5 3<&- 4>&- 5>&-"
+    inner = f"[ ! -r ~/.bashrc ] || . ~/.bashrc; set +m; ({own_streams}\n{script}\n)"
     outer = 'exec bash --login -i -c "$0" 3<&0 4>&1 5>&2 </dev/null >/dev/null 2>&1'
     return ["bash", "--norc", "-c", outer, inner]  # Under sshd, even this one would read .bashrc.
 
@@ -70,7 +71,7 @@ def command(spec: NodeSpec, text: str, setup: bool = False) -> list[str]:
     check = "" if setup else '[ "$_activated" = 0 ] || { echo "activate failed" >&2; exit 1; }\n'
     whole_host = "unset CUDA_VISIBLE_DEVICES\n" if setup and not spec.is_head else ""
     source = f". {shlex.quote(spec.path('env.sh'))}\n"
-    return login_command(f"{source}{check}{whole_host}(eval {shlex.quote(text)})")
+    return login_command(f"{source}{check}{whole_host}eval {shlex.quote(text)}")
 
 
 def prepare(spec: NodeSpec) -> None:

@@ -8,6 +8,7 @@ import os
 import shlex
 import socket
 import subprocess
+from dataclasses import replace
 from typing import Any
 
 from ray_slots.core.model import HostSettings
@@ -41,9 +42,10 @@ class Probes:
         self._settings = settings
         self._listener: socket.socket | None = None
 
-    def _python(self, arguments: list[str], given: str = "") -> Any:
+    def _python(self, arguments: list[str], given: str = "", activate: str = "") -> Any:
         """Run the user's Python as a node's commands would, and return what it reports."""
-        script = node_shell.activation(self._settings, self._settings.env)
+        settings = replace(self._settings, activate=activate or self._settings.activate)
+        script = node_shell.activation(settings, settings.env)
         script += '[ $? = 0 ] || { echo "activate failed" >&2; exit 1; }' + _FIND_PYTHON
         script += (
             f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(procs.CODE_DIR)}\n'
@@ -62,12 +64,12 @@ class Probes:
             raise HostError(" | ".join(result.stderr.strip().splitlines()[-3:]) or "no Python")
         return json.loads(result.stdout.partition(_MARK)[2].splitlines()[0])
 
-    def versions(self, packages: list[str]) -> Any:
-        return self._python(["-c", _VERSIONS, _MARK, *packages])
+    def versions(self, packages: list[str], activate: str = "") -> Any:
+        return self._python(["-c", _VERSIONS, _MARK, *packages], activate=activate)
 
-    def reach(self, request: str) -> Any:
+    def reach(self, request: str, activate: str) -> Any:
         """On the head: try the workers' SSH servers as the autoscaler will."""
-        return self._python(["-m", "ray_slots.fleet.reach", _MARK], request)
+        return self._python(["-m", "ray_slots.fleet.reach", _MARK], request, activate)
 
     def free_blocks(self, nodes: int, cpus: int) -> int:
         held: list[list[socket.socket]] = []

@@ -22,6 +22,7 @@ class RayProcesses:
         self.node_id = ""  # Ray's own id for the node, while it has a raylet.
         self._started: dict[procs.Process, str] = {}
         self._scope = spec.scope
+        self._address_file = spec.path("ray_current_cluster")
         self._children = children
         self._log_path = log_path
         self._lock = threading.RLock()
@@ -79,3 +80,5 @@ class RayProcesses:
 
         procs.end(find, grace_s, daemons)
         self._started = {}
+        # With this left, and a worker's raylet still about, Ray thinks that it is still running.
+        store.remove(self._address_file)

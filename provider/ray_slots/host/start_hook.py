@@ -81,6 +81,8 @@ def hook(parameters: Any, head: bool) -> None:
     parameters.temp_dir = spec.node.directory  # Older Ray drops the flag on workers.
     if head and parameters.ray_client_server_port:
         parameters.ray_client_server_port = spec.node.ports["client"]
+    if spec.gpus:
+        ray_private.name_accelerator(spec.launch.slot.accelerator)
     store.write_private(spec.path("python"), os.fsencode(sys.executable))
     starter = _Starter(spec)
     if not ray_private.intercept_process_starts(starter.start):

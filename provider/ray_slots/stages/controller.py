@@ -153,19 +153,19 @@ class Controller:
 
     def _state(self, node_type: str, stage: Stage) -> scaling.StageState:
         assert stage.policy
+        coming = self._coming[node_type]  # First: one that arrives now may count twice, not never.
         reports = [member.report for member in self._pool.of_type(node_type)]
-        reports = [report for report in reports if report.drain_s is None]  # Those are replaced.
         loads = tuple(
             scaling.Load(r.id, time.time() - r.created, r.slot_types, r.utilisation, r.queue)
             for r in reports
-            if r.ready
+            if r.ready and r.drain_s is None  # A draining one counts as its replacement, coming.
         )
         readable = not loads and signals.is_shared(stage)
         return scaling.StageState(
             node_type,
             stage.policy,
             loads,
-            coming=self._coming[node_type] + len(reports) - len(loads),
+            coming=coming + len(reports) - len(loads),
             free_slots=frozenset(self._free_slots(node_type)),
             since_change_s=time.monotonic() - self._changed_at.get(node_type, -1e9),
             has_utilisation=any(report.has_gpu for report in reports),

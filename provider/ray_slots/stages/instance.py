@@ -104,6 +104,9 @@ class InstanceActor:
             self._update(ready=True)
 
     def _restart(self) -> str | None:
+        with contextlib.suppress(OSError, HostError):
+            if control.ask(self._spec.scope, "describe")["ending"]:
+                return "the node is ending"
         if port := self._service.taken_port():
             return f"port {port} is in use"
         try:

@@ -7,7 +7,7 @@ import contextlib
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -22,6 +22,7 @@ from ray_slots.stages.room import Room
 
 _PREFIX = "instance-"
 _NO_ROOM_S = 2.0  # The autoscaler's view runs a moment behind.
+_ACTOR_START_S = 30.0  # From Ray taking a slot for an actor to the actor answering.
 _PLACEMENT_S = 3600.0 + 600.0  # A first launch may boot a VM and run setup commands.
 
 
@@ -71,13 +72,15 @@ class Pool:
             found = [m for m in self.members.values() if node_type in (None, m.report.type)]
         return sorted((m for m in found if not m.leaving), key=lambda m: m.report.created)
 
-    def survey(self, node_type: str) -> tuple[list[str], list[str]]:
+    def survey(
+        self, node_type: str, just_taken: Collection[str] = ()
+    ) -> tuple[list[str], list[str]]:
         with self.lock:
             occupied = {
                 *self._held_nodes.values(),
                 *(m.report.node_id for m in self.members.values()),
             }
-        return self._room.survey(node_type, occupied)
+        return self._room.survey(node_type, occupied, just_taken)
 
     def create(self, node_type: str) -> str:
         stage = self.stage(node_type)
@@ -107,6 +110,7 @@ class Pool:
         """Ask Ray for the slot's resources, for as long as some slot could provide them."""
         instance_id = secrets.token_hex(4)
         ticket = node_type, instance_id
+        offered = dict.fromkeys(self.survey(node_type)[0], time.monotonic())
         self._unplaced.append(ticket)
         actor = (
             ray.remote(InstanceActor)
@@ -124,9 +128,11 @@ class Pool:
         began = had_room = time.monotonic()
         try:
             while not ray.wait([placed], timeout=0.2)[0]:
-                free, reasons = self.survey(node_type)
+                offered.update(dict.fromkeys(self.survey(node_type)[0], time.monotonic()))
+                recent = [s for s, at in offered.items() if time.monotonic() - at < _ACTOR_START_S]
+                free, reasons = self.survey(node_type, recent)
                 ahead = [each for each in self._unplaced if each[0] == node_type].index(ticket)
-                if ahead < len(free) or ray_private.actor_has_node(actor):
+                if ahead < len(free):
                     had_room = time.monotonic()
                 if time.monotonic() > min(had_room + _NO_ROOM_S, began + _PLACEMENT_S):
                     reasons += [f"{name}: is wanted by another creation" for name in free]

@@ -24,10 +24,13 @@ class Room:
             self._read = stamp, plans.read(self._path)
         return self._read[1]
 
-    def survey(self, node_type: str, occupied: Collection[str]) -> tuple[list[str], list[str]]:
+    def survey(
+        self, node_type: str, occupied: Collection[str], just_taken: Collection[str]
+    ) -> tuple[list[str], list[str]]:
         """The slots that could take an instance, and why each of the others cannot.
 
-        `occupied` holds the ids of the nodes that already have one.
+        `occupied` holds the ids of the nodes that already have one. A slot that was free a moment
+        ago still counts: most likely it is the caller's own actor that has taken it.
         """
         path = self._path.removesuffix(node_shell.PLAN_FILE) + plans.VIEW_FILE
         rows = json.loads(store.tail(path, 2**30) or "{}").get("slots", [])
@@ -48,8 +51,9 @@ class Room:
                 reason = None if allowed >= 0 else "`max_workers` is reached; raise it"
             elif row["node_type"] == node_type and row["state"] == "starting":
                 reason = None
-            elif row["node_type"] == node_type and row["state"] == "running" and idle >= 1:
-                idle, reason = idle - 1, None
+            elif row["node_type"] == node_type and row["state"] == "running":
+                reason = None if idle >= 1 or row["name"] in just_taken else reason
+                idle -= 1
             if reason:
                 reasons.append(f"{row['name']}: {reason}")
             else:
