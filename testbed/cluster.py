@@ -1,0 +1,171 @@
+"""A cluster file, driven through the real `ray` and `ray-slots` commands."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import yaml
+
+from testbed.sshd import QUIET_RAY, make_home
+from testbed.system import kill, processes, until
+
+BIN = Path(sys.executable).parent
+_PRELUDE = """
+import json, os, sys, time, ray
+ray.init(address="auto", logging_level=40, namespace="test")
+def result(value): print("\\nRESULT " + json.dumps(value), flush=True)
+def here(): return {"pid": os.getpid(), **{k: v for k, v in os.environ.items() if k != "PS1"}}
+def on(kind, gpus=1): return {"num_gpus": gpus, "resources": {kind: 1}}
+where = ray.remote(here)
+@ray.remote
+class Holder:
+    def run(self, work=here): return work()
+def hold(kind, name): return Holder.options(name=name, lifetime="detached", **on(kind)).remote()
+"""
+
+
+def cluster_file(provider, **top):
+    return {
+        "cluster_name": "test",
+        "max_workers": 64,
+        "idle_timeout_minutes": 5,
+        "setup_commands": [],
+        "head_setup_commands": [],
+        "worker_setup_commands": [],
+        **top,
+        "provider": {"type": "external", "module": "ray_slots.StaticSlotNodeProvider", **provider},
+    }
+
+
+class _Process(subprocess.Popen):
+    def __exit__(self, failure, *rest):
+        if failure:  # Or a failed test would wait for it for ever.
+            self.kill()
+        super().__exit__(failure, *rest)
+
+
+class Cluster:
+    def __init__(self, folder, hosts, top=(), binaries=BIN, **provider):
+        self.folder = Path(folder)
+        self.home = self.folder / "launcher"
+        if not self.home.exists():
+            make_home(self.home, binaries / "python")
+        defaults = {"check_gpus": False, "reuse_cooldown_s": 0, "terminate_grace_s": 3}
+        defaults["state_dir"] = str(self.folder / "state")
+        self.config = cluster_file({**defaults, **provider, "hosts": hosts}, **dict(top))
+        self.path = self.folder / f"{self.config['cluster_name']}.yaml"
+        self._binaries = binaries
+        self.env = {
+            "HOME": str(self.home),
+            "TMPDIR": str(self.home),
+            "PATH": f"{self.home}/bin:{binaries}:/usr/bin:/bin",
+            "SHELL": "/bin/bash",
+            "LANG": "C.UTF-8",
+            **QUIET_RAY,
+        }
+        self.save()
+
+    def save(self):
+        self.path.write_text(yaml.safe_dump(self.config, sort_keys=False))
+
+    def start(self, program, *arguments, **options):
+        options = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT, **options}
+        command = [str(self._binaries / program), *map(str, arguments)]
+        return _Process(
+            command, env=self.env, cwd=self.folder, stdout=subprocess.PIPE, text=True, **options
+        )
+
+    def run(self, program, *arguments, code=0, **options):
+        with self.start(program, *arguments, **options) as process:
+            try:
+                output = process.communicate(timeout=240)[0]
+            finally:
+                process.kill()
+        assert process.returncode == code, f"exit {process.returncode}:\n{output[-5000:]}"
+        return output
+
+    def ray(self, verb, *arguments, code=0):
+        return self.run("ray", verb, self.path, *arguments, code=code)
+
+    def up(self, *arguments, code=0):
+        return self.ray("up", "-y", *arguments, code=code)
+
+    def down(self, *arguments, code=0):
+        return self.ray("down", "-y", *arguments, code=code)
+
+    def cli(self, command, *arguments, **options):
+        return self.run("ray-slots", *command.split(), self.path, *arguments, **options)
+
+    def status(self):
+        return json.loads(self.cli("status", "--json"))
+
+    def slots(self):
+        return {slot["name"]: slot for slot in self.status()["slots"]}
+
+    def in_state(self, *states):
+        return sorted(name for name, slot in self.slots().items() if slot["state"] in states)
+
+    def await_slot(self, name, timeout_s=90, **wanted):
+        with self.start("ray-slots", "status", self.path, "--watch", "--json") as watch:
+            deadline = threading.Timer(timeout_s, watch.kill)
+            deadline.start()
+            try:
+                for line in watch.stdout:
+                    for slot in json.loads(line)["slots"]:
+                        if {"name": name, **wanted}.items() <= slot.items():
+                            return slot
+            finally:
+                deadline.cancel()
+                watch.kill()
+        raise AssertionError(f"{name} is not {wanted}:\n{self.story()}")
+
+    def story(self):
+        return self.cli("status") + self.cli("events")[-3000:]
+
+    def driver(self, script, **options):
+        """Start a driver on the head. Its `result(...)` lines are read with `next_result`."""
+        path = self.folder / f"driver-{os.urandom(4).hex()}.py"
+        path.write_text(_PRELUDE + textwrap.dedent(script))
+        return self.start("ray", "exec", self.path, f"python {path}", **options)
+
+    def drive(self, script):
+        """Run a driver on the head, and return its first result."""
+        with self.driver(script) as process:
+            try:
+                self.output = process.communicate(timeout=200)[0]
+            except subprocess.TimeoutExpired:
+                process.kill()
+                raise AssertionError(process.communicate()[0][-3000:] + self.story()) from None
+        assert process.returncode == 0, self.output[-5000:]
+        return next_result(self.output.splitlines())
+
+    def processes(self, **variables):
+        """Everything on any of its hosts: all of their homes are in its folder."""
+        return processes(HOME=f"{self.folder}/", **variables)
+
+    def pids(self, words, **variables):
+        return [pid for pid, line in self.processes(**variables).items() if words in line]
+
+    def await_no_processes(self):
+        # A host program notices within moments that its caller has gone.
+        until(lambda: not self.processes(), 10, self.processes)
+
+    def destroy(self):
+        try:
+            if self.processes(RAY_SLOTS_SCOPE=""):
+                self.down()
+        finally:
+            kill(self.processes())
+
+
+def next_result(lines):
+    seen = []
+    for line in lines:
+        if line.startswith("RESULT "):
+            return json.loads(line[7:])
+        seen.append(line)
+    raise AssertionError("the driver gave no result:\n" + "\n".join(seen)[-4000:])

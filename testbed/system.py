@@ -1,0 +1,107 @@
+"""Waiting, ports and processes."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+
+class Unavailable(Exception):
+    """This machine lacks something that a test needs."""
+
+
+def program(name):
+    found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+    if not found:
+        raise Unavailable(f"needs the program {name}")
+    return found
+
+
+def need_root():
+    if os.geteuid():
+        raise Unavailable("needs root, for namespaces and a second user")
+
+
+@contextlib.contextmanager
+def private_network():
+    """Move this thread, and all that it starts, to a network with nothing but loopback."""
+    need_root()
+    ip, libc, new_network = program("ip"), ctypes.CDLL(None), 0x40000000
+    with open("/proc/thread-self/ns/net") as before:
+        if libc.unshare(new_network):
+            raise Unavailable("needs the right to make a network namespace")
+        try:
+            subprocess.run([ip, "link", "set", "lo", "up"], check=True)
+            yield
+        finally:
+            assert libc.setns(before.fileno(), new_network) == 0
+
+
+def until(condition, timeout_s=60, what=None):
+    """The first true value of `condition()`."""
+    began = time.monotonic()
+    while not (value := condition()):
+        if (waited := time.monotonic() - began) > timeout_s:
+            detail = what() if what else ""
+            raise AssertionError(f"still false after {timeout_s} s: {condition.__code__} {detail}")
+        time.sleep(min(max(0.02, waited / 10), 1))
+    return value
+
+
+_promised = []
+
+
+def free_port(count=1):
+    """The first of some ports that nothing will take by chance: not the kernel, nor other tests."""
+    for first in range(13000, 19000, 10):
+        promise = socket.socket(socket.AF_UNIX)
+        try:
+            promise.bind(f"\0testbed-port-{first}")
+            for port in range(first, first + count):
+                socket.create_server(("", port)).close()
+        except OSError:
+            promise.close()
+            continue
+        _promised.append(promise)
+        return first
+    raise Unavailable("needs a free port")
+
+
+def accepts(port, host="127.0.0.1"):
+    with contextlib.suppress(OSError), socket.create_connection((host, port), 1):
+        return True
+    return False
+
+
+def alive(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def parent(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def processes(**variables):
+    """{pid: command line} of the processes whose variables begin with these values."""
+    wanted = [f"\0{name}={value}".encode() for name, value in variables.items()]
+    found = {}
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            environ = b"\0" + (entry / "environ").read_bytes()
+            if all(each in environ for each in wanted) and int(entry.name) != os.getpid():
+                line = (entry / "cmdline").read_bytes().replace(b"\0", b" ")
+                found[int(entry.name)] = line.decode(errors="replace")
+    return found
+
+
+def kill(pids, number=signal.SIGKILL):
+    for pid in list(pids):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)

@@ -1,0 +1,38 @@
+"""Real `ray up` and autoscaling over stand-in VMs."""
+
+import json
+
+from testbed.system import alive, kill, until
+
+TASK = "result(ray.get(where.options(**on('t')).remote()))"
+
+
+def test_vms_follow_the_cluster_from_up_to_down(bed):
+    cloud = bed.compute()
+    hosts = {
+        name: cloud.host(name, bed.sshd(start=False), "0")
+        for name in ("head-vm", "sold-out", "spare")
+    }
+    hosts["head-vm"]["slots"] = []
+    head = "ray start --head --include-dashboard=false --autoscaling-config=x"
+    top = {"idle_timeout_minutes": 0.05, "head_start_ray_commands": [head]}
+    cluster = bed.cluster(hosts, top, **cloud.provider(stop_after_idle_s=3))
+    head_vm, sold_out, spare = cloud.vms.values()
+    assert json.loads(cluster.cli("doctor", "--json"))["ok"] and len(cluster.in_state("off")) == 2
+    assert not cloud.requests("start")
+    cluster.up()
+    assert [vm.status for vm in cloud.vms.values()] == ["RUNNING", "TERMINATED", "TERMINATED"]
+
+    cloud.faults["start"] = ["ZONE_RESOURCE_POOL_EXHAUSTED"]
+    assert cluster.drive(TASK)["RAY_SLOTS_SLOT"] == "spare/0" and sold_out.starts == 0
+    kill(cluster.pids("autoscaler/v2/monitor.py"))  # Its successor must know whose VM this is.
+    until(lambda: spare.status == "TERMINATED", 90, cluster.story)
+
+    worker = cluster.drive("result(ray.get(hold('t', 'x').run.remote()))")
+    cloud.preempted = True
+    cluster.await_slot(worker["RAY_SLOTS_SLOT"], state="draining")
+    until(lambda: "drain-node" in cluster.cli("logs", worker["RAY_SLOTS_SLOT"]))
+    assert alive(worker["pid"])
+    cluster.down()
+    assert {vm.status for vm in cloud.vms.values()} == {"TERMINATED"}
+    assert head_vm.stops == 1 and cloud.violations == []

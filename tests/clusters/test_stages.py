@@ -1,0 +1,128 @@
+"""Stage instances, created by hand. The tests share one cluster and run in order."""
+
+import json
+import socket
+
+import pytest
+
+from testbed.system import accepts, alive, free_port, kill, until
+
+SERVICE = """
+import os, signal, socket, sys, time
+def note(word):
+    rank, gpu = os.environ["RAY_SLOTS_RANK"], os.environ["CUDA_VISIBLE_DEVICES"]
+    with open("order", "a") as file:
+        print(sys.argv[1], word, rank, gpu, file=file)
+signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), note("stops"), sys.exit()))
+note("starts")
+if sys.argv[1] == "service":
+    time.sleep(0.5)
+    server = socket.create_server(("", int(os.environ["RAY_SLOTS_PORT"])))
+    while True:
+        server.accept()[0].close()
+time.sleep(3000)
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(shared_bed):
+    (shared_bed.folder / "stage.py").write_text(SERVICE)
+    port = free_port(10)
+    stages = {
+        "good": {
+            "command": "python stage.py service",
+            "sidecar": "python stage.py sidecar",
+            "base_port": port,
+            "workdir": str(shared_bed.folder),
+        },
+        "bad": {"command": "echo out of memory; exit 3", "sidecar": "sleep 2999"},
+        "mute": {"command": "echo still loading; sleep 2999"},
+    }
+    slots = [{"gpus": "4-6", "types": "good", "rank": 1}, {"gpus": 7, "types": ["bad", "mute"]}]
+    head = "ray start --head --include-dashboard=false --autoscaling-config=x"
+    top = {"head_start_ray_commands": [head]}
+    cluster = shared_bed.cluster(
+        {"localhost": {"slots": slots}}, top, stages=stages, start_timeout_s=20
+    )
+    cluster.port = port
+    cluster.up()
+    return cluster
+
+
+def pool(cluster):
+    return json.loads(cluster.cli("instance list", "--json"))["instances"]
+
+
+def test_create_skips_a_taken_port_and_reclaim_gives_the_slot_back(cluster):
+    with socket.create_server(("", cluster.port + 1)):
+        address = cluster.cli("instance create", "good").split()[-1]
+    assert address.endswith(f":{cluster.port + 2}") and accepts(cluster.port + 2)
+    assert pool(cluster) == [{"type": "good", "address": address, "slot": "localhost/5", "rank": 2}]
+    assert address in cluster.cli("instance reclaim", "good")
+    assert not accepts(cluster.port + 2)
+    order = (cluster.folder / "order").read_text().splitlines()
+    assert set(order[:2]) == {"sidecar starts 2 5", "service starts 2 5"}
+    assert order[2:] == ["service stops 2 5", "sidecar stops 2 5"]
+    cluster.await_slot("localhost/5", 60, state="cached")  # The idle timeout is five minutes.
+    assert "already reclaimed" in cluster.cli("instance reclaim", "good", address)
+
+
+def test_concurrent_creations_errors_and_the_picker(cluster):
+    found = cluster.drive("""
+        import ray_slots
+        from concurrent.futures import ThreadPoolExecutor
+        def attempt(work, *arguments):
+            try:
+                return work(*arguments)
+            except (ValueError, RuntimeError) as error:
+                return f"{type(error).__name__}: {error}"
+        nothing = attempt(ray_slots.reclaim_instance, "good")
+        with ThreadPoolExecutor() as threads:
+            made = sorted(threads.map(attempt, [ray_slots.create_instance] * 4, ["good"] * 4))
+        picks = [ray_slots.pick_instance("good") for _ in range(6)]
+        wrong = attempt(ray_slots.reclaim_instance, "bad", made[0])
+        newest = ray_slots.list_instances("good")[-1].address == ray_slots.reclaim_instance("good")
+        failures = [attempt(ray_slots.create_instance, t) for t in ("other", "bad", "mute")]
+        result([nothing, made, picks, wrong, newest, *failures])
+    """)
+    nothing, made, picks, wrong, newest, unknown, crashed, silent = found
+    assert nothing == "RuntimeError: there is no good instance to reclaim"
+    assert made[3].startswith("RuntimeError: no good slot is idle") and "localhost/6: " in made[3]
+    assert sorted(picks) == sorted(made[:3] * 2) and newest
+    assert wrong == f"RuntimeError: {made[0]} is a good instance, not a bad"
+    assert unknown.startswith("ValueError") and "good, bad, mute" in unknown
+    assert "exited with 3" in crashed and "out of memory" in crashed
+    assert "start_timeout_s" in silent and "still loading" in silent
+    assert not cluster.pids("sleep 2999") and len(pool(cluster)) == 2
+
+
+def test_a_crashed_service_is_restarted_and_the_controller_recovers(cluster):
+    before = pool(cluster)
+    services = cluster.pids("stage.py service", RAY_SLOTS_SLOT=before[0]["slot"])
+    script = f"""
+        import ray_slots
+        def wait(count):
+            while len(ray_slots.list_instances()) != count: time.sleep(0.02)
+        os.kill({max(services)}, 9)
+        wait(1), wait(2)
+        result(1)
+    """
+    cluster.drive(script)
+    assert not any(map(alive, services)) and "restarting in 1 s" in cluster.cli(
+        "logs", before[0]["slot"]
+    )
+    controllers = cluster.pids("ray::Controller")
+    kill(controllers)
+    assert controllers and pool(cluster) == before
+
+
+def test_a_drained_instance_is_replaced_before_it_goes(cluster):
+    going = pool(cluster)[0]
+    (cluster.folder / "order").unlink()
+    cluster.cli("drain", going["slot"], "--deadline", 600)
+    cluster.await_slot(going["slot"], state="cordoned")
+    lines = [line.rsplit(" ", 2)[0] for line in (cluster.folder / "order").read_text().splitlines()]
+    assert lines.index("service starts") < lines.index("service stops")
+    assert len(now := pool(cluster)) == 2 and going not in now
+    cluster.down()
+    until(lambda: not cluster.processes())

@@ -1,0 +1,134 @@
+import contextlib
+import itertools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from testbed.cluster import Cluster
+from testbed.gpus import Gpus
+from testbed.relay import Relay
+from testbed.sshd import QUIET_RAY, Sshd, keygen, make_home
+from testbed.system import Unavailable, kill, private_network, processes, until
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A test that needs something which this machine lacks skips, and says what. CI allows none."""
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(Unavailable) and not os.environ.get("NO_SKIPS"):
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), item.location[1], f"Skipped: {call.excinfo.value}")
+    elif report.skipped and os.environ.get("NO_SKIPS"):
+        report.outcome = "failed"
+    return report
+
+
+class Bed:
+    """Makes servers, GPUs, providers and clusters in one folder, and ends them all afterwards."""
+
+    def __init__(self, stack, isolated):
+        self._isolated = isolated
+        self.folder = Path(tempfile.mkdtemp(prefix="slots-"))
+        self._stack = stack
+        self._numbers = itertools.count()
+        self._key = None
+        stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
+        stack.callback(lambda: kill(self.processes()))
+        self.home = make_home(self.folder / "launcher")
+        self.callback = stack.callback
+
+    def processes(self, **variables):
+        return processes(HOME=f"{self.folder}/", **variables)
+
+    @property
+    def key(self):
+        self._key = self._key or keygen(self.folder / "key")
+        return self._key
+
+    def sshd(self, *options, start=True, **more):
+        server = Sshd(self.folder / f"host-{next(self._numbers)}", self.key, *options, **more)
+        self.callback(server.stop)
+        return server.start() if start else server
+
+    def relayed(self, server, *slots):
+        relay = Relay(server.port)
+        self.callback(relay.close)
+        return relay, {**server.host(*slots), "address": f"{server.user}@127.0.0.1:{relay.port}"}
+
+    def compute(self):
+        from testbed.compute import Compute
+
+        if not self._isolated:
+            raise Unavailable("needs root and the program ip, for a network namespace")
+        compute = Compute()
+        self.callback(compute.close)
+        return compute
+
+    def gpus(self, count, **more):
+        return Gpus(self.folder / f"gpus-{next(self._numbers)}", count, **more)
+
+    def block(self, *slots, hosts=None, gpus=None, **more):
+        return {
+            "hosts": hosts or {"localhost": {"slots": list(slots)}},
+            "state_dir": str(self.folder / "state"),
+            "reuse_cooldown_s": 0,
+            "terminate_grace_s": 1,
+            "check_gpus": gpus is not None,
+            **({"env": gpus.env} if gpus else {}),
+            **({"_auth": {"ssh_private_key": str(self._key)}} if self._key else {}),
+            **more,
+        }
+
+    def provider(self, *slots, cluster="test", tidy=True, **more):
+        from testbed.direct import Direct
+
+        provider = Direct(self.block(*slots, **more), cluster)
+        self.callback(provider.end_everything if tidy else provider._close)
+        return provider
+
+    def cluster(self, hosts, top=(), **provider):
+        auth = {"auth": {"ssh_private_key": str(self._key)}} if self._key else {}
+        cluster = Cluster(self.folder, hosts, {**auth, **dict(top)}, **provider)
+        self.callback(cluster.destroy)
+        return cluster
+
+
+@contextlib.contextmanager
+def _bed():
+    with contextlib.ExitStack() as stack:
+        isolated = False
+        with contextlib.suppress(Unavailable):
+            stack.enter_context(private_network())
+            isolated = True
+        bed = Bed(stack, isolated)
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        for name, value in {"HOME": str(bed.home), **QUIET_RAY}.items():
+            patch.setenv(name, value)
+        patch.delenv("SSH_AUTH_SOCK", raising=False)
+        yield bed
+
+
+@pytest.fixture
+def bed():
+    with _bed() as bed:
+        yield bed
+
+
+@pytest.fixture(scope="module")
+def shared_bed():
+    with _bed() as bed:
+        yield bed
+
+
+@pytest.fixture
+def stays():
+    """Assert that something which must not happen has not, across a few rounds of the hosts."""
+
+    def check(condition, seconds=3):
+        with pytest.raises(AssertionError, match="still false"):
+            until(lambda: not condition(), seconds)
+
+    return check

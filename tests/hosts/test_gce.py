@@ -1,0 +1,140 @@
+"""Google's real client, against the stand-in API."""
+
+import sys
+
+import pytest
+
+from ray_slots.config.spec import Cloud, Vm
+from ray_slots.errors import SlotsError
+from ray_slots.gce import api
+from testbed.direct import TYPE
+from testbed.system import until
+
+
+@pytest.fixture
+def cloud(bed):
+    compute = bed.compute()
+    yield compute
+    assert compute.violations == []
+
+
+def fleet(bed, cloud, *names, hosts=None, cluster="test", **gce):
+    hosts = hosts or {name: cloud.host(name, bed.sshd(start=False)) for name in names}
+    return bed.provider(hosts=hosts, cluster=cluster, **cloud.provider(**gce))
+
+
+def test_hosts_that_are_on_come_first_and_vms_are_packed(bed, cloud):
+    hosts = {name: cloud.host(name, bed.sshd(start=False)) for name in ("one", "two")}
+    hosts["own"] = bed.sshd().host({"gpus": 0, "types": "t"})
+    provider = fleet(bed, cloud, hosts=hosts)
+    assert provider.status("one/0").state == "off" and provider._board.available("t") == 5
+    assert provider.slot_of(provider.start("t")) == "own/0" and not cloud.requests("start")
+    nodes = list(provider.create_node({}, {TYPE: "t"}, 2))
+    assert not any(map(provider.is_running, nodes))
+    until(lambda: all(map(provider.is_running, nodes)))
+    assert [provider.slot_of(node) for node in nodes] == ["one/0", "one/1"]
+    assert len(cloud.requests("start")) == 1
+    provider.cleanup_cluster_resources()
+    assert [(vm.starts, vm.status) for vm in cloud.vms.values()] == [
+        (1, "TERMINATED"),
+        (0, "TERMINATED"),
+    ]
+
+
+def test_a_vm_stopped_from_outside_loses_its_nodes_and_returns_at_a_new_address(bed, cloud):
+    provider = fleet(bed, cloud, "one")
+    node = provider.start("t")
+    cloud.vms["one"].stop()
+    until(lambda: provider.is_terminated(node))
+    assert provider.external_ip(provider.start("t")) == f"10.77.{cloud.vms['one'].machine.number}.2"
+    assert (bed.home / ".ssh/known_hosts").read_text().split()[::3] == ["gce/project-1/zone-1/one"]
+
+
+def test_retries_repeat_one_request(bed, cloud):
+    cloud.faults.update(start=[503, "hang up", 429], get=[500], operation=[502])
+    fleet(bed, cloud, "one").start("t")
+    assert len(cloud.requests("start")) == 4 and cloud.vms["one"].starts == 1
+    assert len({query["requestId"] for query in cloud.requests("start")}) == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("ZONE_RESOURCE_POOL_EXHAUSTED", "ZONE_RESOURCE_POOL_EXHAUSTED"),
+        ("QUOTA_EXCEEDED", "QUOTA_EXCEEDED"),
+        (403, "grant the permission compute.instances.start"),
+    ],
+)
+def test_a_failed_start_ends_the_node_and_rests_the_host(bed, cloud, fault, reason):
+    cloud.faults["start"] = [fault]
+    provider = fleet(bed, cloud, "one", "two")
+    (node,) = provider.create_node({}, {TYPE: "t"}, 1)
+    until(lambda: provider.is_terminated(node))
+    assert reason in provider.status("one/1").reason
+    assert cloud.vms["one"].labels == {"team": "video"}
+    assert provider.slot_of(provider.start("t")) == "two/0"
+
+
+def test_a_vm_that_is_still_stopping_is_awaited(bed, cloud):
+    hosts = {"one": cloud.host("one", bed.sshd(start=False))}
+    cloud.vms["one"].status = "STOPPING"
+    provider = fleet(bed, cloud, hosts=hosts)
+    (node,) = provider.create_node({}, {TYPE: "t"}, 1)
+    until(lambda: len(cloud.requests("get")) > 2)
+    cloud.vms["one"].status = "TERMINATED"
+    until(lambda: provider.is_running(node))
+
+
+def test_a_vm_that_was_already_running_is_left_on(bed, cloud, capsys):
+    hosts = {"one": cloud.host("one", bed.sshd(start=False))}
+    cloud.vms["one"].start()
+    provider = fleet(bed, cloud, hosts=hosts)
+    provider.start("t")
+    provider.cleanup_cluster_resources()
+    assert cloud.vms["one"].status == "RUNNING" and "already running" in capsys.readouterr().out
+
+
+def test_the_last_cluster_out_stops_the_vm_whoever_started_it(bed, cloud, capsys):
+    hosts = {"one": cloud.host("one", bed.sshd(start=False))}
+    first = fleet(bed, cloud, hosts=hosts)
+    first.start("t")
+    second = fleet(bed, cloud, hosts=hosts, cluster="second")
+    second.start("t")
+    first.cleanup_cluster_resources()
+    assert cloud.vms["one"].status == "RUNNING" and "another cluster" in capsys.readouterr().out
+    second.cleanup_cluster_resources()
+    assert cloud.vms["one"].status == "TERMINATED"
+
+
+def test_someone_elses_gpu_work_keeps_the_vm_on(bed, cloud, capsys):
+    gpus = bed.gpus(3)
+    gpus.set(2, compute_pid=1)
+    host = {**cloud.host("one", bed.sshd(start=False)), "check_gpus": True, "env": gpus.env}
+    provider = fleet(bed, cloud, hosts={"one": host})
+    provider.start("t")
+    provider.cleanup_cluster_resources()
+    assert cloud.vms["one"].status == "RUNNING" and "GPU 2 is used by" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("discard", [False, True])
+def test_local_ssd_is_discarded_only_on_request_and_a_404_is_a_warning(bed, cloud, caplog, discard):
+    provider = fleet(bed, cloud, "one", discard_local_ssd=discard)
+    provider.start("t")
+    cloud.vms["one"].local_ssd, cloud.faults["stop"] = True, [404]
+    provider.cleanup_cluster_resources()
+    assert cloud.requests("stop")[0]["discardLocalSsd"] == str(discard).lower()
+    assert "nothing to stop" in caplog.text
+
+
+def test_a_preemption_notice_drains_every_slot(bed, cloud):
+    provider = fleet(bed, cloud, "one")
+    provider.start("t")
+    cloud.preempted = True
+    assert "Spot VM" in provider.await_state("one/0", "draining").reason
+    assert provider.await_state("one/1", "cordoned").available is False
+
+
+def test_a_missing_client_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "googleapiclient", None)
+    with pytest.raises(SlotsError, match="pip install google-api-python-client"):
+        api.Compute(Vm("p", "z", "i"), Cloud(credentials_type="credentials_token")).get()

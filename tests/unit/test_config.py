@@ -1,0 +1,325 @@
+import copy
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+from ray.autoscaler._private.util import prepare_config, validate_config
+
+from ray_slots import StaticSlotNodeProvider
+from ray_slots.cli.main import main
+from ray_slots.config import cluster, file, lightx2v, node_types, shell, slots, values
+from ray_slots.core.model import Facts, Gpu
+from ray_slots.errors import ConfigError
+from testbed.cluster import cluster_file
+
+ROOT = Path(__file__).parents[2]
+GIB = 2**30
+
+
+def written(*entries, top=(), host=(), **provider):
+    host = {"slots": list(entries) or [{"gpus": 0, "types": "t"}], **dict(host)}
+    return cluster_file({"hosts": {"a": host}, **provider}, **dict(top))
+
+
+def bootstrapped(config):
+    config = prepare_config(copy.deepcopy(config))
+    config = StaticSlotNodeProvider.fillout_available_node_types_resources(config)
+    validate_config(config)
+    return StaticSlotNodeProvider.bootstrap_config(config)
+
+
+@pytest.mark.parametrize(
+    "path", [*ROOT.glob("autoscaler_configs/*.yaml"), *ROOT.glob("examples/**/*.yaml")], ids=str
+)
+def test_shipped_files_pass_rays_bootstrap_twice(path):
+    once = bootstrapped(yaml.safe_load(path.read_text()))
+    assert bootstrapped(once)["available_node_types"] == once["available_node_types"]
+    assert list(once["available_node_types"]) == ["head", *file.load(str(path)).fleet.types]
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [(0, "0"), ("0", "0"), ("0,1", "01"), ("0-3", "0123"), ([0, 1], "01"), (" 0, 2 - 3 ", "023")],
+)
+def test_gpus_as_people_type_them(typed, expected):
+    assert values.gpus(typed) == tuple(expected)
+
+
+def test_other_values_as_people_type_them():
+    assert values.gpus(" ALL") is None
+    assert [values.size(s) for s in ("16GiB", " 1.5 gb", "2Gi")] == [16 * GIB, 15 * 10**8, 2 * GIB]
+    assert values.address("ml@host:2222") == ("ml", "host", 2222)
+    assert values.address("[::1]:22") == (None, "::1", 22)
+    assert values.env({"A": 1, "B": True, "C": " $x "}) == {"A": "1", "B": "true", "C": " $x "}
+
+
+def test_a_file_with_anchors_crlf_a_bom_odd_case_and_empty_keys(tmp_path):
+    text = yaml.safe_dump({**written(), "provider": None}).replace("provider: null\n", "")
+    text += """provider:
+  type: external
+  module: ray_slots.StaticSlotNodeProvider
+  env:
+  cache_stopped_nodes:
+  Head: B
+  hosts:
+    a: &host {slots: [{GPUs: 0, types: " Encoder "}, {gpus: 1, types: "encoder, decoder"}]}
+    b: {<<: *host, address: "ml@b.example.com:2222"}
+"""
+    path = tmp_path / "c.yaml"
+    path.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    fleet = file.load(str(path)).fleet
+    assert (fleet.head, fleet.types, fleet.hosts["b"].login.port) == (
+        "b",
+        ["encoder", "decoder"],
+        2222,
+    )
+    types = bootstrapped(yaml.safe_load(path.read_text()))["available_node_types"]
+    assert types["encoder"]["max_workers"] == 4
+
+
+STAGE = {"command": "serve", "base_port": 9000}
+MISTAKES = [
+    (written(cache_stoped_nodes=True), "provider.cache_stoped_nodes: unknown key; did you mean"),
+    (written(top={"idle_timeout_minute": 1}), "did you mean `idle_timeout_minutes`"),
+    (written({"gpus": "0-1", "types": "t"}, {"gpus": 1, "types": "u"}), "GPU 1 is listed twice"),
+    (written({"gpus": "0-999999999", "types": "t"}), "past the highest GPU index"),
+    (written({"gpus": "3-1", "types": "t"}), "write 1-3"),
+    (written({"gpus": 0}), "slots[0].types: missing"),
+    (written({"gpus": 0, "types": "a;b"}), "not safe as a name"),
+    (written({"gpus": 0, "types": "GPU"}), "already means something"),
+    (written({"gpus": 0, "types": "t", "decoder": None}), "a comma starts a new key"),
+    (written({"gpus": 0, "types": "t", "memory": "16G"}), "ambiguous; write 16GiB or 16GB"),
+    (written({"gpus": 0, "types": "t", "memory": 16}), "add a unit"),
+    (written({"gpus": "0-2", "types": "t", "gpus_per_slot": 2}), "do not divide"),
+    (
+        written({"gpus": "0-1", "types": "t", "gpus_per_slot": 2}, {"gpus": 2, "types": "t"}),
+        "equal GPU counts",
+    ),
+    (written({"gpus": "all", "types": "t"}, check_gpus=False), "cannot be counted"),
+    (written(top={"cluster_name": "a b"}), "cluster_name: 'a b' is not safe"),
+    (written(top={"available_node_types": {"u": {}}}), "no slot has the type `u`"),
+    (written(top={"available_node_types": {"t": {"min_workers": 2}}}), "t.min_workers: 2 is above"),
+    (written(top={"docker": {"image": "i", "container_name": "c"}}), "docker: containers are not"),
+    (written(top={"setup_commands": ["sudo ray stop"]}), "setup_commands[0]: `sudo ray stop`"),
+    (written(top={"head_start_ray_commands": ["ray start --head"]}), "could not scale"),
+    (written(top={"file_mounts": []}), "file_mounts: a list will not do"),
+    (written(head="z"), "there is no host `z`"),
+    (written(ports="20000-20010"), "too narrow"),
+    (written(reuse_cooldown_s=-1), "provider.reuse_cooldown_s: -1 will not do"),
+    (written(env={"CUDA_VISIBLE_DEVICES": 0}), "set for each node"),
+    (written(host={"address": "-oProxyCommand=x"}), "not an address"),
+    (written(host={"address": "h:22", "ssh": {"port": 23}}), "keep one of the two"),
+    (written(host={"gce": {"project": "p", "zone": "z", "instance": "i"}}), "must state `cpus`"),
+    (written(stages={"u": STAGE}), "provider.stages.u: no slot has the type"),
+    (written(stages={"t": {**STAGE, "scale": {"min": 2}}}), "only 1 slots"),
+    (
+        written(
+            {"gpus": 0, "types": "t"},
+            {"gpus": 1, "types": "u"},
+            stages={"t": {**STAGE, "base_port": 9001}, "u": STAGE},
+        ),
+        "port 9001 of slot a/1 is also a/0's",
+    ),
+]
+
+
+@pytest.mark.parametrize(("config", "message"), MISTAKES, ids=[each[1] for each in MISTAKES])
+def test_a_mistake_is_named_once_through_rays_own_bootstrap(config, message):
+    with pytest.raises(ConfigError) as raised:
+        bootstrapped(config)
+    assert [message in each for each in raised.value.mistakes] == [True], raised.value.mistakes
+
+
+def test_no_value_anywhere_causes_a_traceback():
+    whole = written(
+        {"gpus": 0, "types": "t", "cpus": 1, "memory": "1GiB", "env": {"A": "b"}},
+        top={"auth": {"ssh_user": "u"}, "available_node_types": {"t": {"resources": {"x": 1}}}},
+        host={"ssh": {"port": 1}, "gce": {"project": "p", "zone": "z", "instance": "i"}},
+        stages={"t": {**STAGE, "scale": {"min": 1}}},
+        gce={"stop_after_idle_s": 1},
+        gcp_credentials={"type": "credentials_token", "credentials": "x"},
+    )
+
+    def places(value):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in list(items):
+            yield value, key
+            yield from places(item) if isinstance(item, (dict, list)) else ()
+
+    refused = 0
+    for holder, key in places(whole):
+        good = holder[key]
+        for holder[key] in (None, True, -1, 1.5, "", "x y", [], [[1]], {}, {1: {}}):
+            try:
+                cluster.complete(copy.deepcopy(whole))
+            except ConfigError:
+                refused += 1
+        holder[key] = good
+    assert refused > 250
+
+
+def test_check_reports_everything_together_and_exits_2(tmp_path):
+    config = written({"gpus": "x", "typs": "t"}, top={"setup_commands": None}, hed="a")
+    path = tmp_path / "c.yaml"
+    path.write_text(yaml.safe_dump(config) + "max_workers: 010\n")
+    result = CliRunner().invoke(main, ["check", str(path), "--json"])
+    text = "\n".join(json.loads(result.output)["mistakes"])
+    assert result.exit_code == 2
+    for part in ("given twice", "base 8", "setup_commands: []", "`head`", "`types`", "not a GPU"):
+        assert part in text
+
+
+def test_check_marks_what_only_a_host_can_tell(tmp_path):
+    path = tmp_path / "c.yaml"
+    path.write_text(yaml.safe_dump(written({"gpus": "all", "types": "t", "cpus": 3})))
+    result = CliRunner().invoke(main, ["check", str(path)])
+    assert result.output.splitlines()[1].split() == ["a/*", "t", "(host)", "3", "(host)"]
+
+
+def test_an_anchor_bomb_is_refused(tmp_path):
+    path = tmp_path / "c.yaml"
+    levels = (f"k{n}: &k{n} [{', '.join([f'*k{n - 1}'] * 10)}]" for n in range(1, 12))
+    path.write_text("k0: &k0 x\n" + "\n".join(levels))
+    with pytest.raises(ConfigError, match="anchors expand"):
+        file.load(str(path))
+
+
+def test_ten_thousand_slots_load():
+    hosts = {f"h{n}": {"slots": [{"gpus": "0-7", "types": "t"}]} for n in range(1280)}
+    config = cluster.complete(cluster_file({"hosts": hosts})).config
+    assert config["available_node_types"]["t"]["max_workers"] == 10240
+
+
+def test_types_advertise_their_least_share_and_what_the_user_wrote_wins():
+    entries = [{"gpus": "0-1", "types": "t"}, {"gpus": 2, "types": ["t", "u"], "cpus": 3}]
+    fleet = cluster.complete(written(*entries)).fleet
+    names = ["NVIDIA A100", "NVIDIA A100", "Tesla T4", "Tesla T4"]
+    facts = {
+        "a": Facts(
+            32, 400 * GIB, 400 * GIB, gpus=tuple(Gpu(*x[:1], name=x[1]) for x in enumerate(names))
+        )
+    }
+    given = {"t": {"min_workers": 1, "max_workers": 64}, "u": {"resources": {"CPU": 2}}}
+    types = node_types.derive(fleet, facts, given, "head", 64)
+    assert types["t"]["resources"] == {"GPU": 1, "t": 1, "CPU": 3, "memory": 70 * GIB}
+    assert (types["t"]["min_workers"], types["t"]["max_workers"]) == (1, 3)
+    assert types["u"]["resources"].items() >= {"CPU": 2, "accelerator_type:T4": 1}.items()
+    shares = [(s.cpus, s.object_store_memory) for s in slots.fleet_slots(fleet, facts)["a"]]
+    assert shares == [(8, 30 * GIB), (8, 30 * GIB), (3, 30 * GIB)]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "/opt/venv/bin/ray stop",
+        "cd /x && sudo -E ray stop --force",
+        "python -m ray.scripts.scripts stop",
+        "conda run -n x ray start",
+        "nohup ray start &",
+        "env A=1 ray stop",
+        "command ray stop",
+        "$RAY_BIN stop",
+        "$(which ray) stop",
+        "sh -c 'conda activate x; ray stop'",
+        "bash -c 'exec ray stop'",
+        "pkill -f raylet",
+        "true\n~/bin/ray --logging-level=info stop",
+    ],
+)
+def test_forms_that_reach_past_the_node_are_refused(command):
+    assert shell.unscopable(command)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "conda activate x && ray stop; A=1 ray start --head",
+        "if true; then ray stop; fi",
+        "bash -c 'ray stop'",
+        "echo ray stop; pip install ray",
+        "python train.py --note 'then ray stop'",
+        "sudo systemctl stop x; $PYTHON start",
+    ],
+)
+def test_forms_that_stay_in_the_node_are_allowed(command):
+    assert shell.unscopable(command) is None
+
+
+@pytest.mark.parametrize(
+    ("commands", "safe"),
+    [
+        (
+            [
+                "ray stop",
+                "ulimit -n 9 2>/dev/null; conda activate x && ray start",
+                "python after.py",
+            ],
+            True,
+        ),
+        (["source ~/venv/bin/activate; ray start"], True),
+        (["python load_model.py", "ray start"], False),
+        (["ray start & python x.py"], False),
+        (["./start.sh"], False),
+    ],
+)
+def test_only_plain_start_commands_are_run_ahead(commands, safe):
+    assert shell.safe_to_warm(commands) is safe
+
+
+def imported(tmp_path, **disagg):
+    path = tmp_path / "controller.json"
+    path.write_text(json.dumps({"disagg_config": disagg}))
+    text, left = lightx2v.convert(str(path))
+    return cluster.complete(yaml.safe_load(text)).fleet, left
+
+
+def test_a_lightx2v_controller_is_carried_over(tmp_path):
+    fleet, left = imported(
+        tmp_path,
+        bootstrap_addr="two.example.com",
+        service_env={"A": 1},
+        remote_workdir="/srv/x",
+        remote_activate_cmd="conda activate x",
+        ssh_user="ml",
+        ssh_options=["-i", "~/k", "-p2222", "-o", "Compression=yes"],
+        unheard_of=7,
+        static_instance_slots=[
+            {"instance_type": "Encoder", "host": "one.example.com", "engine_rank": 4},
+            {"instance_type": "decoder", "host": "two.example.com", "engine_rank": 5}
+            | {"cuda_device": "1", "env": {"B": "b"}, "workdir": "/srv/y", "ssh_user": "ops"},
+        ],
+    )
+    (one,), (two,) = slots.fleet_slots(fleet, {}).values()
+    assert (one.gpus, one.types, one.service_ports) == (
+        ("4",),
+        ("encoder",),
+        {"encoder": (12792, 7792)},
+    )
+    assert (two.gpus, two.rank, two.env) == (("1",), 5, {"B": "b", "LIGHTX2V_WORKDIR": "/srv/y"})
+    head = fleet.hosts[fleet.head]
+    assert (head.name, head.login.user, head.login.port, head.login.key) == (
+        two.host,
+        "ops",
+        2222,
+        "~/k",
+    )
+    assert (head.settings.env, head.settings.activate) == ({"A": "1"}, "conda activate x")
+    assert fleet.stages["encoder"].workdir == "/srv/x"
+    assert ["Compression" in left[0], "unheard_of: 7" in left[1]] == [True, True]
+
+
+def test_lightx2v_ranks_alone_are_local_gpus_for_any_stage(tmp_path):
+    found = slots.fleet_slots(imported(tmp_path, ranks=3)[0], {})["localhost"]
+    assert [(s.gpus, len(s.types)) for s in found] == [((str(n),), 3) for n in range(3)]
+
+
+def test_help_has_an_example_and_imports_nothing_heavy():
+    for name, command in [*main.commands.items(), *main.commands["instance"].commands.items()]:
+        assert "ray-slots " in command.epilog and name in command.epilog
+    code = "from ray_slots.cli.main import main; import sys; main(['-h'], standalone_mode=False)"
+    code += "; sys.exit(bool({'ray', 'pydantic', 'paramiko'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0

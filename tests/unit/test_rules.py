@@ -1,0 +1,125 @@
+import pytest
+
+from ray_slots.core import health, placement
+from ray_slots.core.model import Gpu, Hold
+from ray_slots.core.scaling import Load, Policy, StageState, decide
+from ray_slots.errors import SlotsError, TransientError
+from ray_slots.fleet import retry
+from ray_slots.stages.signals import metric_value
+
+GIB = 2**30
+
+
+@pytest.mark.parametrize(
+    ("least", "most", "nodes", "available", "expected"),
+    [(0, 6, 2, 1, (0, 3)), (2, 6, 0, 1, (1, 1)), (1, 6, 0, 0, (0, 0)), (0, 2, 1, 5, (0, 2))],
+)
+def test_limits_follow_capacity(least, most, nodes, available, expected):
+    assert placement.worker_limits(least, most, nodes, available) == expected
+
+
+@pytest.mark.parametrize(
+    ("reading", "busy"),
+    [
+        ({"memory_used": GIB // 2}, False),
+        ({"memory_used": 9 * GIB}, True),
+        ({"memory_used": 9 * GIB, "display_memory": 9 * GIB}, False),
+        ({"memory_used": 9 * GIB, "display_memory": None}, False),
+        ({"users": ("process 1",)}, True),
+        ({}, False),
+    ],
+)
+def test_what_makes_a_gpu_busy(reading, busy):
+    assert bool(health.occupant(Gpu(0, memory_total=80 * GIB, **reading))) is busy
+
+
+@pytest.mark.parametrize(
+    ("onsets", "size", "spared"),
+    [([0, 1], 10, 0), ([0, 1, 2], 10, 3), ([0, 1, 2], 8, 0), ([0, 1000, 2000], 10, 0)],
+)
+def test_mass_faults_need_a_fifth_of_a_larger_fleet_at_once(onsets, size, spared):
+    faults = {str(at): Hold("lost", "", "", at) for at in onsets}
+    assert len(health.mass_faults(faults, size)) == spared
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["NVIDIA A100-SXM4-80GB", "Tesla T4", "NVIDIA H100 80GB HBM3", "NVIDIA L40S", "NVIDIA A10G"],
+)
+def test_accelerator_names_are_rays_own(name):
+    from ray._private.accelerators.nvidia_gpu import NvidiaGPUAcceleratorManager as Rays
+
+    assert health.accelerator_type(name) == Rays._gpu_name_to_accelerator_type(name)
+
+
+@pytest.mark.parametrize(("error", "tries"), [(TransientError, 5), (SlotsError, 1)])
+def test_only_what_can_heal_is_retried_even_when_nested(monkeypatch, error, tries):
+    calls, pauses = [], []
+    monkeypatch.setattr(retry, "pause_s", lambda attempt: pauses.append(attempt) or 0)
+
+    @retry._retry
+    def failing():
+        calls.append(1)
+        raise error("no")
+
+    with pytest.raises(error):
+        retry._retry(lambda: failing())()
+    assert (len(calls), pauses) == (tries, list(range(tries - 1)))
+
+
+def test_every_provider_call_is_retried():
+    from ray.autoscaler.node_provider import NodeProvider
+
+    from ray_slots import StaticSlotNodeProvider
+
+    own = {n: f for n, f in vars(StaticSlotNodeProvider).items() if hasattr(NodeProvider, n)}
+    methods = [f for n, f in own.items() if n[0] != "_" and not isinstance(f, staticmethod)]
+    assert len(methods) >= 15
+    assert all(method.__code__.co_name == "retried" for method in methods)
+
+
+def stage(name, *loads, free=(), types=None, policy=None, **more):
+    found = [Load(f"{name}{n}", 99, types or (name,), *load) for n, load in enumerate(loads)]
+    more = {"coming": 0, "since_change_s": 99, "has_utilisation": True, "has_queue": True, **more}
+    return StageState(
+        name, policy or Policy(1, 3), tuple(found), free_slots=frozenset(free), **more
+    )
+
+
+@pytest.mark.parametrize(
+    ("stages", "expected"),
+    [
+        ([stage("a", (81, 0), free="s")], [("add", "a", None)]),
+        ([stage("a", (50, 3), free="s")], [("add", "a", None)]),
+        ([stage("a", (80, 2), free="s")], []),
+        ([stage("a", (99, 9), (99, 9), (99, 9), free="s")], []),
+        ([stage("a", (99, 9), free="s", since_change_s=29)], []),
+        ([stage("a", (99, 9), free="s", coming=1)], []),
+        ([stage("a", (99, 9), free="s", policy=Policy(warmup_s=100))], []),
+        ([stage("a", free="s", since_change_s=0)], [("add", "a", None)]),
+        ([stage("a", free="s", policy=Policy(0), backlog=1)], [("add", "a", None)]),
+        ([stage("a", (15, 0), (5, 0))], [("remove", "a", "a1")]),
+        ([stage("a", (5, 0))], []),
+        ([stage("a", (5, 1), (5, 0))], []),
+        ([stage("a", (None, 0), (5, 0))], []),
+        ([stage("a", (5, None), (5, 0))], []),
+        ([stage("a", (None, 0), (None, 0), has_utilisation=False)], [("remove", "a", "a0")]),
+        ([stage("a", (None, None), (None, None), has_utilisation=False, has_queue=False)], []),
+        ([stage("a", (99, 3), free="s"), stage("b", (99, 8), free="s")], [("add", "b", None)]),
+        ([stage("a", (99, 9)), stage("b", (0, 0), (1, 0), types="ab")], [("move", "a", "b0")]),
+        ([stage("a", (99, 9)), stage("b", (0, 0), types="ab")], []),
+        ([stage("a", (99, 9)), stage("b", (50, 0), (50, 0), types="ab")], []),
+    ],
+)
+def test_scaling_policy(stages, expected):
+    assert [(d.action, d.type, d.instance) for d in decide(stages)] == expected
+
+
+def test_a_decision_carries_its_numbers():
+    (decision,) = decide([stage("a", (90, 4), (84, 1), free="s")])
+    assert decision.numbers == "a: 2 instances (min 1, max 3), utilisation 87%, queue 2.5"
+
+
+@pytest.mark.parametrize(("selector", "value"), [("q", 5), ('q{lane="b"}', 3), ("other", None)])
+def test_a_queue_metric_is_summed_over_its_samples(selector, value):
+    assert metric_value('# TYPE q gauge\nq{lane="a"} 2\nq{lane="b"} 3\n', selector) == value
