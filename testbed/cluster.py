@@ -17,7 +17,7 @@ BIN = Path(sys.executable).parent
 _PRELUDE = """
 import json, os, sys, time, ray
 ray.init(address="auto", logging_level=40, namespace="test")
-def result(value): print("\\nRESULT " + json.dumps(value), flush=True)
+def result(value): print("\\nRESULT", json.dumps(value), file=sys.__stdout__, flush=True)
 def here(): return {"pid": os.getpid(), **{k: v for k, v in os.environ.items() if k != "PS1"}}
 def on(kind, gpus=1): return {"num_gpus": gpus, "resources": {kind: 1}}
 where = ray.remote(here)
@@ -126,11 +126,14 @@ class Cluster:
     def story(self):
         return self.cli("status") + self.cli("events")[-3000:]
 
-    def driver(self, script, **options):
-        """Start a driver on the head. Its `result(...)` lines are read with `next_result`."""
+    def script(self, script):
         path = self.folder / f"driver-{os.urandom(4).hex()}.py"
         path.write_text(_PRELUDE + textwrap.dedent(script))
-        return self.start("ray", "exec", self.path, f"python {path}", **options)
+        return path
+
+    def driver(self, script, **options):
+        """Start a driver on the head. Its `result(...)` lines are read with `next_result`."""
+        return self.start("ray", "exec", self.path, f"python {self.script(script)}", **options)
 
     def drive(self, script):
         """Run a driver on the head, and return its first result."""

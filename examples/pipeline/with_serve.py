@@ -1,6 +1,7 @@
 """The pipeline as Ray Serve deployments. Serve adds replicas, and each replica starts a slot."""
 
 import os
+import threading
 
 import ray
 from load import rise_and_fall
@@ -22,9 +23,11 @@ SCALING = {
 class Stage:
     def __init__(self, work):
         self.work = work
+        self.device = threading.Lock()  # One request at a time, as on a GPU.
 
     def __call__(self, value):
-        return self.work(value)
+        with self.device:
+            return self.work(value)
 
 
 def transformers():

@@ -45,8 +45,6 @@ from ray_slots.fleet.teardown import Teardown
 
 _MISTAKES_KEY = "_mistakes"
 _UNREACHABLE = "unreachable:"  # Stands for a silent host's nodes, whatever they are.
-_AUTOSCALER_PATIENCE_S = 1.0
-_PATIENCE_S = 60.0
 
 
 class StaticSlotNodeProvider(NodeProvider):
@@ -57,7 +55,7 @@ class StaticSlotNodeProvider(NodeProvider):
         plan_path = provider_config.get(PLAN_KEY)
         self._fleet = Fleet(from_head=bool(plan_path))
         self._board = self._fleet.board
-        self._launcher = Launcher(self._fleet, _AUTOSCALER_PATIENCE_S if plan_path else _PATIENCE_S)
+        self._launcher = Launcher(self._fleet, in_autoscaler=bool(plan_path))
         self._head = Head(self._fleet)
         self._keeper: Keeper | None = None
         self._teardown: Teardown | None = None
@@ -123,7 +121,7 @@ class StaticSlotNodeProvider(NodeProvider):
             self._await_hosts()
         nodes = self._board.live.copy()
         if not tag_filters:
-            return list(nodes)
+            return [*nodes, *(i for i in self._launcher.take_unlisted() if i not in nodes)]
         return [i for i, view in nodes.items() if tag_filters.items() <= view.node.tags.items()]
 
     @_retry

@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 
 from ray_slots.core.lifecycle import TRANSITIONS, State
+from ray_slots.fleet.launcher import Launcher
 from testbed.direct import TYPE
 from testbed.simulated import simulated_provider
 
@@ -79,3 +80,13 @@ TestFleet = Fleet.TestCase
 TestFleet.settings = settings(
     max_examples=25, stateful_step_count=30, derandomize=True, deadline=None
 )
+
+
+def test_the_autoscaler_sees_every_node_once_however_soon_it_ends(tmp_path):
+    hosts = {"a": {"slots": [{"gpus": 0, "types": "t"}]}}
+    provider = simulated_provider({"hosts": hosts, "state_dir": str(tmp_path)})
+    provider._launcher = Launcher(provider._fleet, in_autoscaler=True)
+    node = provider.start("t")
+    provider.terminate_node(node)
+    assert [provider.non_terminated_nodes({}) for _ in range(2)] == [[node], []]
+    provider._close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import logging
 import os
 import secrets
@@ -25,6 +26,9 @@ from ray_slots.host.cleanup import SYNCED
 logger = logging.getLogger(__name__)
 _REASONS_SHOWN = 32
 _REST_S = 15.0
+# For a host's answer to a claim. After that the node stays pending.
+_AUTOSCALER_PATIENCE_S = 1.0
+_PATIENCE_S = 60.0
 
 
 @dataclass
@@ -35,17 +39,27 @@ class _Attempt:
 
 
 class Launcher:
-    def __init__(self, fleet: Fleet, patience_s: float) -> None:
+    def __init__(self, fleet: Fleet, in_autoscaler: bool) -> None:
         self.plan: Plan | None = None
         self.token: str | None = None
         self.requested_at: dict[str, float] = {}
         self._fleet = fleet
         self._board = fleet.board
-        self._patience_s = patience_s  # For a host's answer; after that the node stays pending.
+        self._in_autoscaler = in_autoscaler
+        self._unlisted: collections.deque[str] = collections.deque()
+
+    def take_unlisted(self) -> list[str]:
+        """The nodes created since the autoscaler last asked, even if they have already ended.
+
+        Ray learns of a launch only by seeing its node listed. One that it never sees it awaits
+        for ten minutes, counting it as capacity all the while.
+        """
+        return [self._unlisted.popleft() for _ in range(len(self._unlisted))]
 
     def create(self, node_type: str, count: int, tags: dict[str, str]) -> tuple[list[str], str]:
         """The ids of the nodes that fit and, if some did not, each slot's reason."""
-        deadline = time.monotonic() + self._patience_s
+        patience_s = _AUTOSCALER_PATIENCE_S if self._in_autoscaler else _PATIENCE_S
+        deadline = time.monotonic() + patience_s
         started: list[str] = []
         refusals: dict[str, str] = {}
 
@@ -69,6 +83,8 @@ class Launcher:
                     refusals[attempt.view.slot] = attempt.refusal
                 else:
                     started.append(attempt.view.node.id)
+        if self._in_autoscaler:
+            self._unlisted.extend(started)
         return started, "" if len(started) >= count else self._reasons(node_type, refusals, started)
 
     def _reasons(self, node_type: str, refusals: dict[str, str], started: list[str]) -> str:

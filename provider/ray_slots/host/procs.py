@@ -11,11 +11,14 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
+from ray_slots.host import store
+
 SCOPE = "RAY_SLOTS_SCOPE"  # In the environment of everything that a node starts.
 STARTED_BY_RAY = "RAY_SLOTS_RAY"
 CODE_DIR = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _PR_SET_CHILD_SUBREAPER = 36
 _DAEMON_GRACE_S = 0.3
+_SIGKILL_S = 10
 
 
 class Process(NamedTuple):
@@ -130,29 +133,37 @@ def end(
     find: Callable[[], set[Process]],
     grace_s: float,
     daemons: Collection[Process] = (),
-    patience_s: float = 10,
+    log_path: str = os.devnull,
 ) -> set[Process]:
-    """SIGTERM, the grace period, SIGKILL. Returns what is still there `patience_s` later.
+    """SIGTERM, the grace period, SIGKILL. Returns what survives even that.
 
     Ray's `daemons` can hang in their own shutdown when their peers have gone. The grace period
     is for the user's work, so once they alone are left they get only a moment.
     """
     kill_at = time.monotonic() + grace_s
-    left = find()
-    for process in left if grace_s else ():
-        send(process, signal.SIGTERM)
-        send(process, signal.SIGCONT)  # A stopped process cannot act on SIGTERM.
+    asked: set[Process] = set()
+    killed: set[Process] = set()
     pause = 0.005
     # A process that forks and exits during a scan can hide from it, so look twice.
     while left := find() or find():
         now = time.monotonic()
-        if all(process in daemons for process in left):
+        working = {process for process in left if process not in daemons}
+        if not working:
             kill_at = min(kill_at, now + _DAEMON_GRACE_S)
-        if now >= kill_at + patience_s:
+        if now >= kill_at + _SIGKILL_S:
             break
         if now >= kill_at:
+            for process in working - killed if grace_s else ():
+                note = f"--- SIGKILL after the grace period: {command_line(process)[:200]}\n"
+                store.append(log_path, note.encode())
             for process in left:
                 send(process, signal.SIGKILL)
+            killed |= left
+        elif not working & asked:  # A newcomer may be helping one that was asked to clean up.
+            for process in left - asked:
+                send(process, signal.SIGTERM)
+                send(process, signal.SIGCONT)  # A stopped process cannot act on SIGTERM.
+            asked |= left
         time.sleep(pause)
         pause = min(pause * 1.5, 0.1)
     return left

@@ -63,6 +63,7 @@ class RayProcesses:
         helpers = [each.pid for each, role in started.items() if role != "raylet"]
         below = tree.below((each.pid for each in started), self._scope)
         agents = {each for each in below if ray_private.is_agent(procs.command_line(each))}
+        helpers += [each.pid for each in agents]
         return {*started, *agents, *tree.below(helpers, self._scope)}
 
     def stop(self, grace_s: float) -> None:
@@ -78,7 +79,7 @@ class RayProcesses:
             seen.update(procs.Tree().marked(procs.STARTED_BY_RAY, self._scope, self._scope))
             return set(filter(procs.alive, seen))
 
-        procs.end(find, grace_s, daemons)
+        procs.end(find, grace_s, daemons, self._log_path)
         self._started = {}
         # With this left, and a worker's raylet still about, Ray thinks that it is still running.
         store.remove(self._address_file)

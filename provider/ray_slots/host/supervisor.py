@@ -198,7 +198,7 @@ class Supervisor:
 
         grace_s = self._timing.grace_s if self._released.is_set() else min(1, self._timing.grace_s)
         # A process stuck in the driver survives SIGKILL. The GPU stays claimed while it does.
-        while left := procs.end(find, grace_s, self._ray.daemons()):
+        while left := procs.end(find, grace_s, self._ray.daemons(), self._ledger.log_path):
             grace_s = 0
             with self._record() as record:
                 reason = f"process {min(left).pid} survives SIGKILL; the host may need a reboot"

@@ -1,0 +1,48 @@
+"""Samples to figures, and figures against their targets."""
+
+from statistics import median
+
+# A figure, what it is divided by, and the bound on the result.
+TARGETS = [
+    ("launch: local provider, s", "launch: cached slot, s", ">=", 10),
+    ("launch: cached slot, s", "launch: bare ray start, s", "<", 0.5),
+    ("launch: local provider, s", "launch: cold slot, s", ">=", 2.5),
+    ("launch: all 8 cached slots, s", "launch: cached slot, s", "<=", 3),
+    ("ray up: local provider, s", "ray up: ray-slots, s", ">=", 1.5),
+    ("ray down: local provider, s", "ray down: ray-slots, s", ">=", 1.5),
+    ("tick: local provider, 1024 nodes, ms", "tick: 1024 simulated nodes, ms", ">=", 200),
+    ("tick: 10240 simulated nodes, ms", "tick: 1024 simulated nodes, ms", "<=", 12),
+    ("create_node: 10240 simulated slots, ms", "create_node: 1024 simulated slots, ms", "<=", 12),
+    ("tick: 64 SSH hosts, one frozen, ms", "tick: 64 SSH hosts, ms", "<=", 2),
+    ("memory: running slot, MB", None, "<=", 25),
+    ("memory: host, MB", None, "<=", 60),
+    ("memory: warm slot, MB", None, "<=", 160),
+    ("idle CPU: host with 8 warm slots, %", None, "<", 1),
+]
+
+
+def summarise(samples):
+    figures = {
+        name: {"median": median(values), "worst": max(values), "samples": values}
+        for name, values in samples.items()
+    }
+    targets = []
+    for name, base, sign, bound in TARGETS:
+        if name in figures:
+            value = figures[name]["median"] / (figures[base]["median"] if base else 1)
+            met = {">=": value >= bound, "<=": value <= bound, "<": value < bound}[sign]
+            what = f"[{name}] / [{base}]" if base else name
+            targets.append({"what": what, "value": value, "target": f"{sign} {bound}", "met": met})
+    return {"figures": figures, "targets": targets}
+
+
+def table(result):
+    lines = [str(result["machine"]), f"{'':48}{'median':>10}{'worst':>10}{'n':>4}"]
+    for name, each in result["figures"].items():
+        lines.append(
+            f"{name:48}{each['median']:10.3f}{each['worst']:10.3f}{len(each['samples']):4}"
+        )
+    for each in result["targets"]:
+        verdict = "met   " if each["met"] else "MISSED"
+        lines.append(f"{verdict} {each['value']:8.2f} {each['target']:7} {each['what']}")
+    return "\n".join(lines)
