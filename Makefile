@@ -8,7 +8,7 @@ demo: $(VENV)/.demo
 	@$(RUN) examples/demo.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(RUN) -m pytest -n 3 --dist loadfile $(ARGS)
+	$(RUN) -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.dev
 	$(RUN) -m ruff check .

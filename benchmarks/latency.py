@@ -5,6 +5,7 @@ import compileall
 import functools
 import json
 import random
+import select
 import subprocess
 import sys
 import time
@@ -29,19 +30,19 @@ def first_line(hold):
     now = time.time()
     time.sleep(hold)
     return now
-kept = []
+kept, answers, sys.stdout = [], sys.stdout, open("/dev/null", "w")
 for line in sys.stdin:
     command, shapes = json.loads(line)
     began = time.time()
     if command == "time":  # In a burst each task holds its slot, so that all slots are needed.
-        hold = 8 * (len(shapes) > 1)
+        hold = 6 * (len(shapes) > 1)
         value = max(ray.get([first_line.options(**s).remote(hold) for s in shapes])) - began
     elif command == "hold":
         kept = [first_line.options(**shape).remote(45) for shape in shapes]
         value = None
     else:
         value = sum(node["Alive"] for node in ray.nodes()) - 1
-    print("RESULT " + json.dumps(value), flush=True)
+    print("RESULT " + json.dumps(value), file=answers, flush=True)
 """
 EIGHT = [{"num_gpus": 1, "resources": {t: 1}} for t in ["encoder", "decoder"] + ["transformer"] * 6]
 
@@ -76,6 +77,8 @@ class Rig:
             text=True,
         )
         print(json.dumps([command, shapes]), file=self._driver.stdin, flush=True)
+        if not select.select([self._driver.stdout], [], [], 120)[0]:
+            sys.exit(f"{self.cluster.folder.name}: no answer to {command} {shapes}")
         return next_result(self._driver.stdout)
 
     def await_workers(self, count):
@@ -114,6 +117,10 @@ def local(rig, config, tick=""):
         max_workers=1,
         head_start_ray_commands=[
             "ray stop",
+            # Nor does it start one for a task unless its node type has a resource to offer.
+            """sed -i 's/"resources": {}/"resources": {"CPU": 1}/' ~/ray_bootstrap_config.yaml""",
+            # The test host's home is not the account's, which is where ssh would look for ~.
+            'sed -i "s|~/ray_bootstrap_key|$HOME/ray_bootstrap_key|" ~/ray_bootstrap_config.yaml',
             f"mkdir -p /tmp/ray; echo '{json.dumps(state)}' > /tmp/ray/cluster-test.state;"
             f" unset RAY_OVERRIDE_RESOURCES; {tick} ray start --head --port=6379 --num-cpus=0"
             " --autoscaling-config=~/ray_bootstrap_config.yaml",
@@ -171,7 +178,7 @@ def launch(count):
             rig.await_workers(0)
             time.sleep(random.uniform(0, LOCAL_TICK_S if rig is shipped else 1))
             samples[f"launch: {name}, s"].append(rig.ask("time", shapes))
-            if rig in (cached, cold):
+            if rig is cached:
                 rig.await_workers(0)
         _await_warm(cached)
         samples["launch: bare ray start, s"].append(_bare_start(cold, bare, number))

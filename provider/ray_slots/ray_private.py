@@ -15,12 +15,14 @@ import logging
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 # The releases on which warm nodes have been seen to work. On any other, every start is cold.
 WARM_RELEASES = ((2, 50), (2, 61))
+_DEMAND_POLL_S = 0.1
 _AGENT_PORT_FILES = {
     "metrics_agent_port": "agent_grpc",
     "metrics_export_port": "metrics",
@@ -68,6 +70,30 @@ def skip_teardown_pause() -> None:
     """`ray down` sleeps 5 s after terminating, to wait for what we have already waited for."""
     if commands := sys.modules.get("ray.autoscaler._private.commands"):
         vars(commands)["POLL_INTERVAL"] = 0
+
+
+def tick_on_demand(address: str) -> None:
+    """End the autoscaler's sleep between ticks as soon as there is new demand.
+
+    Its interval is in whole seconds, and asking the head is far cheaper than a tick.
+    """
+    monitor = sys.modules["__main__"]
+    if not getattr(monitor, "__file__", "").endswith("autoscaler/v2/monitor.py"):
+        return
+    demands, last = waiting_demand(address), 0
+
+    def sleep(seconds: float) -> None:
+        nonlocal last
+        end = time.monotonic() + seconds
+        with contextlib.suppress(Exception):  # After any failure, this is a plain sleep.
+            while end - time.monotonic() > _DEMAND_POLL_S:
+                time.sleep(_DEMAND_POLL_S)
+                before, last = last, len(next(demands))
+                if last > before:  # A new shape, not a queue's every move.
+                    return
+        time.sleep(max(0, end - time.monotonic()))
+
+    vars(monitor)["time"] = SimpleNamespace(**{**vars(time), "sleep": sleep})
 
 
 def hush_config_warnings() -> None:

@@ -20,7 +20,7 @@ from ray_slots.host.node_shell import NodeSpec, own_spec
 from ray_slots.host.shim import USER_HOOK
 
 # The first task's worker should not compete for the CPU with helpers that it does not need yet.
-_HELPER_DELAY_S = {"log_monitor": 1.0, "dashboard_agent": 3.0, "runtime_env_agent": 0.0}
+_HELPER_DELAY_S = {"log_monitor": 1.5, "dashboard_agent": 4.0, "runtime_env_agent": 0.0}
 
 
 class _Starter:
@@ -56,6 +56,8 @@ class _Starter:
             command=command,
             env=options.get("env") if role == "autoscaler" else None,
         )
+        if role == "raylet" and not self._spec.is_head:
+            os.nice(10)  # What is left of `ray start` only waits and tidies up.
         return process
 
     def _with_late_helpers(self, role: str, command: list[str]) -> list[str]:
