@@ -80,15 +80,18 @@ def tick_on_demand(address: str) -> None:
     monitor = sys.modules["__main__"]
     if not getattr(monitor, "__file__", "").endswith("autoscaler/v2/monitor.py"):
         return
-    demands, last = waiting_demand(address), 0
+    demands, last, pause = waiting_demand(address), 0, _DEMAND_POLL_S
 
     def sleep(seconds: float) -> None:
-        nonlocal last
+        nonlocal last, pause
         end = time.monotonic() + seconds
         with contextlib.suppress(Exception):  # After any failure, this is a plain sleep.
-            while end - time.monotonic() > _DEMAND_POLL_S:
-                time.sleep(_DEMAND_POLL_S)
+            while end - time.monotonic() > pause:
+                time.sleep(pause)
+                began = time.thread_time()
                 before, last = last, len(next(demands))
+                # The answer grows with the cluster, and asking must stay cheap.
+                pause = min(max(_DEMAND_POLL_S, 50 * (time.thread_time() - began)), 0.9 * seconds)
                 if last > before:  # A new shape, not a queue's every move.
                     return
         time.sleep(max(0, end - time.monotonic()))

@@ -131,10 +131,12 @@ def _without_invalid(
             mistakes += [schema.unknown_key(where, key, "", known) for key in extra]
             faulty = faulty or extra
         elif where != "cluster_name":
-            wanted = error.validator_value
+            wanted: Any = error.validator_value
             wanted = (
                 f"of type {wanted}" if error.validator == "type" else f"{error.validator} {wanted}"
             )
+            if isinstance(error.instance, str) and error.validator_value in ("integer", "number"):
+                wanted += ", without quotes"
             mistakes.append(
                 f"{where}: {values.shown(error.instance)} will not do; Ray wants {wanted}"
             )

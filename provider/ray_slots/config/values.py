@@ -25,6 +25,8 @@ def shown(value: Any) -> str:
 
 
 def text(value: Any) -> str:
+    if value is None:
+        raise ValueError("is missing or empty; give it a value")
     if isinstance(value, bool) or not isinstance(value, (str, int)):
         raise ValueError(f"{shown(value)} is not text; put it in quotes")
     if "\0" in str(value):

@@ -1,0 +1,35 @@
+"""Stages that follow the stand-in GPUs' utilisation and a queue command."""
+
+from testbed.system import until
+
+
+def test_a_hot_stage_grows_and_then_gives_its_slot_to_a_starved_one(bed):
+    gpus, queue = bed.gpus(3), bed.folder / "queue"
+    queue.write_text("0")
+    serve = "python -m http.server --bind 127.0.0.1 $RAY_SLOTS_PORT"
+    stages = {
+        "hot": {"command": serve, "scale": {"cooldown_s": 2, "max": 2}},
+        "starved": {"command": serve, "scale": {"cooldown_s": 2, "queue_command": f"cat {queue}"}},
+    }
+    slots = [{"gpus": 0, "types": "starved"}, {"gpus": "1-2", "types": ["hot", "starved"]}]
+    top = {
+        "head_start_ray_commands": ["ray start --head --include-dashboard=0 --autoscaling-config=x"]
+    }
+    options = {"stages": stages, "check_gpus": True, "env": gpus.env}
+    cluster = bed.cluster({"localhost": {"slots": slots}}, top, **options)
+    log = bed.folder / "state/clusters/test/localhost/slots/head/log"
+
+    def logged(words, times=1):
+        until(lambda: log.read_text().count(words) >= times, 120, log.read_text)
+
+    for gpu in (1, 2):
+        gpus.set(gpu, utilisation=95)
+    cluster.up()
+    logged("add hot, because hot: 1 instances (min 1, max 2), utilisation 95%")
+    logged("created a hot", 2)
+    queue.write_text("7")
+    for gpu in (1, 2):
+        gpus.set(gpu, utilisation=0)
+    logged("move starved, because starved: 1 instances")
+    logged("created a starved", 2)
+    assert sorted(s["node_type"] for s in cluster.slots().values()) == ["hot", "starved", "starved"]
