@@ -31,6 +31,14 @@ _AGENT_PORT_FILES = {
 }
 
 
+# Runs Ray's script, given as the first argument, without Serve's subcommands. Ray imports them
+# for every command if it can, which doubles the time and the memory of `ray start`.
+LEAN_RAY = (
+    "import os, runpy, sys; sys.modules['ray.serve.scripts'] = None; del sys.argv[0];"
+    " sys.path[0] = os.path.dirname(sys.argv[0]); runpy.run_path(sys.argv[0], run_name='__main__')"
+)
+
+
 def can_warm(version: str) -> bool:
     release = tuple(int(part) for part in version.split(".")[:2])
     return WARM_RELEASES[0] <= release <= WARM_RELEASES[1]

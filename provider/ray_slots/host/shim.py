@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 
+from ray_slots import ray_private
 from ray_slots.host import control, procs, store
 from ray_slots.host.ledger import host_dir
 from ray_slots.host.node_shell import AUTOSCALER_FILE, NodeSpec, join_address, own_spec
@@ -103,4 +104,9 @@ def main() -> None:
     elif verb == "start":
         arguments = [*arguments[: place + 1], *start_arguments(spec, rest)]
         env = _start_environment(spec)
-    os.execve(_real_ray(), ["ray", *arguments], env)
+    script = _real_ray()
+    with open(script, "rb") as file:
+        python = re.fullmatch(rb"#!(/\S*/python[\d.]*)\n", file.readline(4096))
+    if python and verb in ("start", "drain-node"):
+        os.execve(python[1], [python[1], "-c", ray_private.LEAN_RAY, script, *arguments], env)
+    os.execve(script, ["ray", *arguments], env)

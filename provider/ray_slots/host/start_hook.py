@@ -11,6 +11,7 @@ import importlib
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ from ray_slots.host.shim import USER_HOOK
 
 # The first task's worker should not compete for the CPU with helpers that it does not need yet.
 _HELPER_DELAY_S = {"log_monitor": 1.5, "dashboard_agent": 4.0, "runtime_env_agent": 0.0}
+_YIELD_S = 0.8
 
 
 class _Starter:
@@ -57,7 +59,7 @@ class _Starter:
             env=options.get("env") if role == "autoscaler" else None,
         )
         if role == "raylet" and not self._spec.is_head:
-            os.nice(10)  # What is left of `ray start` only waits and tidies up.
+            time.sleep(_YIELD_S)  # What is left of `ray start` only polls and tidies up.
         return process
 
     def _with_late_helpers(self, role: str, command: list[str]) -> list[str]:
