@@ -7,6 +7,7 @@ import importlib.metadata
 import json
 import os
 import secrets
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -76,15 +77,15 @@ class Head:
             node_id, slot, node_type, ip, secrets.token_hex(8), tags, wanted_ports=ports
         )
 
-        def vacant() -> bool:
-            status = fleet.board.status(slot.name)
-            return not (status and status.node) or self.node() is not None
-
-        fleet.board.wait(vacant, connection.host.settings.timing.grace_s + 30)
-        try:
-            _retry(connection.call)("claim", launch=launch)
-        except Refused as error:
-            raise SlotsError(f"the head cannot start on {slot.host}: {error.message}") from None
+        deadline = time.monotonic() + connection.host.settings.timing.grace_s + 30
+        while True:
+            try:
+                _retry(connection.call)("claim", launch=launch)
+                break
+            except Refused as error:  # `soon`: the head that this one replaces is still ending.
+                if not error.soon or time.monotonic() > deadline:
+                    raise SlotsError(f"the head cannot start on {slot.host}: {error}") from None
+            time.sleep(0.1)
         self.created = node_id
         return node_id
 
