@@ -184,3 +184,13 @@ def test_file_sync_copies_what_rsync_would(bed, slash):
     assert inodes == [path.lstat().st_ino for path in (server.home / "copy").rglob("*")]
     runner.run_rsync_down("~/copy/", str(bed.folder / "back"))
     assert tree(bed.folder / "back") == tree(bed.folder / "oracle")
+
+
+def test_a_head_can_be_replaced_at_once(bed):
+    provider = bed.provider(ONE)
+    heads = set()
+    for _ in range(10):
+        (head,) = provider.create_node({}, {"ray-node-type": "head"}, 1)
+        heads.add(head)
+        provider.terminate_node(head)
+    assert len(heads) == 10
