@@ -38,7 +38,7 @@ for line in sys.stdin:
         hold = 6 * (len(shapes) > 1)
         value = max(ray.get([first_line.options(**s).remote(hold) for s in shapes])) - began
     elif command == "hold":
-        kept = [first_line.options(**shape).remote(45) for shape in shapes]
+        kept = [first_line.options(**shape).remote(50) for shape in shapes]
         value = None
     else:
         value = sum(node["Alive"] for node in ray.nodes()) - 1
@@ -133,6 +133,11 @@ def _ours(rig, **variables):
     return processes(HOME=str(rig.worker.sshd.home), **variables)
 
 
+def _own(rig):
+    """The host program, guards, supervisors, NVML readers and the spares' placeholders."""
+    return [pid for pid, line in _ours(rig).items() if " -I -S " in line or line == "cat "]
+
+
 def _await_warm(rig):
     def parked():
         time.sleep(0.3)
@@ -214,12 +219,13 @@ def _footprint(rig):
     found = {
         "memory: host, MB": [_megabytes(everything.keys() - warm.keys())],
         "memory: warm slot, MB": [_megabytes(warm) / 8],
-        "idle CPU: host with 8 warm slots, %": [_cpu_percent(everything)],
+        "idle CPU: host with 8 warm slots, %": [_cpu_percent(_own(rig))],
+        "idle CPU: the same with Ray's waiting processes, %": [_cpu_percent(everything)],
     }
     rig.ask("hold", EIGHT)
     rig.await_workers(8)
     time.sleep(20)  # For Ray's helpers to finish starting.
-    own = [pid for pid, line in _ours(rig).items() if " -I -S " in line]
+    own = _own(rig)
     running = set(own) & _ours(rig, RAY_SLOTS_SCOPE="").keys()
     found["memory: running slot, MB"] = [_megabytes(running) / 8]
     found["idle CPU: host with 8 running slots, %"] = [_cpu_percent(own)]

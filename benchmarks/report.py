@@ -18,6 +18,7 @@ TARGETS = [
     ("memory: host, MB", None, "<=", 60),
     ("memory: warm slot, MB", None, "<=", 160),
     ("idle CPU: host with 8 warm slots, %", None, "<", 1),
+    ("idle CPU: host with 8 running slots, %", None, "<", 1),
 ]
 
 

@@ -1,10 +1,12 @@
 /* A stand-in for libnvidia-ml.so.1. Every call rereads the folder $NVML_STANDIN, where the file
  * "N.key" holds one property of device N, so a test can inject a fault at any time.
  * Devices from 100 up are MIG instances: 100 * (GPU + 1) + instance. */
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/inotify.h>
 #include <unistd.h>
 
 enum { OK, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NOT_LOADED = 9, TIMEOUT = 10, LOST = 15 };
@@ -133,7 +135,14 @@ int nvmlDeviceRegisterEvents(long device, u64 mask, event_set *set) {
 }
 
 int nvmlEventSetWait_v2(event_set *set, event *out, unsigned wait_ms) {
-    for (unsigned waited = 0; waited < wait_ms; waited += 100, usleep(100000)) {
+    /* Asleep until there is an event, as the driver is. */
+    static struct pollfd changes = {-1, POLLIN};
+    char buffer[4096];
+    if (changes.fd < 0) {
+        snprintf(buffer, sizeof buffer, "%s/0.xids", getenv("NVML_STANDIN"));
+        inotify_add_watch(changes.fd = inotify_init(), buffer, IN_MODIFY);
+    }
+    for (;;) {
         FILE *file = property(1, "xids");
         long gpu;
         fseek(file, set->offset, SEEK_SET);
@@ -141,6 +150,7 @@ int nvmlEventSetWait_v2(event_set *set, event *out, unsigned wait_ms) {
         if (found) set->offset = ftell(file);
         fclose(file);
         if (found && set->registered >> gpu & 1) return out->device = gpu + 1, out->type = 8, OK;
+        if (found) continue;
+        if (poll(&changes, 1, wait_ms) < 1 || read(changes.fd, buffer, sizeof buffer) < 1) return TIMEOUT;
     }
-    return TIMEOUT;
 }

@@ -13,6 +13,7 @@ import importlib.util
 import json
 import logging
 import os
+import runpy
 import subprocess
 import sys
 import time
@@ -30,6 +31,11 @@ _AGENT_PORT_FILES = {
     "runtime_env_agent_port": "runtime_env",
 }
 
+# What a raylet adds to a worker's environment: the same for all, and read only after the imports.
+WORKER_DEFAULTS = {"SPT_NOENV": "1", "RAY_LD_PRELOAD_ON_WORKERS": "0"}
+_PER_WORKER = {"RAY_JOB_ID", "RAY_RAYLET_PID"}
+# What a worker imports once it has a task. Not NumPy, which reads the task's OMP_NUM_THREADS.
+_LATE_IMPORTS = ("uvloop", "ray._common.pydantic_compat", "pydantic.v1", "starlette.datastructures")
 
 # Runs Ray's script, given as the first argument, without Serve's subcommands. Ray imports them
 # for every command if it can, which doubles the time and the memory of `ray start`.
@@ -149,6 +155,26 @@ def is_agent(command_line: str) -> bool:
     """Whether a raylet's child is one of its two agents, before or after it takes its title."""
     marks = ("ray::DashboardAgent", "ray::RuntimeEnvAgent", "dashboard/agent.py", "agent/main.py")
     return any(mark in command_line for mark in marks)
+
+
+def worker_script() -> str:
+    package = os.path.dirname(os.path.abspath(str(sys.modules["ray"].__file__)))
+    return os.path.join(package, "_private", "workers", "default_worker.py")
+
+
+def import_for_worker(script: str) -> None:
+    runpy.run_path(script)
+    for name in _LATE_IMPORTS:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+
+
+def worker_differences(variables: set[str], arguments: list[str]) -> list[str]:
+    """Why a worker cannot use imports that were made before these variables changed."""
+    flags = dict(word.partition("=")[::2] for word in arguments)
+    if flags.get("--runtime-env-hash", "0") != "0":
+        return ["runtime_env"]
+    return sorted(variables - _PER_WORKER)
 
 
 def announce_agent_ports(command: list[str], ports: dict[str, int]) -> bool:

@@ -63,6 +63,55 @@ def test_a_useless_warm_node_takes_no_work_and_the_launch_goes_cold(cluster, num
     assert "failed" not in cluster.cli("events", SLOTS[2])
 
 
+PORTRAIT = """
+    def portrait():
+        import resource, signal
+        status = dict(line.split(":", 1) for line in open("/proc/self/status"))
+        return {
+            "env": dict(os.environ),
+            "path": sys.path,
+            "main": os.path.realpath(sys.modules["__main__"].__file__),
+            "cwd": os.getcwd(),
+            "nice": os.nice(0),
+            "oom": open("/proc/self/oom_score_adj").read(),
+            "files": resource.getrlimit(resource.RLIMIT_NOFILE),
+            "leads": os.getpgrp() == os.getpid(),
+            "stdin": os.readlink("/proc/self/fd/0").partition(":")[0],
+            "status": [status[key] for key in ("SigBlk", "SigIgn", "Umask", "Cpus_allowed")],
+        }, os.getpid()
+"""
+
+
+def spare_of(cluster, slot):
+    cluster.await_slot(slot, state="cached", warm=True)
+    (spare,) = cluster.pids("host.spare", RAY_SLOTS_NODE_ID=warm_node(cluster, slot))
+    return spare
+
+
+def test_the_spare_is_the_first_worker_and_cannot_be_told_from_the_second(cluster):
+    spare = spare_of(cluster, SLOTS[2])
+    script = """
+    half = {"num_gpus": 0.5, "num_cpus": 0, "resources": {"small": 0.5}}
+    first = Holder.options(**half).remote()
+    seen = ray.get(first.run.remote(portrait))
+    result([seen, ray.get(Holder.options(**half).remote().run.remote(portrait))])
+    """
+    (first, first_pid), (second, second_pid) = cluster.drive(PORTRAIT + script)
+    assert first_pid == spare != second_pid
+    assert first == second
+
+
+@pytest.mark.parametrize("trouble", ["runtime_env", "stalled", "dead"])
+def test_the_first_worker_starts_afresh_when_the_spare_will_not_do(cluster, trouble):
+    spare = spare_of(cluster, SLOTS[2])
+    options = {"runtime_env": {"env_vars": {"MINE": "1"}}} if trouble == "runtime_env" else {}
+    if not options:
+        kill([spare], signal.SIGSTOP if trouble == "stalled" else signal.SIGKILL)
+    seen = cluster.drive(f"result(ray.get(where.options(**on('small'), **{options}).remote()))")
+    assert seen["pid"] != spare and seen.get("MINE") == ("1" if options else None)
+    until(lambda: not alive(spare))
+
+
 def test_a_killed_raylets_detached_child_is_gone_before_the_slot_is_reused(cluster):
     assert cluster.drive(
         """
@@ -70,7 +119,7 @@ def test_a_killed_raylets_detached_child_is_gone_before_the_slot_is_reused(clust
         ESCAPE = REPLACED
         actor = Holder.options(**on("small")).remote()
         child = int(ray.get(actor.run.remote(lambda: subprocess.check_output(ESCAPE, shell=True))))
-        os.kill(ray.get(actor.run.remote(os.getppid)), 9)
+        os.kill(int(ray.get(actor.run.remote())["RAY_RAYLET_PID"]), 9)
         look = ray.remote(lambda: os.path.exists(f"/proc/{child}")).options(**on("small"))
         result(not ray.get(look.remote()))
     """.replace("REPLACED", repr(ESCAPE))

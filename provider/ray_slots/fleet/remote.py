@@ -18,7 +18,7 @@ from ray_slots.fleet.board import NodeView
 from ray_slots.fleet.connection import Connection
 from ray_slots.fleet.link import Link
 from ray_slots.host.node_shell import exports
-from ray_slots.host.nvml import readable
+from ray_slots.host.procs import readable
 
 Sink = Callable[[bytes], object]
 

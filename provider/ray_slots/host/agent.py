@@ -18,6 +18,7 @@ from typing import Any
 
 from ray_slots.core.codec import decode, encode
 from ray_slots.core.model import PROTOCOL, Facts, HostSettings, Snapshot
+from ray_slots.host import changes
 from ray_slots.host.boot import HostError
 from ray_slots.host.files import Files
 from ray_slots.host.machine import Machine
@@ -26,7 +27,7 @@ from ray_slots.host.service import Host
 from ray_slots.host.streams import Streams
 
 HEARTBEAT_S = 2.0
-_GLANCE_S = 0.1
+_GATHER_S = 0.05  # So that a burst of changes makes few snapshots.
 _ABANDONED_S = 120.0
 # After these the caller gets the new snapshot before the reply, and so reads its own writes.
 _CHANGES = {"assign", "claim", "stop", "stop_ray", "set_tags", "cordon", "uncordon", "drain"}
@@ -96,6 +97,7 @@ class Agent:
         host.assign(slots)
         self._publish()
         _background(self._keep_publishing, host)
+        _background(self._keep_listening)
         if host.inventory:
             _background(self._keep_reading, host)
         if host.settings.on_gce:
@@ -123,16 +125,16 @@ class Agent:
         self._exit()
 
     def _keep_publishing(self, host: Host) -> None:
-        stamp, due = 0, 0.0
         while True:
-            woken = self._changed.wait(_GLANCE_S)
-            before = stamp
-            with contextlib.suppress(OSError):
-                stamp = os.stat(self._state_dir).st_mtime_ns
-            if woken or stamp != before or time.monotonic() >= due:
-                self._changed.clear()
-                self._publish()
-                due = min(filter(None, [time.monotonic() + HEARTBEAT_S, host.next_change()]))
+            due = min(filter(None, [time.monotonic() + HEARTBEAT_S, host.next_change()]))
+            time.sleep(_GATHER_S)
+            self._changed.wait(due - time.monotonic())
+            self._changed.clear()
+            self._publish()
+
+    def _keep_listening(self) -> None:
+        for _ in changes.follow(self._state_dir):
+            self._changed.set()
 
     def _keep_reading(self, host: Host) -> None:
         assert host.inventory

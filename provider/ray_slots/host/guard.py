@@ -6,6 +6,7 @@ Each of the two is a subreaper and holds the locks, so either can die without an
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -33,6 +34,7 @@ def main() -> None:
     # Locks that arrive later are sent into this pair. In flight they stay held, even unread.
     guard_end, supervisor_end = socket.socketpair()
     procs.become_subreaper()
+    gc.freeze()  # Or the collector's visits would unshare the two processes' memory.
     supervisor = os.fork()
     if not supervisor:
         guard_end.close()

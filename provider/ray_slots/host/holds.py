@@ -8,7 +8,7 @@ from typing import Any
 
 from ray_slots.core.model import Hold
 from ray_slots.host import store
-from ray_slots.host.ledger import announce_change
+from ray_slots.host.changes import announce
 
 
 @dataclass(frozen=True)
@@ -42,4 +42,4 @@ class Holds:
                 os.unlink(path)
             else:
                 store.write_private(path, store.dumps(after), durable=True)
-        announce_change(self._state_dir)
+        announce(self._state_dir)

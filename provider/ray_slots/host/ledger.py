@@ -13,6 +13,7 @@ from ray_slots.core.codec import digest
 from ray_slots.core.lifecycle import TRANSITIONS, Event, InvalidTransition, State
 from ray_slots.core.model import HostSettings, Node
 from ray_slots.host import store
+from ray_slots.host.changes import announce
 
 HISTORY_BYTES = 128 * 1024
 LOG_BYTES = 1024 * 1024
@@ -38,13 +39,6 @@ class Record:
 
 def host_dir(settings: HostSettings) -> str:
     return os.path.join(settings.state_dir, "clusters", settings.cluster, settings.name)
-
-
-def announce_change(state_dir: str) -> None:
-    """Tell every host program that watches `state_dir` to look again."""
-    with contextlib.suppress(OSError):
-        now = time.time_ns()
-        os.utime(state_dir, ns=(now, now))
 
 
 class Ledger:
@@ -89,7 +83,7 @@ class Ledger:
             if must:
                 raise
             self._unsaved = (self._stored(), record)
-        announce_change(self._settings.state_dir)
+        announce(self._settings.state_dir)
         return record
 
     def move(self, record: Record, target: State, cause: str = "", **changes: Any) -> Record:

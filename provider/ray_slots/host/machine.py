@@ -36,7 +36,6 @@ class Census:
     scopes: frozenset[str]  # Of the nodes whose supervisor or guard is alive.
     holders: dict[str, Holder]  # By GPU lock.
     heads: frozenset[str] = frozenset()  # By slot scope.
-    fenced: bool = False
 
 
 def user_name() -> str:
@@ -63,7 +62,6 @@ class Machine:
             scopes=frozenset("/".join(n[1:]) for n in names if n[0] == "node"),
             holders={n[-1]: owners.get(n[-1], unknown) for n in names if n[0] == "gpu"},
             heads=frozenset(n[-1] for n in names if n[0] == "head"),
-            fenced=[_FENCE] in names,
         )
 
     @contextlib.contextmanager
@@ -143,13 +141,7 @@ class Machine:
 
     def sweep(self, scope: str, grace_s: float) -> bool:
         """End a node without its supervisor's help. True once nothing of it is left."""
-        seen: set[procs.Process] = set()
-
-        def find() -> set[procs.Process]:
-            seen.update(procs.Tree().marked(procs.SCOPE, scope, scope))
-            return set(filter(procs.alive, seen))
-
-        if procs.end(find, grace_s):
+        if procs.end(procs.tracker(procs.SCOPE, scope, scope), grace_s):
             return False
         deadline = time.monotonic() + 1  # A dead process's descriptors close a moment later.
         while f"node/{scope}" in locks.held() and time.monotonic() < deadline:

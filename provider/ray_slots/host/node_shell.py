@@ -90,7 +90,6 @@ def prepare(spec: NodeSpec) -> None:
     files = {
         "env.sh": script.encode(errors="surrogateescape"),
         "bin/ray": f'#!/bin/sh\nexec {shim} "$@"\n'.encode(),
-        "later": b'sleep "$1"; shift; exec nice -n 15 "$@"\n',  # As Ray's workers.
         "spec.json": store.dumps(spec),
         "environ": b"\0".join(b"=".join(pair) for pair in os.environb.items()),
         **({"auth_token": recipe.token.encode()} if recipe and recipe.token else {}),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import select
 import subprocess
 import threading
 import time
@@ -34,11 +33,20 @@ class Nvml:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
+        self._loaded = False
+
+    def prepare(self) -> None:
+        """Start the process ahead of need. It does not load the driver until the first call."""
+        with self._lock, contextlib.suppress(OSError, NoAnswer):
+            self._start()
 
     def call(self, method: str, *arguments: Any, extra_s: float = 0) -> Any:
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self._start()
+            if not self._loaded:
+                self._exchange("count", (), _FIRST_CALL_DEADLINE_S)
+                self._loaded = True
             return self._exchange(method, arguments, CALL_DEADLINE_S + extra_s)
 
     def _start(self) -> None:
@@ -52,7 +60,7 @@ class Nvml:
             stderr=subprocess.DEVNULL,
             env=self._env,
         )
-        self._exchange("count", (), _FIRST_CALL_DEADLINE_S)
+        self._loaded = False
 
     def _exchange(self, method: str, arguments: tuple[Any, ...], deadline_s: float) -> Any:
         process = self._process
@@ -61,7 +69,7 @@ class Nvml:
         with contextlib.suppress(OSError, ValueError):
             process.stdin.write(json.dumps([method, arguments]).encode() + b"\n")
             process.stdin.flush()
-            if not readable(process.stdout.fileno(), deadline_s):
+            if not procs.readable(process.stdout.fileno(), deadline_s):
                 failure = f"did not answer within {deadline_s:.0f} s"
             elif "error" in (reply := json.loads(process.stdout.readline())):
                 failure = f"cannot be read ({reply['error']})"
@@ -97,12 +105,6 @@ class Nvml:
             process.kill()  # Ends a call in progress, which holds the lock.
         with self._lock:
             self._discard()
-
-
-def readable(descriptor: int, timeout_s: float) -> bool:
-    poller = select.poll()
-    poller.register(descriptor, select.POLLIN)
-    return bool(poller.poll(timeout_s * 1000))
 
 
 class Inventory:

@@ -26,12 +26,16 @@ class _Lost(Exception):
     pass
 
 
+def _binding() -> Any:
+    try:
+        return importlib.import_module("ray_slots._pynvml")  # Sent along by the link.
+    except ImportError:
+        return importlib.import_module("pynvml")
+
+
 class Reader:
     def __init__(self) -> None:
-        try:
-            self._nvml = importlib.import_module("ray_slots._pynvml")  # Sent along by the link.
-        except ImportError:
-            self._nvml = importlib.import_module("pynvml")
+        self._nvml = _binding()
         self._nvml.nvmlInit()
         self._events: Any = None
 
@@ -168,6 +172,8 @@ def _end_with_parent() -> None:
 
 def main() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    with contextlib.suppress(ImportError):  # Reported to the first call.
+        _binding()
     reader = None
     for line in sys.stdin:
         method, arguments = json.loads(line)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import select
 import signal
 import sys
 import time
@@ -32,6 +33,12 @@ def python_command(module: str) -> list[str]:
     """Run one of our modules, untouched by the user's Python settings."""
     code = f"import sys; sys.path.insert(0, {CODE_DIR!r}); from {module} import main; main()"
     return [sys.executable, "-I", "-S", "-c", code]
+
+
+def readable(descriptor: int, timeout_s: float) -> bool:
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(timeout_s * 1000))
 
 
 def become_subreaper() -> None:
@@ -105,6 +112,19 @@ class Tree:
         """This user's processes that carry a variable, with their descendants."""
         roots = {each for each in self.all if variable(each.pid, name) == value and _ours(each)}
         return roots | self.below((root.pid for root in roots), scope)
+
+
+def tracker(
+    name: str, value: str, scope: str, known: Iterable[Process] = ()
+) -> Callable[[], set[Process]]:
+    """Finds marked processes and remembers them: an unmarked child can outlive its parent."""
+    seen = set(known)
+
+    def find() -> set[Process]:
+        seen.update(Tree().marked(name, value, scope))
+        return set(filter(alive, seen))
+
+    return find
 
 
 def _ours(process: Process) -> bool:

@@ -72,13 +72,7 @@ class RayProcesses:
             self._by_role.clear()
             self.node_id = ""
         daemons = self.daemons()
-        seen = set(daemons)
-
-        def find() -> set[procs.Process]:
-            # Once seen, always counted: a child without the mark outlives its marked parent.
-            seen.update(procs.Tree().marked(procs.STARTED_BY_RAY, self._scope, self._scope))
-            return set(filter(procs.alive, seen))
-
+        find = procs.tracker(procs.STARTED_BY_RAY, self._scope, self._scope, daemons)
         procs.end(find, grace_s, daemons, self._log_path)
         self._started = {}
         # With this left, and a worker's raylet still about, Ray thinks that it is still running.

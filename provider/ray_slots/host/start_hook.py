@@ -7,28 +7,37 @@ delay on anyone's part can let it take work early.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
 from ray_slots import ray_private
-from ray_slots.host import control, store
+from ray_slots.host import control, spare, store
+from ray_slots.host.ledger import Ledger
 from ray_slots.host.node_shell import NodeSpec, own_spec
 from ray_slots.host.shim import USER_HOOK
 
 # The first task's worker should not compete for the CPU with helpers that it does not need yet.
-_HELPER_DELAY_S = {"log_monitor": 1.5, "dashboard_agent": 4.0, "runtime_env_agent": 0.0}
-_YIELD_S = 0.8
+_DELAY_S = {"runtime_env_agent": 0.1, "ray start": 0.5, "log_monitor": 1.0, "dashboard_agent": 3.0}
+# Runs a command after a delay, and after up to 3 s more in which no CPU is idle.
+_LATER = b"""sleep "$1"; cpus=$2; shift 2
+for look in 1 2 3 4 5 6; do
+    read -r _ _ _ running _ </proc/loadavg && [ "${running%/*}" -gt "$cpus" ] || break
+    sleep 0.5
+done
+exec nice -n 15 "$@"
+"""
 
 
 class _Starter:
     def __init__(self, spec: NodeSpec) -> None:
         self._spec = spec
         self._locks: list[int] | None = None
+        self._scripts: tuple[str, str] | None = None
 
     def pass_gate(self) -> list[int]:
         if self._locks is None:
@@ -40,8 +49,15 @@ class _Starter:
     def start(
         self, popen: Callable[..., subprocess.Popen[bytes]], command: list[str], **options: Any
     ) -> subprocess.Popen[bytes]:
+        if self._spec.warm and self._locks is None:
+            with contextlib.suppress(OSError):
+                ledger = Ledger(self._spec.settings, self._spec.launch.slot.name)
+                self._scripts = spare.start(self._spec.node.directory, ledger.log_path)
         locks = self.pass_gate()
         role = ray_private.process_role(command)
+        if role == "raylet" and self._scripts:
+            rays, ours = self._scripts
+            command = [word.replace(f" {rays} ", f" {ours} ") for word in command]
         if role == "raylet":
             options["pass_fds"] = locks  # Even with its supervisor dead, its GPUs stay claimed.
         ports = self._spec.node.ports
@@ -59,19 +75,20 @@ class _Starter:
             env=options.get("env") if role == "autoscaler" else None,
         )
         if role == "raylet" and not self._spec.is_head:
-            time.sleep(_YIELD_S)  # What is left of `ray start` only polls and tidies up.
+            # What is left of `ray start` only polls and tidies up.
+            subprocess.run([*self._later("ray start"), "true"])
         return process
 
-    def _with_late_helpers(self, role: str, command: list[str]) -> list[str]:
-        def later(helper: str) -> list[str]:
-            return ["/bin/sh", self._spec.path("later"), str(_HELPER_DELAY_S[helper])]
+    def _later(self, helper: str) -> list[str]:
+        return ["/bin/sh", self._spec.path("later"), str(_DELAY_S[helper]), str(os.cpu_count())]
 
+    def _with_late_helpers(self, role: str, command: list[str]) -> list[str]:
         if role == "log_monitor":
-            return [*later(role), *command]
+            return [*self._later(role), *command]
         if role == "raylet":
             for agent in ("dashboard_agent", "runtime_env_agent"):
                 flag = f"--{agent}_command="
-                prefix = f"{flag}{' '.join(later(agent))} "
+                prefix = f"{flag}{' '.join(self._later(agent))} "
                 command = [each.replace(flag, prefix, 1) for each in command]
         return command
 
@@ -88,6 +105,7 @@ def hook(parameters: Any, head: bool) -> None:
     if spec.gpus:
         ray_private.name_accelerator(spec.launch.slot.accelerator)
     store.write_private(spec.path("python"), os.fsencode(sys.executable))
+    store.write_private(spec.path("later"), _LATER)
     starter = _Starter(spec)
     if not ray_private.intercept_process_starts(starter.start):
         starter.pass_gate()

@@ -23,11 +23,11 @@ from ray_slots.host.bringup import Commands
 from ray_slots.host.children import Children
 from ray_slots.host.ledger import LOG_BYTES, Ledger, Record
 from ray_slots.host.node_shell import NodeSpec
-from ray_slots.host.nvml import readable
 from ray_slots.host.ray_processes import RayProcesses
 from ray_slots.host.watcher import Watcher
 
 WARM_AGE_S = 3600
+_AT_REST_S = 3
 _HEAD_CHECK_S = 5
 _HEAD_SILENCE_S = 60
 _PORTS_CLOSE_S = 5
@@ -64,6 +64,8 @@ class Supervisor:
         near = {cpu for gpu in self._spec.gpus for cpu in gpu.cpus} & os.sched_getaffinity(0)
         if near:
             os.sched_setaffinity(0, near)
+        if self._spec.gpus:
+            self._watcher = Watcher(self._spec.settings, self._spec.gpus)
         if not self._spec.warm:
             self._release()
         self._background(self._accept)
@@ -71,7 +73,9 @@ class Supervisor:
         if self._spec.warm:
             self._background(self._expire_while_warm)
         while not self._ending:
-            if readable(self._wakeups, min(1, max(0, self._drain_by - time.monotonic()))):
+            # A child's exit wakes us, but until Ray is up its processes are not our children.
+            pause = 1 if self._start_by < math.inf or self._spec.is_head else _AT_REST_S
+            if procs.readable(self._wakeups, min(pause, max(0, self._drain_by - time.monotonic()))):
                 os.read(self._wakeups, 4096)
             self._children.reap()
             self._check()
@@ -127,8 +131,8 @@ class Supervisor:
 
     def _release(self) -> None:
         self._released.set()
-        if self._spec.gpus:
-            self._watcher = Watcher(self._spec.settings, self._spec.gpus)
+        if self._watcher:
+            self._watcher.start()
 
     def _bring_up(self) -> None:
         recipe = self._spec.launch.recipe
@@ -208,7 +212,7 @@ class Supervisor:
         block = range(self._node.ports["node_manager"], self._node.ports["last_worker"] + 1)
         while self._released.is_set() and ports.taken(block) and time.monotonic() < deadline:
             time.sleep(0.1)
-        if self._watcher:
+        if self._watcher and self._released.is_set():
             self._watcher.await_memory()
         cleanup.finish(self._spec.settings, self._ledger, self._node, cause, failed)
 

@@ -14,7 +14,7 @@ from ray_slots.host.boot import HostError
 from ray_slots.host.holds import Holds
 from ray_slots.host.nvml import NoAnswer, Nvml
 
-_INTERVAL_S = 2.0
+_INTERVAL_S = 5.0  # Between readings. An XID ends the wait at once.
 _MEMORY_RETURN_S = 15.0
 
 
@@ -26,6 +26,9 @@ class Watcher:
         self._nvml = Nvml(settings.env)
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="health", daemon=True)
+        self._nvml.prepare()
+
+    def start(self) -> None:
         self._thread.start()
 
     def _watch(self) -> None:
@@ -57,7 +60,8 @@ class Watcher:
     def stop(self) -> None:
         self._stopped.set()
         self._nvml.close()
-        self._thread.join(1)
+        if self._thread.is_alive():
+            self._thread.join(1)
 
     def await_memory(self) -> None:
         """The driver frees memory some time after a process ends. If it never does, the slot

@@ -120,12 +120,6 @@ class Service:
             time.sleep(0.05)
 
     def _end(self, role: str, grace_s: float) -> None:
-        seen: set[procs.Process] = set()
-
-        def find() -> set[procs.Process]:
-            seen.update(procs.Tree().marked(_MARK, f"{self._id}/{role}", self._spec.scope))
-            return set(filter(procs.alive, seen))
-
         if process := self._processes.pop(role, None):
-            procs.end(find, grace_s)
+            procs.end(procs.tracker(_MARK, f"{self._id}/{role}", self._spec.scope), grace_s)
             process.poll()
