@@ -1,6 +1,7 @@
 """What the autoscaler's calls cost as the fleet grows, and with a host frozen."""
 
 import json
+import logging
 import os
 import time
 
@@ -28,6 +29,7 @@ def _tick_ms(provider, nodes, repeats=1):
 
 def _local_provider(nodes):
     os.environ["RAY_TMPDIR"] = str(FOLDER)
+    logging.getLogger(LocalNodeProvider.__module__).setLevel(logging.WARNING)
     ips = [f"host-{number}.invalid" for number in range(nodes)]  # Never contacted.
     config = {"head_ip": ips[0], "worker_ips": ips[1:]}
     path = LocalNodeProvider(config, "size").state.save_path
@@ -81,6 +83,8 @@ def _real_links(count):
     hosts = {
         f"h{n}": server.host({"gpus": n, "types": "t"}, ssh={"key": str(key)}) for n in range(64)
     }
+    for n, host in enumerate(hosts.values()):  # They are all this machine.
+        host["ports"] = f"{20000 + 100 * n}-{20099 + 100 * n}"
     hosts["h0"]["address"] = f"root@127.0.0.1:{relay.port}"
     began = time.monotonic()
     provider = Direct({"hosts": hosts, "check_gpus": False}, "links")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import hashlib
 import json
 import re
 import sys
@@ -33,8 +34,6 @@ def decode(cls: type[T], data: dict[str, Any]) -> T:
 
 
 def digest(*values: Any) -> str:
-    import hashlib  # OpenSSL is a megabyte, which the NVML readers have no use for.
-
     text = json.dumps(encode(values), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 

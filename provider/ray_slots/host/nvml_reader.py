@@ -1,4 +1,7 @@
-"""The only process that loads NVML, because NVML can hang or crash on a broken GPU."""
+"""The only process that loads NVML, because NVML can hang or crash on a broken GPU.
+
+Each node has one, so it imports little: a reading is a `Gpu`'s fields in a plain dict.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
-
-from ray_slots.core.codec import encode
-from ray_slots.core.model import Gpu
 
 _DISPLAY_SERVERS = {"X", "Xorg", "Xwayland", "gnome-shell", "kwin_wayland", "kwin_x11", "sway"}
 _MOST_NVLINKS = 18
@@ -59,8 +58,8 @@ class Reader:
     def count(self) -> int:
         return int(self._nvml.nvmlDeviceGetCount())
 
-    def read(self, index: int, topology: bool) -> Gpu:
-        gpu = Gpu(index, read_at=time.monotonic())
+    def read(self, index: int, topology: bool) -> dict[str, Any]:
+        gpu: dict[str, Any] = {"index": index, "read_at": time.monotonic()}
         try:
             handle = self._get("GetHandleByIndex", index)
             if handle is None:
@@ -71,15 +70,13 @@ class Reader:
                 self._nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
                 self._nvml.NVML_VOLATILE_ECC,
             )
-            gpu = replace(gpu, ecc_errors=ecc, cpus=self._near_cpus(handle))
+            gpu.update(ecc_errors=ecc, cpus=self._near_cpus(handle))
             if topology:
-                gpu = self._with_links(gpu, handle)
-            instances = tuple(
-                self._with_use(replace(gpu, mig=True), each) for each in self._instances(handle)
-            )
-            return replace(self._with_use(gpu, handle), instances=instances)
+                gpu.update(self._links(handle))
+            instances = [dict(gpu, mig=True, **self._use(each)) for each in self._instances(handle)]
+            return dict(gpu, instances=instances, **self._use(handle))
         except _Lost as lost:
-            return replace(gpu, failure=str(lost))
+            return dict(gpu, failure=str(lost))
 
     def _instances(self, handle: Any) -> Iterator[Any]:
         if (self._get("GetMigMode", handle) or [0])[0]:
@@ -87,7 +84,7 @@ class Reader:
                 if instance := self._get("GetMigDeviceHandleByIndex", handle, index):
                     yield instance
 
-    def _with_use(self, gpu: Gpu, handle: Any) -> Gpu:
+    def _use(self, handle: Any) -> dict[str, Any]:
         # The second version leaves out what the driver reserves for itself.
         memory = self._get("GetMemoryInfo", handle, self._nvml.nvmlMemory_v2)
         memory = memory or self._get("GetMemoryInfo", handle)
@@ -103,8 +100,7 @@ class Reader:
                 display[each.pid] = each.usedGpuMemory
             else:
                 users.append(f"process {each.pid}" + (f" ({name}, user {owner})" if name else ""))
-        return replace(
-            gpu,
+        return dict(
             uuid=self._get("GetUUID", handle),
             name=self._get("GetName", handle),
             memory_used=memory.used if memory else None,
@@ -123,7 +119,7 @@ class Reader:
             if word >> bit & 1
         )
 
-    def _with_links(self, gpu: Gpu, handle: Any) -> Gpu:
+    def _links(self, handle: Any) -> dict[str, Any]:
         own = self._get("GetPciInfo", handle)
         peers = [
             self._get("GetNvLinkRemotePciInfo", handle, link)
@@ -131,7 +127,7 @@ class Reader:
             if self._get("GetNvLinkState", handle, link)
         ]
         links = tuple(peer.busId for peer in peers if peer)
-        return replace(gpu, bus=own.busId if own else None, nvlinks=links)
+        return {"bus": own.busId if own else None, "nvlinks": links}
 
     def xid(self, indices: list[int], wait_ms: int) -> list[int] | None:
         """Wait for one XID on these GPUs: its GPU's index and its number."""
@@ -179,7 +175,7 @@ def main() -> None:
         method, arguments = json.loads(line)
         try:
             reader = reader or Reader()
-            reply = {"value": encode(getattr(reader, method)(*arguments))}
+            reply = {"value": getattr(reader, method)(*arguments)}
         except Exception as error:
             reply = {"error": str(error)}
         print(json.dumps(reply), flush=True)

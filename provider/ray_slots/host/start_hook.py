@@ -25,8 +25,9 @@ from ray_slots.host.shim import USER_HOOK
 _DELAY_S = {"runtime_env_agent": 0.1, "ray start": 0.5, "log_monitor": 1.0, "dashboard_agent": 3.0}
 # Runs a command after a delay, and after up to 3 s more in which no CPU is idle.
 _LATER = b"""sleep "$1"; cpus=$2; shift 2
+busy() { read -r _ _ _ running _ </proc/loadavg && [ "${running%/*}" -gt "$cpus" ]; }
 for look in 1 2 3 4 5 6; do
-    read -r _ _ _ running _ </proc/loadavg && [ "${running%/*}" -gt "$cpus" ] || break
+    busy || { sleep 0.1; busy; } || break
     sleep 0.5
 done
 exec nice -n 15 "$@"
