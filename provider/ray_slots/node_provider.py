@@ -225,6 +225,7 @@ class StaticSlotNodeProvider(NodeProvider):
             self._head.syncing = status == STATUS_SYNCING_FILES
             if status == STATUS_UP_TO_DATE:
                 self._head.finish()
+                ray_private.exit_quickly()
             elif status == STATUS_UPDATE_FAILED and self._head.created:
                 return self._head.roll_back()
         connection = self._fleet.connections[view.host]

@@ -5,6 +5,7 @@ Hosts import this file too, so Ray is imported only inside the functions.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import gc
@@ -80,10 +81,16 @@ def in_ray_up() -> bool:
     return any(frame.f_code.co_name == "get_or_create_head_node" for frame in _launcher_frames())
 
 
+def exit_quickly() -> None:
+    """Spare one of Ray's commands the collection of all of Ray's modules as it exits."""
+    atexit.register(gc.freeze)
+
+
 def skip_teardown_pause() -> None:
     """`ray down` sleeps 5 s after terminating, to wait for what we have already waited for."""
     if commands := sys.modules.get("ray.autoscaler._private.commands"):
         vars(commands)["POLL_INTERVAL"] = 0
+        exit_quickly()
 
 
 def tick_on_demand(address: str) -> None:

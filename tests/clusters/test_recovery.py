@@ -7,7 +7,7 @@ import pytest
 
 from testbed.cluster import next_result
 from testbed.direct import ESCAPE, guard_and_supervisor
-from testbed.system import alive, kill, until
+from testbed.system import alive, kill, parent, until
 
 SLOTS = ["localhost/0", "localhost/1", "localhost/2"]
 
@@ -84,12 +84,15 @@ PORTRAIT = """
 
 def spare_of(cluster, slot):
     cluster.await_slot(slot, state="cached", warm=True)
-    (spare,) = cluster.pids("host.spare", RAY_SLOTS_NODE_ID=warm_node(cluster, slot))
-    return spare
+    node = warm_node(cluster, slot)
+    (starter,) = cluster.pids("runpy", RAY_SLOTS_NODE_ID=node)
+    forks = cluster.pids("host.preload", RAY_SLOTS_NODE_ID=node)
+    (spare,) = (pid for pid in forks if parent(pid) != starter)
+    return spare, forks
 
 
 def test_the_spare_is_the_first_worker_and_cannot_be_told_from_the_second(cluster):
-    spare = spare_of(cluster, SLOTS[2])
+    spare, _ = spare_of(cluster, SLOTS[2])
     script = """
     half = {"num_gpus": 0.5, "num_cpus": 0, "resources": {"small": 0.5}}
     first = Holder.options(**half).remote()
@@ -103,11 +106,25 @@ def test_the_spare_is_the_first_worker_and_cannot_be_told_from_the_second(cluste
 
 @pytest.mark.parametrize("trouble", ["runtime_env", "stalled", "dead"])
 def test_the_first_worker_starts_afresh_when_the_spare_will_not_do(cluster, trouble):
-    spare = spare_of(cluster, SLOTS[2])
+    spare, forks = spare_of(cluster, SLOTS[2])
     options = {"runtime_env": {"env_vars": {"MINE": "1"}}} if trouble == "runtime_env" else {}
-    if not options:
-        kill([spare], signal.SIGSTOP if trouble == "stalled" else signal.SIGKILL)
-    seen = cluster.drive(f"result(ray.get(where.options(**on('small'), **{options}).remote()))")
+    if trouble == "stalled":
+        kill([spare], signal.SIGSTOP)
+    elif trouble == "dead":
+        kill(forks)
+    script = f"""
+        actor = Holder.options(**on("small"), **{options}).remote()
+        result(ray.get(actor.run.remote(lambda: print("printed-there") or here())))
+        while not os.path.exists(os.path.expanduser("~/{trouble}")):
+            sys.stdout.flush()
+            time.sleep(0.1)
+    """
+    with cluster.driver(script) as driver:
+        lines = []
+        while not all(any(each in line for line in lines) for each in ("RESULT", "printed-there")):
+            lines.append(next(driver.stdout))
+        (cluster.home / trouble).touch()
+    seen = next_result(lines)
     assert seen["pid"] != spare and seen.get("MINE") == ("1" if options else None)
     until(lambda: not alive(spare))
 

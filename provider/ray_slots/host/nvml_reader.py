@@ -100,15 +100,15 @@ class Reader:
                 display[each.pid] = each.usedGpuMemory
             else:
                 users.append(f"process {each.pid}" + (f" ({name}, user {owner})" if name else ""))
-        return dict(
-            uuid=self._get("GetUUID", handle),
-            name=self._get("GetName", handle),
-            memory_used=memory.used if memory else None,
-            memory_total=memory.total if memory else None,
-            utilisation=rates.gpu if rates else None,
-            users=tuple(users),
-            display_memory=None if None in display.values() else sum(display.values()),
-        )
+        return {
+            "uuid": self._get("GetUUID", handle),
+            "name": self._get("GetName", handle),
+            "memory_used": memory.used if memory else None,
+            "memory_total": memory.total if memory else None,
+            "utilisation": rates.gpu if rates else None,
+            "users": tuple(users),
+            "display_memory": None if None in display.values() else sum(display.values()),
+        }
 
     def _near_cpus(self, handle: Any) -> tuple[int, ...]:
         words = self._get("GetCpuAffinity", handle, ((os.cpu_count() or 1) + 63) // 64) or ()

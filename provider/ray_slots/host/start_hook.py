@@ -16,13 +16,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_slots import ray_private
-from ray_slots.host import control, spare, store
+from ray_slots.host import control, store
 from ray_slots.host.ledger import Ledger
 from ray_slots.host.node_shell import NodeSpec, own_spec
+from ray_slots.host.preload import Preloaded
 from ray_slots.host.shim import USER_HOOK
 
 # The first task's worker should not compete for the CPU with helpers that it does not need yet.
-_DELAY_S = {"runtime_env_agent": 0.1, "ray start": 0.5, "log_monitor": 1.0, "dashboard_agent": 3.0}
+_DELAY_S = {"runtime_env_agent": 0.1, "ray start": 0.5, "dashboard_agent": 3.0}
 # Runs a command after a delay, and after up to 3 s more in which no CPU is idle.
 _LATER = b"""sleep "$1"; cpus=$2; shift 2
 busy() { read -r _ _ _ running _ </proc/loadavg && [ "${running%/*}" -gt "$cpus" ]; }
@@ -38,7 +39,7 @@ class _Starter:
     def __init__(self, spec: NodeSpec) -> None:
         self._spec = spec
         self._locks: list[int] | None = None
-        self._scripts: tuple[str, str] | None = None
+        self._preloaded: Preloaded | None = None
 
     def pass_gate(self) -> list[int]:
         if self._locks is None:
@@ -50,22 +51,22 @@ class _Starter:
     def start(
         self, popen: Callable[..., subprocess.Popen[bytes]], command: list[str], **options: Any
     ) -> subprocess.Popen[bytes]:
-        if self._spec.warm and self._locks is None:
+        spec, role = self._spec, ray_private.process_role(command)
+        if role == "log_monitor" and spec.warm and self._locks is None:
             with contextlib.suppress(OSError):
-                ledger = Ledger(self._spec.settings, self._spec.launch.slot.name)
-                self._scripts = spare.start(self._spec.node.directory, ledger.log_path)
+                log_path = Ledger(spec.settings, spec.launch.slot.name).log_path
+                self._preloaded = Preloaded(spec.node.directory, log_path, command, options)
         locks = self.pass_gate()
-        role = ray_private.process_role(command)
-        if role == "raylet" and self._scripts:
-            rays, ours = self._scripts
-            command = [word.replace(f" {rays} ", f" {ours} ") for word in command]
-        if role == "raylet":
+        process = None
+        if role == "log_monitor" and self._preloaded:
+            process = self._preloaded.log_monitor()
+        elif role == "raylet":
             options["pass_fds"] = locks  # Even with its supervisor dead, its GPUs stay claimed.
-        ports = self._spec.node.ports
-        waits = role == "raylet" and not ray_private.announce_agent_ports(command, ports)
-        if not (waits or self._spec.is_head):
-            command = self._with_late_helpers(role, command)
-        process = popen(command, **options)
+            if ray_private.announce_agent_ports(command, spec.node.ports) and not spec.is_head:
+                command = self._with_late_agents(command)
+            if self._preloaded:
+                command = self._preloaded.raylet(command)
+        process = process or popen(command, **options)
         control.ask(
             self._spec.scope,
             "started",
@@ -83,14 +84,11 @@ class _Starter:
     def _later(self, helper: str) -> list[str]:
         return ["/bin/sh", self._spec.path("later"), str(_DELAY_S[helper]), str(os.cpu_count())]
 
-    def _with_late_helpers(self, role: str, command: list[str]) -> list[str]:
-        if role == "log_monitor":
-            return [*self._later(role), *command]
-        if role == "raylet":
-            for agent in ("dashboard_agent", "runtime_env_agent"):
-                flag = f"--{agent}_command="
-                prefix = f"{flag}{' '.join(self._later(agent))} "
-                command = [each.replace(flag, prefix, 1) for each in command]
+    def _with_late_agents(self, command: list[str]) -> list[str]:
+        for agent in ("dashboard_agent", "runtime_env_agent"):
+            flag = f"--{agent}_command="
+            prefix = f"{flag}{' '.join(self._later(agent))} "
+            command = [each.replace(flag, prefix, 1) for each in command]
         return command
 
 
@@ -107,6 +105,7 @@ def hook(parameters: Any, head: bool) -> None:
         ray_private.name_accelerator(spec.launch.slot.accelerator)
     store.write_private(spec.path("python"), os.fsencode(sys.executable))
     store.write_private(spec.path("later"), _LATER)
+    ray_private.exit_quickly()
     starter = _Starter(spec)
     if not ray_private.intercept_process_starts(starter.start):
         starter.pass_gate()
