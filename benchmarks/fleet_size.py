@@ -14,6 +14,8 @@ from testbed.simulated import simulated_provider
 from testbed.sshd import Sshd, keygen
 from testbed.system import until
 
+_CALLS = 204800  # In each sample, so that both fleets meet as much of the machine's noise.
+
 
 def _tick_ms(provider, nodes, repeats=1):
     """The calls that autoscaler v2 makes on each tick."""
@@ -69,7 +71,7 @@ def _large_fleets(count):
         samples.setdefault("tick: local provider, 1024 nodes, ms", []).append(_tick_ms(local, 1024))
         for slots, provider in fleets.items():
             name = f"tick: {slots} simulated nodes, ms"
-            samples.setdefault(name, []).append(_tick_ms(provider, slots, 10))
+            samples.setdefault(name, []).append(_tick_ms(provider, slots, _CALLS // slots))
     for provider in fleets.values():
         provider._close()
     return samples

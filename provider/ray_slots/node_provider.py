@@ -119,13 +119,16 @@ class StaticSlotNodeProvider(NodeProvider):
                 self._fleet.connections[head].link()
         elif not self._contacted:
             self._await_hosts()
-        nodes = self._board.live.copy()
         if not tag_filters:
-            return [*nodes, *(i for i in self._launcher.take_unlisted() if i not in nodes)]
+            ids, unlisted = list(self._board.live), self._launcher.take_unlisted()
+            return list(dict.fromkeys([*ids, *unlisted])) if unlisted else ids
+        nodes = self._board.live.copy()
         return [i for i, view in nodes.items() if tag_filters.items() <= view.node.tags.items()]
 
     @_retry
     def node_tags(self, node_id: str) -> dict[str, str]:
+        if tags := self._board.running.get(node_id):
+            return tags.copy()
         view = self._board.live.get(node_id) or self._view(node_id)
         if view is None:
             return {}
@@ -138,6 +141,8 @@ class StaticSlotNodeProvider(NodeProvider):
 
     @_retry
     def is_running(self, node_id: str) -> bool:
+        if node_id in self._board.running:
+            return True
         view = self._board.live.get(node_id) or self._view(node_id)
         return view is not None and not view.ended and view.state is not State.STARTING
 

@@ -5,6 +5,7 @@ Nothing here waits for a host. Readers take no lock, so a tick costs a few looku
 
 from __future__ import annotations
 
+import functools
 import heapq
 import secrets
 import threading
@@ -53,6 +54,9 @@ class Board:
         self.changed = threading.Condition(threading.RLock())
         self.version = 0
         self.live: dict[str, NodeView] = {}
+        # The tags of running workers: all that a tick asks for, in little enough memory to stay
+        # in the CPU's cache. The values are shared, so copy them.
+        self.running: dict[str, dict[str, str]] = {}
         self._ended: dict[str, NodeView] = {}  # Ray asks about a node just after it has gone.
         self._hosts: dict[str, _HostView] = {}
         self._candidates: dict[str, dict[str, placement.Preference]] = {}
@@ -207,10 +211,16 @@ class Board:
                 self._rank(slot, status, view)
         for node_id in view.node_ids - nodes.keys():
             self._ended[node_id] = replace(self.live[node_id], ended=True)
+            self.running.pop(node_id, None)
             del self.live[node_id]
         while len(self._ended) > _ENDED_NODES:
             del self._ended[next(iter(self._ended))]
         self.live.update(nodes)
+        for node_id, each in nodes.items():
+            if each.node.gpu_keys and each.state is not State.STARTING:
+                self.running[node_id] = _shared(*each.node.tags.items())
+            else:
+                self.running.pop(node_id, None)
         view.node_ids = set(nodes)
         self.version += 1
         self.changed.notify_all()
@@ -223,6 +233,11 @@ class Board:
                 candidates[slot.name] = rank
             else:
                 candidates.pop(slot.name, None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(*tags: tuple[str, str]) -> dict[str, str]:
+    return dict(tags)
 
 
 def _place(view: _HostView) -> int:
