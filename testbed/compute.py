@@ -13,6 +13,9 @@ import time
 import urllib.parse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from google.auth import jwt
 from googleapiclient.discovery_cache import get_static_doc
 
 from testbed.namespaces import GATEWAY, Machine, make_lan
@@ -53,6 +56,7 @@ class Vm:
         self.machine = Machine()
         sshd.prefix = self.machine.enter
         self.starts, self.stops, self.local_ssd = 0, 0, False
+        self.has_external_address = True
 
     def start(self):
         self.starts += 1
@@ -69,6 +73,7 @@ class Vm:
 
     def resource(self):
         outward = [{"natIP": self.sshd.address}] if self.status == "RUNNING" else [{}]
+        outward *= self.has_external_address
         return {
             "status": self.status,
             "labels": self.labels,
@@ -84,7 +89,7 @@ class Compute:
         self.vms, self.calls, self.violations, self.preempted = {}, [], [], False
         # By method: an HTTP status, "hang up" (after acting), or an operation's error code.
         self.faults = collections.defaultdict(list)
-        self._operations = {}
+        self.token_scopes, self._operations = [], {}
         make_lan()
         self._server = ThreadingHTTPServer(("", 0), _handler(self))
         self.address = f"{GATEWAY}:{self._server.server_port}"
@@ -94,6 +99,17 @@ class Compute:
         gce = {"api_endpoint": f"http://{self.address}", **gce}
         env = {"GCE_METADATA_HOST": self.address}
         return {"gce": gce, "gcp_credentials": CREDENTIALS, "env": env}
+
+    def service_account(self):
+        """Credentials whose tokens come from this server."""
+        key = rsa.generate_private_key(65537, 2048)
+        pem = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+        account = {
+            "client_email": "test@project-1.invalid",
+            "token_uri": f"http://{self.address}/token",
+            "private_key": pem.decode(),
+        }
+        return {"type": "service_account", "credentials": json.dumps(account)}
 
     def host(self, name, sshd, gpus="0-1", types="t"):
         self.vms[name] = Vm(sshd)
@@ -170,6 +186,11 @@ def _handler(compute):
                 if self.path == "/computeMetadata/v1/instance/preempted":
                     assert self.headers["Metadata-Flavor"] == "Google"
                     status, text = 200, str(compute.preempted).upper()
+                elif self.path == "/token":
+                    assertion = dict(urllib.parse.parse_qsl(body.decode()))["assertion"]
+                    compute.token_scopes.append(jwt.decode(assertion, verify=False)["scope"])
+                    token = {"access_token": CREDENTIALS["credentials"], "expires_in": 3600}
+                    status, text = 200, json.dumps(token)
                 else:
                     assert self.headers["Authorization"] == f"Bearer {CREDENTIALS['credentials']}"
                     status, reply = compute.answer(

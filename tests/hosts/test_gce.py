@@ -6,8 +6,9 @@ import pytest
 
 from ray_slots.config.spec import Cloud, Vm
 from ray_slots.errors import SlotsError
-from ray_slots.gce import api
+from ray_slots.gce import api, power
 from testbed.direct import TYPE
+from testbed.sshd import keygen
 from testbed.system import until
 
 
@@ -138,3 +139,32 @@ def test_a_missing_client_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "googleapiclient", None)
     with pytest.raises(SlotsError, match="pip install google-api-python-client"):
         api.Compute(Vm("p", "z", "i"), Cloud(credentials_type="credentials_token")).get()
+
+
+def test_use_internal_ips_reaches_a_vm_that_has_no_external_address(bed, cloud):
+    hosts = {"one": cloud.host("one", bed.sshd(start=False))}
+    cloud.vms["one"].has_external_address = False
+    outside = fleet(bed, cloud, hosts=hosts)
+    outside.create_node({}, {TYPE: "t"}, 1)
+    until(lambda: "set `use_internal_ips: true`" in outside.status("one/0").reason)
+    assert not cloud.requests("start")
+    inside = bed.provider(hosts=hosts, use_internal_ips=True, **cloud.provider())
+    assert inside.shell(inside.start("t"), "echo $RAY_SLOTS_SLOT") == "one/0"
+
+
+def test_a_vm_that_keeps_refusing_our_key_is_stopped_again(bed, cloud, monkeypatch):
+    monkeypatch.setattr(power, "_REFUSED_S", 2)
+    host = cloud.host("one", bed.sshd(start=False))
+    host["ssh"]["key"] = str(keygen(bed.folder / "wrong-key"))
+    provider = fleet(bed, cloud, hosts={"one": host})
+    (node,) = provider.create_node({}, {TYPE: "t"}, 1)
+    until(lambda: provider.is_terminated(node))
+    assert (cloud.vms["one"].starts, cloud.vms["one"].status) == (1, "TERMINATED")
+
+
+def test_a_service_account_is_exchanged_for_a_token(bed, cloud):
+    hosts = {"one": cloud.host("one", bed.sshd(start=False))}
+    block = {**cloud.provider(), "gcp_credentials": cloud.service_account()}
+    provider = bed.provider(hosts=hosts, **block)
+    assert provider.status("one/0").state == "off"
+    assert cloud.token_scopes == ["https://www.googleapis.com/auth/compute"]

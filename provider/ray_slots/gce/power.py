@@ -22,6 +22,7 @@ NOT_OURS = "it was already running before it was needed"
 BOOT_S = 600.0
 REST_S = 120.0
 _POLL_S = 1.0
+_REFUSED_S = 90.0  # A VM that has just booted may refuse a key until its agent has installed it.
 _RISING = ("PENDING", "PROVISIONING", "STAGING")
 _FALLING = ("PENDING_STOP", "STOPPING", "DEPROVISIONING", "SUSPENDING")
 _STOPPED = ("TERMINATED", "STOPPED")
@@ -65,13 +66,18 @@ class Power:
             raise TransientError(f"the VM is {instance['status'].lower()}; it starts when needed")
         if instance["status"] != "RUNNING":
             raise SlotsError(f"{self._vm} is {instance['status']}; stop it or resume it by hand")
+        self._require_address(instance)
         interface = instance["networkInterfaces"][0]
         self.external_ip = (interface.get("accessConfigs") or [{}])[0].get("natIP")
-        login = self._connection.host.login
         address = interface["networkIP"] if self._cloud.use_internal_ips else self.external_ip
-        if not (address or (login and login.address)):
-            raise SlotsError(f"{self._vm} has no external address; set `use_internal_ips: true`")
         return address or ""
+
+    def _require_address(self, instance: dict[str, Any]) -> None:
+        """A stopped VM has no external address, but shows whether it will get one."""
+        login = self._connection.host.login
+        other = self._cloud.use_internal_ips or (login and login.address)
+        if not (other or instance["networkInterfaces"][0].get("accessConfigs")):
+            raise SlotsError(f"{self._vm} has no external address; set `use_internal_ips: true`")
 
     def _pause(self, deadline: float, what: str) -> None:
         if time.monotonic() > deadline or self._closed.wait(_POLL_S):
@@ -85,6 +91,8 @@ class Power:
     def _await_link(self, deadline: float) -> None:
         while not self._connection.up:
             error = self._connection.error
+            if error and not isinstance(error, TransientError):
+                deadline = min(deadline, time.monotonic() + _REFUSED_S)
             self._connection.nudge()
             if self._board.wait(lambda: self._connection.up, _POLL_S):
                 return
@@ -108,6 +116,7 @@ class Power:
     def _start(self) -> None:
         deadline = time.monotonic() + BOOT_S
         instance = self._settled(deadline)
+        self._require_address(instance)
         if instance["status"] not in _STOPPED:
             return self._await_link(deadline)
         logger.info("Starting %s for host %s.", self._vm, self._host)
@@ -123,8 +132,13 @@ class Power:
                 elif (instance := self._read())["status"] in _STOPPED:
                     self._api.set_label(LABEL, None)
                 else:
-                    self._api.stop(instance)
+                    self._stop(instance)
             raise
+
+    def _stop(self, instance: dict[str, Any]) -> None:
+        self._api.stop(instance)
+        self.is_off = True
+        self._connection.drop_link("the VM is stopped; it starts when needed")
 
     def reason_to_stay_on(self, snapshot: Snapshot) -> str | None:
         if not self.ours:
@@ -155,9 +169,7 @@ class Power:
                 if reason := self.reason_to_stay_on(snapshot):
                     return reason
                 logger.info("Stopping %s: host %s is idle.", self._vm, self._host)
-                self._api.stop(instance)
-                self.is_off = True
-                self._connection.drop_link("the VM is stopped; it starts when needed")
+                self._stop(instance)
             finally:
                 with contextlib.suppress(SlotsError):
                     link.call("fence", raised=False)
