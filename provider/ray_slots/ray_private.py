@@ -14,6 +14,7 @@ import importlib.util
 import json
 import logging
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from typing import Any
 # The releases on which warm nodes have been seen to work. On any other, every start is cold.
 WARM_RELEASES = ((2, 50), (2, 61))
 _DEMAND_POLL_S = 0.1
+_REPEAT_S = 60
 _AGENT_PORT_FILES = {
     "metrics_agent_port": "agent_grpc",
     "metrics_export_port": "metrics",
@@ -124,6 +126,22 @@ def hush_config_warnings() -> None:
     """On every tick Ray warns of two legacy keys that it has itself added to the config."""
     logger = logging.getLogger("ray.autoscaler._private.util")
     logger.addFilter(lambda record: "empty legacy field" not in str(record.msg))
+
+
+def hush_repeated_warnings() -> None:
+    """On every tick Ray tells each driver of the work that waits. Once a minute is enough."""
+    said: dict[str, float] = {}
+
+    def is_news(record: logging.LogRecord) -> bool:
+        found = re.search(r'"No available node types[^"]*', str(record.msg))
+        if not found:
+            return True
+        now = time.monotonic()
+        for text in [text for text, at in said.items() if now - at > _REPEAT_S]:
+            del said[text]
+        return said.setdefault(found[0], now) == now
+
+    logging.getLogger("_ray_event_logger").addFilter(is_news)
 
 
 def autoscaler_registry() -> Any:

@@ -1,7 +1,10 @@
 """Faults under a real autoscaler, with warm slots on. The tests share one cluster, in order."""
 
 import json
+import os
 import signal
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -20,7 +23,10 @@ def cluster(shared_bed):
     top = {
         "idle_timeout_minutes": 0.05,
         "head_start_ray_commands": [head],
-        "worker_start_ray_commands": ["ray start", "test ! -e ~/broken-$RAY_SLOTS_TYPE"],
+        "worker_start_ray_commands": [
+            "ray start",
+            "while [ -e ~/slow-start ]; do sleep 0.1; done; test ! -e ~/broken-$RAY_SLOTS_TYPE",
+        ],
     }
     env = {**gpus.env, "RAY_gcs_rpc_server_reconnect_timeout_s": 10}
     cluster = shared_bed.cluster({"localhost": {"slots": slots}}, top, check_gpus=True, env=env)
@@ -164,6 +170,12 @@ def test_work_goes_to_another_type_or_waits_for_its_own(cluster):
     cluster.gpus.set(0, compute_pid=0)
     log = cluster.ray("exec", "cat /tmp/ray/session_latest/logs/monitor*")
     assert "localhost/1 is cordoned: fan" in log and log.count("Failed to launch") <= 2
+    (session,) = Path(f"/tmp/ray-slots-{os.getuid()}").glob(
+        cluster.status()["head"]["node_id"][-10:] + "/session_latest"
+    )
+    events = map(json.loads, read(session / "logs/events/event_AUTOSCALER.log").splitlines())
+    said = sorted((e["message"], int(e["timestamp"])) for e in events if "No avail" in e["message"])
+    assert said and all(a != b or later - at > 50 for (a, at), (b, later) in pairwise(said))
 
 
 def test_a_drain_lets_work_finish_admits_none_and_keeps_its_deadline(cluster):
@@ -177,9 +189,13 @@ def test_a_drain_lets_work_finish_admits_none_and_keeps_its_deadline(cluster):
         ray.kill(patient)
         result(ray.get(where.options(num_gpus=1).remote()))
     """
+    until(lambda: not cluster.in_state("running", "starting"))
+    (cluster.home / "slow-start").touch()
     with cluster.driver(script) as driver:
         patient, stubborn = next_result(driver.stdout)
+        assert cluster.in_state("starting") == SLOTS[:2]  # They have work all the same.
         cluster.cli("drain", patient["RAY_SLOTS_SLOT"], "--deadline", 3600)
+        (cluster.home / "slow-start").unlink()
         gcs = cluster.pids("gcs/gcs_server")
         until(
             lambda: (

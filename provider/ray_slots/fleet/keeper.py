@@ -59,6 +59,7 @@ class Keeper:
         # A restarted autoscaler must not take running nodes for gone, or kill them for its limits.
         self._fleet.await_contact(timeout_s=_FIRST_CONTACT_S)
         ray_private.hush_config_warnings()
+        ray_private.hush_repeated_warnings()
         ray_private.tick_on_demand(node_shell.join_address(self.plan.head_ip, self.plan.head_port))
         if registry := ray_private.autoscaler_registry():
             registry.register(metrics.REGISTRY)

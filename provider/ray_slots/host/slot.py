@@ -276,6 +276,9 @@ class SlotKeeper:
     def drain(self, deadline_s: float, reason: str) -> None:
         with self.ledger.locked():
             record = self._record()
+            if record.state is State.STARTING and record.node and record.node.ray_up:
+                # Its start commands have not ended, but Ray may have given it work already.
+                record = self.ledger.move(record, State.RUNNING, failures=0, failure="")
             if record.state is State.RUNNING:
                 record = self.ledger.move(record, State.DRAINING, reason)
         if record.node:

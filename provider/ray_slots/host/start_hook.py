@@ -12,6 +12,7 @@ import importlib
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,8 @@ from ray_slots.host.preload import Preloaded
 from ray_slots.host.shim import USER_HOOK
 
 # The first task's worker should not compete for the CPU with helpers that it does not need yet.
-_DELAY_S = {"runtime_env_agent": 0.1, "ray start": 0.5, "dashboard_agent": 3.0}
+_AGENT_DELAY_S = {"runtime_env_agent": 0.1, "dashboard_agent": 3.0}
+_YIELD_S = 1.0
 # Runs a command after a delay, and after up to 3 s more in which no CPU is idle.
 _LATER = b"""sleep "$1"; cpus=$2; shift 2
 busy() { read -r _ _ _ running _ </proc/loadavg && [ "${running%/*}" -gt "$cpus" ]; }
@@ -77,17 +79,13 @@ class _Starter:
             env=options.get("env") if role == "autoscaler" else None,
         )
         if role == "raylet" and not self._spec.is_head:
-            # What is left of `ray start` only polls and tidies up.
-            subprocess.run([*self._later("ray start"), "true"])
+            time.sleep(_YIELD_S)  # What is left of `ray start` only polls and tidies up.
         return process
 
-    def _later(self, helper: str) -> list[str]:
-        return ["/bin/sh", self._spec.path("later"), str(_DELAY_S[helper]), str(os.cpu_count())]
-
     def _with_late_agents(self, command: list[str]) -> list[str]:
-        for agent in ("dashboard_agent", "runtime_env_agent"):
+        for agent, delay_s in _AGENT_DELAY_S.items():
             flag = f"--{agent}_command="
-            prefix = f"{flag}{' '.join(self._later(agent))} "
+            prefix = f"{flag}/bin/sh {self._spec.path('later')} {delay_s} {os.cpu_count()} "
             command = [each.replace(flag, prefix, 1) for each in command]
         return command
 

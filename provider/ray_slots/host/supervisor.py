@@ -91,7 +91,8 @@ class Supervisor:
         threading.Thread(target=guarded, daemon=True).start()
 
     def _end(self, cause: str, failed: bool = False) -> None:
-        self._ending = self._ending or (cause, failed)
+        # A drain that ends a node before its start commands do is no fault of the slot's.
+        self._ending = self._ending or (cause, failed and self._drain_by == math.inf)
         with contextlib.suppress(BlockingIOError):
             os.write(self._wake, b"\0")
 
@@ -147,10 +148,14 @@ class Supervisor:
             self._start_by = math.inf
         self._node = replace(self._node, up_at=time.time())
         with self._record() as record:
-            if record and record.node and record.state is State.STARTING:
-                tags = {**record.node.tags, **(_UP_TO_DATE if recipe else {})}
-                self._node = replace(record.node, tags=tags, up_at=self._node.up_at)
+            if not (record and record.node):
+                return
+            tags = {**record.node.tags, **(_UP_TO_DATE if recipe else {})}
+            self._node = replace(record.node, tags=tags, up_at=self._node.up_at)
+            if record.state is State.STARTING:
                 self._ledger.move(record, State.RUNNING, node=self._node, failures=0, failure="")
+            else:
+                self._ledger.save(replace(record, node=self._node))
 
     def _expire_while_warm(self) -> None:
         """A raylet notices by itself that the head has gone; a warm node has no raylet."""
