@@ -134,7 +134,8 @@ def test_installed_from_a_wheel_with_hosts_that_lack_the_package(bed):
 
 def test_the_demo_takes_its_cluster_down_on_ctrl_c(bed):
     env = {"PATH": "/usr/bin:/bin", "TMPDIR": str(bed.folder)}
-    command = [sys.executable, ROOT / "examples/demo.py"]
+    # A shell's background jobs ignore SIGINT, and so would the demo if the tests were one.
+    command = ["env", "--default-signal=INT", sys.executable, ROOT / "examples/demo.py"]
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as demo:
         assert any("running" in line for line in demo.stdout)
         demo.send_signal(signal.SIGINT)

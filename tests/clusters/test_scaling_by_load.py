@@ -2,21 +2,20 @@
 
 from testbed.system import until
 
+SERVE = "python -m http.server --bind 127.0.0.1 $RAY_SLOTS_PORT"
+TOP = {"head_start_ray_commands": ["ray start --head --include-dashboard=0 --autoscaling-config=x"]}
+
 
 def test_a_hot_stage_grows_and_then_gives_its_slot_to_a_starved_one(bed):
     gpus, queue = bed.gpus(3), bed.folder / "queue"
     queue.write_text("0")
-    serve = "python -m http.server --bind 127.0.0.1 $RAY_SLOTS_PORT"
     stages = {
-        "hot": {"command": serve, "scale": {"cooldown_s": 2, "max": 2}},
-        "starved": {"command": serve, "scale": {"cooldown_s": 2, "queue_command": f"cat {queue}"}},
+        "hot": {"command": SERVE, "scale": {"cooldown_s": 2, "max": 2}},
+        "starved": {"command": SERVE, "scale": {"cooldown_s": 2, "queue_command": f"cat {queue}"}},
     }
     slots = [{"gpus": 0, "types": "starved"}, {"gpus": "1-2", "types": ["hot", "starved"]}]
-    top = {
-        "head_start_ray_commands": ["ray start --head --include-dashboard=0 --autoscaling-config=x"]
-    }
     options = {"stages": stages, "check_gpus": True, "env": gpus.env}
-    cluster = bed.cluster({"localhost": {"slots": slots}}, top, **options)
+    cluster = bed.cluster({"localhost": {"slots": slots}}, TOP, **options)
     log = bed.folder / "state/clusters/test/localhost/slots/head/log"
 
     def logged(words, times=1):
@@ -33,3 +32,18 @@ def test_a_hot_stage_grows_and_then_gives_its_slot_to_a_starved_one(bed):
     logged("move starved, because starved: 1 instances")
     logged("created a starved", 2)
     assert sorted(s["node_type"] for s in cluster.slots().values()) == ["hot", "starved", "starved"]
+
+
+def test_a_stage_leaves_zero_for_a_queue_and_returns_to_it(bed):
+    queue = bed.folder / "queue"
+    queue.write_text("0")
+    scale = {"min": 0, "cooldown_s": 2, "queue_command": f"cat {queue}"}
+    stages = {"t": {"command": SERVE, "scale": scale}}
+    cluster = bed.cluster({"localhost": {"slots": [{"gpus": 0, "types": "t"}]}}, TOP, stages=stages)
+    cluster.up()
+    cluster.await_slot("localhost/0", warm=True)
+    assert "starting" not in cluster.cli("events", "localhost/0")
+    queue.write_text("5")
+    until(lambda: "localhost/0" in cluster.cli("instance list"))
+    queue.write_text("0")
+    cluster.await_slot("localhost/0", state="cached")

@@ -116,6 +116,15 @@ def test_a_crashed_service_is_restarted_and_the_controller_recovers(cluster):
     assert controllers and pool(cluster) == before
 
 
+def test_an_instance_whose_node_dies_is_made_again(cluster):
+    slot = pool(cluster)[0]["slot"]
+    services = cluster.pids("stage.py service", RAY_SLOTS_SLOT=slot)
+    kill(cluster.pids("raylet/raylet", RAY_SLOTS_SLOT=slot))
+    until(lambda: "lost the good on " + slot in cluster.cli("logs", "head"))
+    until(lambda: len(pool(cluster)) == 2)
+    assert services and not any(map(alive, services))
+
+
 def test_a_drained_instance_is_replaced_before_it_goes(cluster):
     going = pool(cluster)[0]
     (cluster.folder / "order").unlink()

@@ -35,6 +35,7 @@ def cluster(shared_bed):
         "idle_timeout_minutes": 0.05,
         "file_mounts": {"~/app": str(bed.folder / "app")},
         "cluster_synced_files": ["~/made-on-head"],
+        "file_mounts_sync_continuously": True,
         "rsync_exclude": ["*.pyc"],
         "rsync_filter": [".skip"],
         "initialization_commands": ["echo init >> ~/ran"],
@@ -111,6 +112,13 @@ def test_setup_ran_once_per_host_and_files_were_filtered(cluster):
     assert sorted(os.listdir(cluster.b.home / "app")) == [".skip", "model.txt"]
     assert (cluster.b.home / "made-on-head").exists()
     assert "$ echo worker" in cluster.cli("logs", "b/0")
+
+
+def test_a_file_that_changes_on_the_head_follows_to_a_host_with_a_node(cluster):
+    cluster.drive("result(ray.get(hold('transformer', 'reader').run.remote()))")
+    (cluster.a.home / "made-on-head").write_text("changed")
+    until(lambda: (cluster.b.home / "made-on-head").read_text() == "changed")
+    cluster.drive("result(ray.kill(ray.get_actor('reader')))")
 
 
 def test_metrics_and_the_timeline(cluster):

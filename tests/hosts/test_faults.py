@@ -127,9 +127,26 @@ def test_a_damaged_record_is_rebuilt_from_what_runs(bed, damage):
     provider.set_node_tags(node, {"kept": "yes"})
     provider._close()
     record = record_of(bed)
-    record.with_suffix(".json.1.1.tmp").write_text('{"format": 1, "sta')  # A writer died here.
     record.unlink() if damage == "deleted" else os.truncate(record, 40 * (damage == "truncated"))
     assert bed.provider(ONE).non_terminated_nodes({"kept": "yes"}) == [node]
+
+
+def test_a_writer_killed_in_the_middle_of_an_update_leaves_the_record_and_no_lock(bed):
+    provider = bed.provider(ONE)
+    node = provider.start("t")
+    record = record_of(bed)
+    script = f"""
+import os
+from ray_slots.host import store
+os.replace = lambda *_: os.kill(os.getpid(), 9)
+with store.locked({str(record.parent)!r}):
+    store.write_private({str(record)!r}, b'{{"format": 1, "sta')
+"""
+    before = record.read_text()
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    assert record.read_text() == before and list(record.parent.glob("*.tmp"))
+    provider.terminate_node(node)
+    provider.await_state(SLOT, "cached")
 
 
 @pytest.mark.parametrize("trouble", ["full", "read-only"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 
@@ -188,8 +189,14 @@ def test_doctor_names_each_failure_with_its_fix(bed):
     subprocess.run(
         [sys.executable, "-m", "venv", "--without-pip", bed.folder / "empty"], check=True
     )
+    (bed.folder / "old/ray-2.9.0.dist-info").mkdir(parents=True)
+    (bed.folder / "old/ray-2.9.0.dist-info/METADATA").write_text("Name: ray\nVersion: 2.9.0\n")
+    for port in (31000, 31020, 31040):
+        bed.callback(socket.create_server(("", port)).close)
     hosts = {
         "head": head.host(),
+        "old": good.host(ONE, env={"PYTHONPATH": str(bed.folder / "old")}),
+        "crowded": good.host(ONE, ports="31000-31059"),
         "good": good.host({**ONE, "memory": "900TiB"}),
         "bare": bare.host(ONE, activate=f"PATH={bed.folder}/empty/bin:/usr/bin:/bin"),
         "away": away.host(ONE),
@@ -202,7 +209,10 @@ def test_doctor_names_each_failure_with_its_fix(bed):
         ("bare", "software"),
         ("away", "ssh"),
         ("blind", "gpus"),
+        ("old", "software"),
+        ("crowded", "ports"),
     }
+    assert found["old", "software"]["text"].startswith("Ray is 2.9.0 but ")
     assert "empty/bin/python -m pip install 'ray[default]==" in found["bare", "software"]["text"]
     assert found["good", "ssh from head"]["text"] == "connected"
     assert not list(head.folder.rglob("*keys/*"))
