@@ -112,7 +112,13 @@ class StaticSlotNodeProvider(NodeProvider):
     @_retry
     def non_terminated_nodes(self, tag_filters: dict[str, str]) -> list[str]:
         head = self._fleet.spec.head
-        if tag_filters.get(TAG_RAY_NODE_KIND) == NODE_KIND_HEAD and not self._keeper:
+        wants_head = tag_filters.get(TAG_RAY_NODE_KIND) == NODE_KIND_HEAD
+        if tag_filters and not self._keeper and ray_private.in_older_ray_down():
+            found = self.nodes_for_teardown(tag_filters)
+            if wants_head and not found:  # Such a Ray has no last step of its own.
+                self.cleanup_cluster_resources()
+            return found
+        if wants_head and not self._keeper:
             # Only the head's host can answer this, and its silence must not read as "no head".
             self._fleet.await_contact([head])
             if not self._fleet.is_off(head):

@@ -25,6 +25,7 @@ from typing import Any
 
 # The releases on which warm nodes have been seen to work. On any other, every start is cold.
 WARM_RELEASES = ((2, 50), (2, 61))
+_SPARE_RELEASE = "2.61."  # On 2.50, a worker that imported Ray before it had a job crashes.
 _DEMAND_POLL_S = 0.1
 _REPEAT_S = 60
 _AGENT_PORT_FILES = {
@@ -81,6 +82,11 @@ def callers_auth(provider_config: dict[str, Any]) -> Any:
 
 def in_ray_up() -> bool:
     return any(frame.f_code.co_name == "get_or_create_head_node" for frame in _launcher_frames())
+
+
+def in_older_ray_down() -> bool:
+    """Before Ray had `nodes_for_teardown`, `ray down` asked for the nodes that are running."""
+    return any(frame.f_code.co_name == "remaining_nodes" for frame in _launcher_frames())
 
 
 def exit_quickly() -> None:
@@ -180,6 +186,10 @@ def is_agent(command_line: str) -> bool:
     """Whether a raylet's child is one of its two agents, before or after it takes its title."""
     marks = ("ray::DashboardAgent", "ray::RuntimeEnvAgent", "dashboard/agent.py", "agent/main.py")
     return any(mark in command_line for mark in marks)
+
+
+def can_preload() -> bool:
+    return str(sys.modules["ray"].__version__).startswith(_SPARE_RELEASE)
 
 
 def worker_script() -> str:

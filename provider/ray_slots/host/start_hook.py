@@ -54,7 +54,8 @@ class _Starter:
         self, popen: Callable[..., subprocess.Popen[bytes]], command: list[str], **options: Any
     ) -> subprocess.Popen[bytes]:
         spec, role = self._spec, ray_private.process_role(command)
-        if role == "log_monitor" and spec.warm and self._locks is None:
+        waiting = spec.warm and self._locks is None
+        if role == "log_monitor" and waiting and ray_private.can_preload():
             with contextlib.suppress(OSError):
                 log_path = Ledger(spec.settings, spec.launch.slot.name).log_path
                 self._preloaded = Preloaded(spec.node.directory, log_path, command, options)

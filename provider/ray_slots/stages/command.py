@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import sys
+import warnings
 
 import ray
 
@@ -31,6 +32,7 @@ def _boot() -> None:
 
 
 def main() -> None:
+    warnings.simplefilter("ignore", FutureWarning)  # Ray's, which our caller cannot act on.
     ray.init(
         address="auto", namespace=api.NAMESPACE, logging_level=logging.ERROR, log_to_driver=False
     )
