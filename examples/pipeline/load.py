@@ -22,7 +22,7 @@ def rise_and_fall(generate, transformers, hold=lambda: None):
             picture = generate(prompt)  # Nothing is retried: a failure ends the run.
             assert picture == expected[prompt]
             answered.append(picture)
-            time.sleep(0.5 if clients == 1 else 0)
+            time.sleep(1.5 if clients == 1 else 0)
 
     def wait_for(wanted, running):
         deadline = time.monotonic() + PATIENCE_S

@@ -17,7 +17,9 @@ def transformer(latent: list[float], steps: int = 200) -> list[float]:
     for _ in range(steps):
         ring = zip(latent[-1:] + latent[:-1], latent, latent[1:] + latent[:1], strict=True)
         latent = [here + 0.02 * math.tanh(left + right - 2 * here) for left, here, right in ring]
-    time.sleep(0.15)  # Where a real model would wait for its GPU, so that requests can queue.
+    # Where a real model would wait for its GPU. Long enough that requests queue here, and not in
+    # the other stages, even on a busy machine.
+    time.sleep(0.6)
     return latent
 
 

@@ -35,6 +35,9 @@ def test_pipeline(bed, name):
             cluster.await_slot("localhost/1", 150, state="cordoned")
             (bed.home / "drained").touch()
             assert next_result(driver.stdout) == "scaled in"
+        except AssertionError:
+            print(cluster.story())
+            raise
         finally:
             driver.kill()
     if name == "stages":
