@@ -13,7 +13,7 @@ SCALING = {
     "max_replicas": 2,
     "target_ongoing_requests": 2,
     "upscale_delay_s": 1,
-    "downscale_delay_s": 3,
+    "downscale_delay_s": 20,  # Or a short lull cancels a replica that is still starting.
     "look_back_period_s": 3,
     "metrics_interval_s": 0.5,
 }
