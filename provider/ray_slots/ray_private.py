@@ -204,10 +204,13 @@ def import_for_worker(script: str) -> None:
             importlib.import_module(name)
 
 
+def _flags(command: list[str]) -> dict[str, str]:
+    return dict(word.partition("=")[::2] for word in command)
+
+
 def worker_differences(variables: set[str], arguments: list[str]) -> list[str]:
     """Why a worker cannot use imports that were made before these variables changed."""
-    flags = dict(word.partition("=")[::2] for word in arguments)
-    if flags.get("--runtime-env-hash", "0") != "0":
+    if _flags(arguments).get("--runtime-env-hash", "0") != "0":
         return ["runtime_env"]
     return sorted(variables - _PER_WORKER)
 
@@ -220,7 +223,7 @@ def announce_agent_ports(command: list[str], ports: dict[str, int]) -> bool:
     raylet = importlib.import_module("ray._raylet")
     if not hasattr(raylet, "persist_port"):
         return True  # Older raylets do not wait.
-    flags = dict(word.partition("=")[::2] for word in command)
+    flags = _flags(command)
     with contextlib.suppress(Exception):
         for name, role in _AGENT_PORT_FILES.items():
             raylet.persist_port(flags["--session_dir"], flags["--node_id"], name, ports[role])

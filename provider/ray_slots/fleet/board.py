@@ -54,8 +54,7 @@ class Board:
         self.changed = threading.Condition(threading.RLock())
         self.version = 0
         self.live: dict[str, NodeView] = {}
-        # The tags of running workers: all that a tick asks for, in little enough memory to stay
-        # in the CPU's cache. The values are shared, so copy them.
+        # The tags of running workers: all that a tick asks for. They are shared, so copy them.
         self.running: dict[str, dict[str, str]] = {}
         self._ended: dict[str, NodeView] = {}  # Ray asks about a node just after it has gone.
         self._hosts: dict[str, _HostView] = {}
