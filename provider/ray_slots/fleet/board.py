@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import heapq
+import json
 import secrets
 import threading
 import time
@@ -18,6 +19,7 @@ from ray_slots.core.lifecycle import LIVE, State
 from ray_slots.core.model import Node, Slot, SlotStatus, Snapshot
 
 _ENDED_NODES = 20000
+_MOST_SCATTERED = 0.02
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Board:
         self.live: dict[str, NodeView] = {}
         # The tags of running workers: all that a tick asks for. They are shared, so copy them.
         self.running: dict[str, dict[str, str]] = {}
+        self._scattered = 0  # Ids that have come since the last `_pack`.
         self._ended: dict[str, NodeView] = {}  # Ray asks about a node just after it has gone.
         self._hosts: dict[str, _HostView] = {}
         self._candidates: dict[str, dict[str, placement.Preference]] = {}
@@ -214,15 +217,26 @@ class Board:
             del self.live[node_id]
         while len(self._ended) > _ENDED_NODES:
             del self._ended[next(iter(self._ended))]
+        self._scattered += len(nodes.keys() - view.node_ids)
         self.live.update(nodes)
         for node_id, each in nodes.items():
             if each.node.gpu_keys and each.state is not State.STARTING:
-                self.running[node_id] = _shared(*each.node.tags.items())
+                self.running[node_id] = _shared(json.dumps(each.node.tags))
             else:
                 self.running.pop(node_id, None)
         view.node_ids = set(nodes)
+        if self._scattered > len(self.live) * _MOST_SCATTERED:
+            self._pack()
         self.version += 1
         self.changed.notify_all()
+
+    def _pack(self) -> None:
+        """Copy the ids so that they lie together in memory. In a large fleet, ids that each came
+        in a message of their own cost a tick more in cache misses than in work."""
+        ids = json.loads(json.dumps(list(self.live)))
+        self.live = dict(zip(ids, self.live.values(), strict=True))
+        self.running = {each: self.running[each] for each in ids if each in self.running}
+        self._scattered = 0
 
     def _rank(self, slot: Slot, status: SlotStatus, view: _HostView) -> None:
         for node_type in slot.types:
@@ -235,8 +249,8 @@ class Board:
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared(*tags: tuple[str, str]) -> dict[str, str]:
-    return dict(tags)
+def _shared(tags: str) -> dict[str, str]:
+    return dict(json.loads(tags))
 
 
 def _place(view: _HostView) -> int:
