@@ -41,6 +41,7 @@ class Agent:
         self._publishing = threading.Lock()
         self._changed = threading.Event()
         self._published: Snapshot | None = None
+        self._snapshots_begun = 0
         self._streams = Streams()
         self._parts: dict[str, Any] = {"agent": self, "files": Files(), "streams": self._streams}
         self._host: Host | None = None
@@ -111,7 +112,11 @@ class Agent:
 
     def _publish(self) -> None:
         assert self._host
+        begun = self._snapshots_begun
         with self._publishing:
+            if self._snapshots_begun > begun:
+                return  # That one saw all that the caller has done.
+            self._snapshots_begun += 1
             snapshot = self._host.snapshot()
             if snapshot != self._published:
                 self._published = snapshot

@@ -9,8 +9,8 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 from ray_slots.core.codec import decode, encode
 from ray_slots.host.boot import HostError, make_dirs
@@ -64,10 +64,15 @@ def loads(cls: type[T], text: bytes, path: str) -> T:
         raise Damaged(path) from error
 
 
+# A host reads each slot's record for every snapshot, and it has rarely changed.
+_loads_again: Callable[..., object] = functools.lru_cache(maxsize=64)(loads)
+
+
 def load(cls: type[T], path: str) -> T | None:
+    """The result may be shared with other callers: replace it, never change it."""
     try:
-        with open(path, "rb") as file:
-            return loads(cls, file.read(), path)
+        with open(path, "rb", buffering=0) as file:
+            return cast(T, _loads_again(cls, file.read(), path))
     except FileNotFoundError:
         return None
 
