@@ -40,6 +40,12 @@ WORKER_DEFAULTS = {"SPT_NOENV": "1", "RAY_LD_PRELOAD_ON_WORKERS": "0"}
 _PER_WORKER = {"RAY_JOB_ID", "RAY_RAYLET_PID"}
 # What a worker imports once it has a task. Not NumPy, which reads the task's OMP_NUM_THREADS.
 _LATE_IMPORTS = ("uvloop", "ray._common.pydantic_compat", "pydantic.v1", "starlette.datastructures")
+# A raylet connects to its own object store while that is still starting, and on a busy host it
+# comes too early. Ray would then wait a second, up to ten times. This is the same ten seconds.
+QUICK_CONNECT = {
+    "RAY_raylet_client_connect_timeout_milliseconds": "20",
+    "RAY_raylet_client_num_connect_attempts": "500",
+}
 
 # Runs Ray's script, given as the first argument, without Serve's subcommands. Ray imports them
 # for every command if it can, which doubles the time and the memory of `ray start`.
@@ -204,6 +210,30 @@ def import_for_worker(script: str) -> None:
             importlib.import_module(name)
 
 
+def run_log_monitor(script: str, pause: Callable[[], None]) -> None:
+    """Run it, with a pause at the moment when it has started up and enters its loop."""
+
+    def watch(frame: FrameType, event: str, _: object) -> None:
+        if (frame.f_code.co_filename, frame.f_code.co_name) == (script, "run"):
+            sys.setprofile(None)
+            pause()
+
+    sys.setprofile(watch)
+    runpy.run_path(script, run_name="__main__")
+
+
+def defer_arrow(on_import: Callable[[str, Callable[[], None]], None]) -> None:
+    """A worker imports Arrow, and with it NumPy, only to register serializers for Arrow's types.
+
+    No such object can exist before something else imports Arrow, so that is soon enough.
+    """
+    module = vars(importlib.import_module("ray._private.arrow_serialization"))
+    register = module["_register_custom_datasets_serializers"]
+    module["_register_custom_datasets_serializers"] = lambda context: on_import(
+        "pyarrow", functools.partial(register, context)
+    )
+
+
 def _flags(command: list[str]) -> dict[str, str]:
     return dict(word.partition("=")[::2] for word in command)
 
@@ -229,6 +259,17 @@ def announce_agent_ports(command: list[str], ports: dict[str, int]) -> bool:
             raylet.persist_port(flags["--session_dir"], flags["--node_id"], name, ports[role])
         return True
     return False
+
+
+def write_address(raylet: list[str]) -> None:
+    """All that `ray start` has left to do after a worker's raylet, other than wait for it."""
+    flags = _flags(raylet)
+    utils = importlib.import_module("ray._private.utils")
+    utils.write_ray_address(flags["--gcs-address"], flags["--temp_dir"])
+
+
+def raylet_socket(raylet: list[str]) -> str:
+    return _flags(raylet)["--raylet_socket_name"]
 
 
 def release_idle_node(node_id: str) -> bool:

@@ -60,7 +60,7 @@ def test_a_warm_slot_has_no_lock_and_no_raylet_and_is_what_gets_used(cluster, sh
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL], ids=["stalled", "dead"])
 def test_a_useless_warm_node_takes_no_work_and_the_launch_goes_cold(cluster, number):
     warm = warm_node(cluster, SLOTS[2])
-    waiting = cluster.pids("ray start", RAY_SLOTS_NODE_ID=warm)
+    waiting = cluster.pids("host.gate", RAY_SLOTS_NODE_ID=warm)
     kill(guard_and_supervisor(warm)[1:], number)
     cluster.gpus.set(0, lost=1)  # Left to itself, every `ray start` would ask for this GPU's name.
     assert task(cluster, "small")["RAY_SLOTS_SLOT"] == SLOTS[2]
@@ -91,7 +91,7 @@ PORTRAIT = """
 def spare_of(cluster, slot):
     cluster.await_slot(slot, state="cached", warm=True)
     node = warm_node(cluster, slot)
-    (starter,) = cluster.pids("runpy", RAY_SLOTS_NODE_ID=node)
+    (starter,) = cluster.pids("host.gate", RAY_SLOTS_NODE_ID=node)
     forks = cluster.pids("host.preload", RAY_SLOTS_NODE_ID=node)
     (spare,) = (pid for pid in forks if parent(pid) != starter)
     return spare, forks
@@ -110,6 +110,41 @@ def test_the_spare_is_the_first_worker_and_cannot_be_told_from_the_second(cluste
     assert first == second
 
 
+def test_the_spare_loads_arrow_only_on_demand_and_then_serializes_it_as_ray_does(cluster):
+    spare, _ = spare_of(cluster, SLOTS[2])
+    script = """
+    def sliced():
+        loaded = {"numpy", "pyarrow"} & set(sys.modules)
+        import pyarrow.json, ray.cloudpickle
+        table = pyarrow.table({"n": range(100000)}).slice(5, 2)
+        print("printed-there")
+        return os.getpid(), list(loaded), len(ray.cloudpickle.dumps(table)), table
+    actor = Holder.options(**on("small")).remote()
+    *seen, table = ray.get(actor.run.remote(sliced))
+    result([*seen, table.to_pydict()])
+    """
+    pid, loaded, size, table = drive_until_printed(cluster, script)
+    assert (pid, loaded, table) == (spare, [], {"n": [5, 6]})
+    assert size < 10000  # Arrow's own pickle holds the whole of a sliced buffer.
+
+
+def drive_until_printed(cluster, script):
+    """Its result, once a worker's "printed-there" has reached the driver too."""
+    done = cluster.home / "printed"
+    done.unlink(missing_ok=True)
+    wait = f"""
+    while not os.path.exists({str(done)!r}):
+        sys.stdout.flush()
+        time.sleep(0.1)
+    """
+    with cluster.driver(script + wait) as driver:
+        lines = []
+        while not all(any(each in line for line in lines) for each in ("RESULT", "printed-there")):
+            lines.append(next(driver.stdout))
+        done.touch()
+    return next_result(lines)
+
+
 @pytest.mark.parametrize("trouble", ["runtime_env", "stalled", "dead"])
 def test_the_first_worker_starts_afresh_when_the_spare_will_not_do(cluster, trouble):
     spare, forks = spare_of(cluster, SLOTS[2])
@@ -119,18 +154,10 @@ def test_the_first_worker_starts_afresh_when_the_spare_will_not_do(cluster, trou
     elif trouble == "dead":
         kill(forks)
     script = f"""
-        actor = Holder.options(**on("small"), **{options}).remote()
-        result(ray.get(actor.run.remote(lambda: print("printed-there") or here())))
-        while not os.path.exists(os.path.expanduser("~/{trouble}")):
-            sys.stdout.flush()
-            time.sleep(0.1)
+    actor = Holder.options(**on("small"), **{options}).remote()
+    result(ray.get(actor.run.remote(lambda: print("printed-there") or here())))
     """
-    with cluster.driver(script) as driver:
-        lines = []
-        while not all(any(each in line for line in lines) for each in ("RESULT", "printed-there")):
-            lines.append(next(driver.stdout))
-        (cluster.home / trouble).touch()
-    seen = next_result(lines)
+    seen = drive_until_printed(cluster, script)
     assert seen["pid"] != spare and seen.get("MINE") == ("1" if options else None)
     until(lambda: not alive(spare))
 

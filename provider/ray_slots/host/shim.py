@@ -54,6 +54,8 @@ def start_arguments(spec: NodeSpec, given: list[str]) -> list[str]:
 
 def _start_environment(spec: NodeSpec) -> dict[str, str]:
     env = dict(os.environ)
+    if not env.keys() & ray_private.QUICK_CONNECT.keys():
+        env.update(ray_private.QUICK_CONNECT)
     env.pop("RAY_ADDRESS", None)
     env.pop("RAY_API_SERVER_ADDRESS", None)
     env[USER_HOOK] = env.get("RAY_START_HOOK", "")

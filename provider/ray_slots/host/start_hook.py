@@ -14,10 +14,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from ray_slots import ray_private
-from ray_slots.host import control, store
+from ray_slots.host import gate, store
 from ray_slots.host.ledger import Ledger
 from ray_slots.host.node_shell import NodeSpec, own_spec
 from ray_slots.host.preload import Preloaded
@@ -45,43 +45,46 @@ class _Starter:
 
     def pass_gate(self) -> list[int]:
         if self._locks is None:
-            with control.connect(self._spec.scope, None) as connection:
-                control.send(connection, {"op": "gate"})
-                self._locks = control.receive(connection)[1]
+            self._locks = gate.await_locks(self._spec.scope)
         return self._locks
 
     def start(
         self, popen: Callable[..., subprocess.Popen[bytes]], command: list[str], **options: Any
     ) -> subprocess.Popen[bytes]:
         spec, role = self._spec, ray_private.process_role(command)
-        waiting = spec.warm and self._locks is None
-        if role == "log_monitor" and waiting and ray_private.can_preload():
-            with contextlib.suppress(OSError):
-                log_path = Ledger(spec.settings, spec.launch.slot.name).log_path
-                self._preloaded = Preloaded(spec.node.directory, log_path, command, options)
-        locks = self.pass_gate()
-        process = None
-        if role == "log_monitor" and self._preloaded:
-            process = self._preloaded.log_monitor()
-        elif role == "raylet":
-            options["pass_fds"] = locks  # Even with its supervisor dead, its GPUs stay claimed.
+        if role == "log_monitor" and (preloaded := self._preload(command, options)):
+            return preloaded.process
+        if role == "raylet":
             if ray_private.announce_agent_ports(command, spec.node.ports) and not spec.is_head:
                 command = self._with_late_agents(command)
             if self._preloaded:
-                command = self._preloaded.raylet(command)
-        process = process or popen(command, **options)
-        control.ask(
-            self._spec.scope,
-            "started",
-            None,
-            role=role,
-            pid=process.pid,
-            command=command,
-            env=options.get("env") if role == "autoscaler" else None,
-        )
-        if role == "raylet" and not self._spec.is_head:
+                self._hand_to_gate(self._preloaded, command, options)
+        locks = self.pass_gate()
+        if role == "raylet":
+            options["pass_fds"] = locks  # Even with its supervisor dead, its GPUs stay claimed.
+        process = popen(command, **options)
+        env = options.get("env") if role == "autoscaler" else None
+        gate.report(spec.scope, role, process.pid, command, env)
+        if role == "raylet" and not spec.is_head:
             time.sleep(_YIELD_S)  # What is left of `ray start` only polls and tidies up.
         return process
+
+    def _preload(self, command: list[str], options: dict[str, Any]) -> Preloaded | None:
+        spec, monitor = self._spec, gate.deferred(command, options)
+        if spec.warm and self._locks is None and monitor and ray_private.can_preload():
+            with contextlib.suppress(OSError):
+                log_path = Ledger(spec.settings, spec.launch.slot.name).log_path
+                self._preloaded = Preloaded(spec.node.directory, log_path, monitor)
+        return self._preloaded
+
+    def _hand_to_gate(
+        self, preloaded: Preloaded, command: list[str], options: dict[str, Any]
+    ) -> NoReturn:
+        raylet = gate.deferred(preloaded.raylet(command), options)
+        assert raylet, "Ray gives its raylet the same streams as its log monitor"
+        ray_private.write_address(command)
+        waiting = preloaded.monitor, preloaded.process.pid
+        gate.take_over(self._spec.scope, raylet, ray_private.raylet_socket(command), *waiting)
 
     def _with_late_agents(self, command: list[str]) -> list[str]:
         for agent, delay_s in _AGENT_DELAY_S.items():

@@ -1,0 +1,86 @@
+"""The gate that a node's raylet waits behind, and the small program that waits for a warm one.
+
+Once `ray start` has worked out the raylet's command, it replaces itself with this program, which
+needs a tenth of its memory and no CPU until the gate opens.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from typing import Any, NoReturn
+
+from ray_slots.host import control, procs
+
+_LOOK_S = 0.05
+
+
+def await_locks(scope: str) -> list[int]:
+    with control.connect(scope, None) as connection:
+        control.send(connection, {"op": "gate"})
+        return control.receive(connection)[1]
+
+
+def report(
+    scope: str, role: str, pid: int, command: list[str], env: dict[str, str] | None = None
+) -> None:
+    control.ask(scope, "started", None, role=role, pid=pid, command=command, env=env)
+
+
+def deferred(command: list[str], options: dict[str, Any]) -> dict[str, Any] | None:
+    """`Popen`'s arguments in a form that outlives `exec`. None if they hold an open file."""
+    kept = {name: options.get(name) for name in ("env", "cwd", "stdin", "stdout", "stderr")}
+    plain = all(kept[name] in (None, subprocess.DEVNULL) for name in ("stdin", "stdout", "stderr"))
+    return {"args": command, **kept} if plain else None
+
+
+def take_over(
+    scope: str, raylet: dict[str, Any], address: str, monitor: dict[str, Any], pid: int
+) -> NoReturn:
+    """`pid` is a child, the log monitor, that has stopped itself. `monitor` starts another."""
+    with open(os.memfd_create("gate", 0), "w") as orders:  # They hold secrets.
+        json.dump([scope, raylet, address, monitor, pid], orders)
+        orders.seek(0)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os.execv(sys.executable, [*procs.python_command(__name__), str(orders.fileno())])
+
+
+def _resume(child: int) -> bool:
+    with contextlib.suppress(ChildProcessError):
+        if not os.waitpid(child, os.WNOHANG)[0]:
+            os.kill(child, signal.SIGCONT)
+            return True
+    return False
+
+
+def _serves(address: str) -> bool:
+    """A raylet hangs up on a caller that says nothing, but only once it is up and serving."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as caller:
+        caller.connect(address)
+        caller.shutdown(socket.SHUT_WR)
+        caller.recv(1)
+        return True
+    return False
+
+
+def main() -> None:
+    with open(int(sys.argv[1])) as orders:
+        scope, raylet, address, monitor, pid = json.load(orders)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # As Ray starts its processes.
+    process = subprocess.Popen(**raylet, pass_fds=await_locks(scope))
+    report(scope, "raylet", process.pid, raylet["args"])
+    if not _resume(pid):
+        pid = subprocess.Popen(**monitor).pid
+    report(scope, "log_monitor", pid, monitor["args"])
+    while process.poll() is None:
+        if _serves(address):
+            os._exit(0)
+        time.sleep(_LOOK_S)
+    sys.exit(f"the raylet exited with {process.returncode} as it started")
