@@ -11,7 +11,12 @@ from benchmarks import chart, fleet_size, latency, report
 from testbed import namespaces
 from testbed.system import Unavailable
 
-SECTIONS = {"launch": latency.launch, "updown": latency.up_and_down, "size": fleet_size.measure}
+SECTIONS = {
+    "launch": latency.launch,
+    "burst": latency.burst,
+    "updown": latency.up_and_down,
+    "size": fleet_size.measure,
+}
 
 
 def main():

@@ -174,7 +174,6 @@ def launch(count):
         "local provider": (shipped, [{}]),
         "cold slot": (cold, EIGHT[-1:]),
         "local provider, 1 s tick": (quick, [{}]),
-        "all 8 cached slots": (cached, EIGHT),
     }
     samples = collections.defaultdict(list)
     for number in range(count):
@@ -188,9 +187,27 @@ def launch(count):
         _await_warm(cached)
         samples["launch: bare ray start, s"].append(_bare_start(cold, bare, number))
         print({name: round(each[-1], 2) for name, each in samples.items()}, file=sys.stderr)
-    samples.update(_footprint(cached))
     for rig in rigs:
         rig.close()
+    return samples
+
+
+def burst(count):
+    """With no other cluster up: idle heads would take a share of the CPU that a burst needs."""
+    rig = Rig("burst", slots)
+    rig.cluster.up()
+    rig.ask("time", EIGHT[-1:])  # A driver's first task is slow, which would flatter the ratio.
+    samples = collections.defaultdict(list)
+    for _ in range(count):
+        for name, shapes in {"one cached slot": EIGHT[-1:], "all 8 cached slots": EIGHT}.items():
+            rig.await_workers(0)
+            _await_warm(rig)
+            time.sleep(random.uniform(0, 1))
+            samples[f"burst: {name}, s"].append(rig.ask("time", shapes))
+        print({name: round(each[-1], 2) for name, each in samples.items()}, file=sys.stderr)
+    rig.await_workers(0)
+    samples.update(_footprint(rig))
+    rig.close()
     return samples
 
 
@@ -219,8 +236,7 @@ def _footprint(rig):
     found = {
         "memory: host, MB": [_megabytes(everything.keys() - warm.keys())],
         "memory: warm slot, MB": [_megabytes(warm) / 8],
-        "idle CPU: host with 8 warm slots, %": [_cpu_percent(_own(rig))],
-        "idle CPU: the same with Ray's waiting processes, %": [_cpu_percent(everything)],
+        "idle CPU: host with 8 warm slots, %": [_cpu_percent(everything)],
     }
     rig.ask("hold", EIGHT)
     rig.await_workers(8)
