@@ -27,7 +27,8 @@ from ray_slots.host.service import Host
 from ray_slots.host.streams import Streams
 
 HEARTBEAT_S = 2.0
-_GATHER_S = 0.05  # So that a burst of changes makes few snapshots.
+_READING_S = 4.0  # A claim reads its own GPUs afresh, and a node's watcher hears an XID at once.
+_GATHER_S = 0.2  # So that a burst of changes makes few snapshots.
 _ABANDONED_S = 120.0
 # After these the caller gets the new snapshot before the reply, and so reads its own writes.
 _CHANGES = {"assign", "claim", "stop", "stop_ray", "set_tags", "cordon", "uncordon", "drain"}
@@ -130,8 +131,9 @@ class Agent:
         self._exit()
 
     def _keep_publishing(self, host: Host) -> None:
+        pause = _READING_S + 1 if host.inventory else HEARTBEAT_S  # Each reading wakes us too.
         while True:
-            due = min(filter(None, [time.monotonic() + HEARTBEAT_S, host.next_change()]))
+            due = min(filter(None, [time.monotonic() + pause, host.next_change()]))
             time.sleep(_GATHER_S)
             self._changed.wait(due - time.monotonic())
             self._changed.clear()
@@ -144,8 +146,9 @@ class Agent:
     def _keep_reading(self, host: Host) -> None:
         assert host.inventory
         while True:
-            time.sleep(HEARTBEAT_S)
+            time.sleep(_READING_S)
             host.inventory.refresh()
+            self._changed.set()
 
 
 def _background(work: Callable[..., None], *arguments: Any) -> None:

@@ -137,7 +137,8 @@ class Machine:
             return None
 
     def ports_taken(self, node: Node) -> bool:
-        return ports.taken(ports.every(node.ports)) is not None
+        """A raylet skips a worker's port that is in use, but it must have the others."""
+        return ports.taken(node.ports.values()) is not None
 
     def sweep(self, scope: str, grace_s: float) -> bool:
         """End a node without its supervisor's help. True once nothing of it is left."""

@@ -35,10 +35,6 @@ def taken(ports: Iterable[int]) -> int | None:
     return next(filter(in_use, ports), None)
 
 
-def every(ports: dict[str, int]) -> list[int]:
-    return sorted({*ports.values(), *range(ports["first_worker"], ports["last_worker"])})
-
-
 def reserve(
     settings: HostSettings, nodes: int, cpus: int, wanted: dict[str, int]
 ) -> tuple[dict[str, int], list[socket.socket]]:
