@@ -135,7 +135,7 @@ def _ours(rig, **variables):
 
 def _own(rig):
     """The host program, guards, supervisors, NVML readers and the spares' placeholders."""
-    return [pid for pid, line in _ours(rig).items() if " -I -S " in line or line == "cat "]
+    return [pid for pid, line in _ours(rig).items() if " -I -S " in line or "bash -p " in line]
 
 
 def _await_warm(rig):

@@ -268,6 +268,12 @@ def write_address(raylet: list[str]) -> None:
     utils.write_ray_address(flags["--gcs-address"], flags["--temp_dir"])
 
 
+def with_worker_program(raylet: list[str], program: str) -> list[str]:
+    """The raylet's command, with `program` to start its workers in place of Python."""
+    flag = "--python_worker_command="
+    return [word.replace(f"{flag}{sys.executable} ", f"{flag}{program} ", 1) for word in raylet]
+
+
 def raylet_socket(raylet: list[str]) -> str:
     return _flags(raylet)["--raylet_socket_name"]
 

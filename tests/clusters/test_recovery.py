@@ -78,6 +78,10 @@ PORTRAIT = """
             "path": sys.path,
             "main": os.path.realpath(sys.modules["__main__"].__file__),
             "cwd": os.getcwd(),
+            "connecting": [
+                ray._config.raylet_client_connect_timeout_milliseconds(),
+                ray._config.raylet_client_num_connect_attempts(),
+            ],
             "nice": os.nice(0),
             "oom": open("/proc/self/oom_score_adj").read(),
             "files": resource.getrlimit(resource.RLIMIT_NOFILE),
@@ -108,6 +112,28 @@ def test_the_spare_is_the_first_worker_and_cannot_be_told_from_the_second(cluste
     (first, first_pid), (second, second_pid) = cluster.drive(PORTRAIT + script)
     assert first_pid == spare != second_pid
     assert first == second
+    assert first["connecting"] == [20, 500]
+
+
+def test_the_script_that_keeps_a_spares_pid_ends_with_the_worker(cluster):
+    spare, _ = spare_of(cluster, SLOTS[2])
+    script = """
+    import psutil
+    def scripts():
+        return sum(each.name() == "worker" for each in psutil.process_iter()
+                   if each.ppid() == raylet)
+    half = {"num_gpus": 0.5, "num_cpus": 0, "resources": {"small": 0.5}}
+    first = Holder.options(**half).remote()
+    pid = ray.get(first.run.remote(os.getpid))
+    second = Holder.options(**half).remote()  # Keeps the node.
+    raylet = ray.get(second.run.remote(os.getppid))
+    before = scripts()
+    ray.kill(first)
+    while scripts():
+        time.sleep(0.1)
+    result([pid, before, ray.get(second.run.remote(os.getppid)) == raylet])
+    """
+    assert cluster.drive(script) == [spare, 1, True]
 
 
 def test_the_spare_loads_arrow_only_on_demand_and_then_serializes_it_as_ray_does(cluster):

@@ -1,53 +1,76 @@
-"""What a warm node's raylet runs in place of its first worker: it offers the job to the spare.
+"""How a warm node's raylet comes to its spare: each worker starts through a script of ours.
 
-A task is waiting while this runs, so it imports only what costs nothing.
+The first one offers its job to the spare. A task is waiting meanwhile, so the script is Bash, which
+starts ten times faster than Python, and the spare reads the rest of the offer from /proc.
 """
 
 from __future__ import annotations
 
-import _socket
-import marshal
 import os
-import resource
+import select
+import shlex
+import shutil
 import sys
+from pathlib import Path
 
-SOCKET = "spare"
-_ANSWER_S = 1.0
+from ray_slots.host import store
+
+# Without the script's last word, a spare that answers too late does nothing. After that word the
+# script stays: the raylet may signal its PID for as long as the worker lives.
+_SCRIPT = """#!{bash} -p
+if (set -C; : >{here}.offered) 2>/dev/null; then
+    {{ exec 9>&-; echo $$ >&7 && read -rt 1 -u 8 _ && echo y >&7 && {{ read -ru 8 _; exit 0; }}
+    }} 7<>{here}.offer 9<>{here}.answer 8<{here}.answer
+fi
+exec {python} "$@"
+"""
 
 
-def circumstances() -> str:
+def install(directory: str) -> str:
+    """The script, to be run in place of Python."""
+    path, bash = os.path.join(directory, "worker"), shutil.which("bash")
+    text = _SCRIPT.format(bash=bash, here=shlex.quote(path), python=shlex.quote(sys.executable))
+    store.write_private(path, os.fsencode(text))
+    os.chmod(path, 0o700)
+    if not os.access(path, os.X_OK):
+        raise PermissionError(f"no program may run from {directory}")
+    for pipe in ("offer", "answer"):
+        os.mkfifo(f"{path}.{pipe}", 0o600)
+    return path
+
+
+class Offer:
+    """The spare's side. The script waits for as long as this process has `_answer` open."""
+
+    def __init__(self, script: str) -> None:
+        self._answer = os.open(f"{script}.answer", os.O_RDWR)
+        self._offer = os.open(f"{script}.offer", os.O_RDONLY | os.O_NONBLOCK)
+
+    def wait(self) -> int:
+        """The PID of the script that makes the offer."""
+        select.select([self._offer], [], [])
+        os.set_blocking(self._offer, True)
+        return int(os.read(self._offer, 64))
+
+    def accept(self) -> bool:
+        os.write(self._answer, b"y\n")
+        return bool(os.read(self._offer, 64))
+
+
+def _words(pid: int, name: str) -> list[str]:
+    return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes()).split("\0")[:-1]
+
+
+def arguments(pid: int) -> list[str]:
+    """What the script was to give to Python."""
+    return _words(pid, "cmdline")[3:]
+
+
+def environment(pid: int) -> dict[str, str]:
+    return dict(each.partition("=")[::2] for each in _words(pid, "environ"))
+
+
+def circumstances(pid: int) -> list[object]:
     """What has to be the same in two processes for one to stand in for the other."""
-    with open("/proc/self/cgroup") as file:
-        group = file.read()
-    limits = [resource.getrlimit(n) for k, n in vars(resource).items() if k.startswith("RLIMIT_")]
-    cpus = sorted(os.sched_getaffinity(0))
-    return repr([sys.executable, sys.flags, sys.path[1:], os.getcwd(), group, cpus, limits])
-
-
-def _accepted(spare: _socket.socket) -> bool:
-    offer = marshal.dumps((os.getpid(), sys.argv, dict(os.environ), circumstances()), 2)
-    streams = b"".join(number.to_bytes(4, sys.byteorder) for number in range(3))
-    try:
-        spare.settimeout(_ANSWER_S)
-        spare.connect(os.path.join(os.path.dirname(sys.argv[0]), SOCKET))
-        spare.sendmsg([offer], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, streams)])
-        # Without our last word, a spare that answers too late does nothing.
-        return bool(spare.recv(1) and spare.send(b"y"))
-    except OSError:
-        return False
-
-
-def main(script: str) -> None:
-    """`sys.argv[0]` is the file that called this, and `script` is Ray's that it stands for."""
-    os.symlink(script, staging := f"{sys.argv[0]}.{os.getpid()}")
-    os.replace(staging, sys.argv[0])  # Every later worker starts as if we were not here.
-    spare = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-    if not _accepted(spare):
-        os.execv(sys.executable, [sys.executable, *getattr(sys, "orig_argv", ["", *sys.argv])[1:]])
-    # The raylet may signal this PID for as long as the worker lives, so it has to stay taken.
-    spare.settimeout(None)
-    os.dup2(spare.fileno(), 0)
-    try:
-        os.execvp("cat", ["cat"])
-    except OSError:
-        spare.recv(1)
+    files = [Path(f"/proc/{pid}/{name}").read_bytes() for name in ("cgroup", "limits")]
+    return [*files, os.readlink(f"/proc/{pid}/cwd"), os.sched_getaffinity(pid)]

@@ -8,17 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import marshal
 import os
 import runpy
-import socket
 import sys
 from pathlib import Path
 
 from ray_slots import ray_private
 from ray_slots.host import handover, store
 
-_OFFER_BYTES = 2**22
+_STREAMS = os.O_RDONLY, os.O_WRONLY | os.O_APPEND, os.O_WRONLY | os.O_APPEND
 
 
 def _installed(folders: list[str]) -> list[int | None]:
@@ -29,6 +27,7 @@ def _installed(folders: list[str]) -> list[int | None]:
 def _adopt(pid: int, streams: list[int]) -> None:
     """Take on what the raylet gave to the process that it started."""
     for number, stream in enumerate(streams):
+        os.set_blocking(stream, True)
         os.dup2(stream, number)
         os.close(stream)
     with contextlib.suppress(OSError):
@@ -41,33 +40,36 @@ class Spare:
     def __init__(self) -> None:
         """Make this before anything of Ray is imported."""
         self._env, self._folders = dict(os.environ), sys.path[1:]
-        self._before = handover.circumstances(), _installed(self._folders)
+        self._before = handover.circumstances(os.getpid()), _installed(self._folders)
 
-    def serve(self, listener: socket.socket, script: str, log_path: str) -> None:
-        with listener:
-            caller = listener.accept()[0]
+    def serve(self, offer: handover.Offer, script: str, log_path: str) -> None:
         try:
-            reason = self._take_over(caller)
-        except (OSError, EOFError):
-            reason = "the spare answered too late"
+            reason = self._take_over(offer, script)
+        except (OSError, ValueError) as error:
+            reason = f"the spare could not take over ({error})"
         if reason:
             store.append(log_path, f"The first worker starts afresh: {reason}.\n".encode())
             os._exit(0)
-        caller.detach()  # Stays open until this process ends.
         importlib.invalidate_caches()
         runpy.run_path(script, run_name="__main__")
 
-    def _take_over(self, caller: socket.socket) -> str | None:
+    def _take_over(self, offer: handover.Offer, script: str) -> str | None:
         """Why not, if not."""
-        offer, streams, _, _ = socket.recv_fds(caller, _OFFER_BYTES, 3)
-        pid, sys.argv, env, circumstances = marshal.loads(offer)
+        pid = offer.wait()
+        sys.argv, env = handover.arguments(pid), handover.environment(pid)
+        if sys.argv[:1] != [script]:
+            return "it has a runtime_env, or the spare answered too late"
         changed = {name for name, _ in env.items() ^ self._env.items()}
         if differing := ray_private.worker_differences(changed, sys.argv):
             return f"it has its own {', '.join(differing)}"
-        if (circumstances, _installed(self._folders)) != self._before:
+        if (handover.circumstances(pid), _installed(self._folders)) != self._before:
             return "the installed packages or the limits have changed"
-        if not (caller.send(b"y") and caller.recv(1)):
-            raise EOFError
+        streams = [
+            os.open(f"/proc/{pid}/fd/{number}", mode | os.O_NONBLOCK)
+            for number, mode in enumerate(_STREAMS)
+        ]
+        if not offer.accept():
+            return "the spare answered too late"
         for name in changed:
             os.environ.pop(name, None)
         os.environ.update({name: env[name] for name in changed & env.keys()})
