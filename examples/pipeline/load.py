@@ -36,6 +36,9 @@ def rise_and_fall(generate, transformers, hold=lambda: None):
     with ThreadPoolExecutor(8) as pool:
         try:
             wait_for(lambda count: count >= 1, [])
+            # Alone first: threads that race to a Serve handle's first call each get a router,
+            # and the idle ones' reports then hide the load from Serve's autoscaler.
+            assert generate(PROMPTS[0]) == expected[PROMPTS[0]]
             clients = 8
             running = [pool.submit(client, number) for number in range(clients)]
             wait_for(lambda count: count >= 2, running)
