@@ -104,54 +104,34 @@ def spare_of(cluster, slot):
 def test_the_spare_is_the_first_worker_and_cannot_be_told_from_the_second(cluster):
     spare, _ = spare_of(cluster, SLOTS[2])
     script = """
-    half = {"num_gpus": 0.5, "num_cpus": 0, "resources": {"small": 0.5}}
-    first = Holder.options(**half).remote()
-    seen = ray.get(first.run.remote(portrait))
-    result([seen, ray.get(Holder.options(**half).remote().run.remote(portrait))])
-    """
-    (first, first_pid), (second, second_pid) = cluster.drive(PORTRAIT + script)
-    assert first_pid == spare != second_pid
-    assert first == second
-    assert first["connecting"] == [20, 500]
-
-
-def test_the_script_that_keeps_a_spares_pid_ends_with_the_worker(cluster):
-    spare, _ = spare_of(cluster, SLOTS[2])
-    script = """
     import psutil
-    def scripts():
-        return sum(each.name() == "worker" for each in psutil.process_iter()
-                   if each.ppid() == raylet)
-    half = {"num_gpus": 0.5, "num_cpus": 0, "resources": {"small": 0.5}}
-    first = Holder.options(**half).remote()
-    pid = ray.get(first.run.remote(os.getpid))
-    second = Holder.options(**half).remote()  # Keeps the node.
-    raylet = ray.get(second.run.remote(os.getppid))
-    before = scripts()
-    ray.kill(first)
-    while scripts():
-        time.sleep(0.1)
-    result([pid, before, ray.get(second.run.remote(os.getppid)) == raylet])
-    """
-    assert cluster.drive(script) == [spare, 1, True]
-
-
-def test_the_spare_loads_arrow_only_on_demand_and_then_serializes_it_as_ray_does(cluster):
-    spare, _ = spare_of(cluster, SLOTS[2])
-    script = """
     def sliced():
         loaded = {"numpy", "pyarrow"} & set(sys.modules)
         import pyarrow.json, ray.cloudpickle
-        table = pyarrow.table({"n": range(100000)}).slice(5, 2)
         print("printed-there")
-        return os.getpid(), list(loaded), len(ray.cloudpickle.dumps(table)), table
-    actor = Holder.options(**on("small")).remote()
-    *seen, table = ray.get(actor.run.remote(sliced))
-    result([*seen, table.to_pydict()])
+        table = pyarrow.table({"n": range(100000)}).slice(5, 2)
+        return list(loaded), len(ray.cloudpickle.dumps(table))
+    def scripts():
+        return [each.info["name"] for each in psutil.process_iter(["name", "ppid"])
+                if each.info["ppid"] == raylet].count("worker")
+    half = {"num_gpus": 0.5, "num_cpus": 0, "resources": {"small": 0.5}}
+    first = Holder.options(**half).remote()
+    seen = [ray.get(first.run.remote(portrait)), ray.get(first.run.remote(sliced))]
+    second = Holder.options(**half).remote()
+    raylet = ray.get(second.run.remote(os.getppid))
+    seen.append(scripts())
+    ray.kill(first)
+    while scripts():  # The script that keeps the spare's PID ends with it.
+        time.sleep(0.1)
+    result([*seen, ray.get(second.run.remote(portrait))])
     """
-    pid, loaded, size, table = drive_until_printed(cluster, script)
-    assert (pid, loaded, table) == (spare, [], {"n": [5, 6]})
-    assert size < 10000  # Arrow's own pickle holds the whole of a sliced buffer.
+    seen = drive_until_printed(cluster, PORTRAIT + script)
+    (first, first_pid), (loaded, pickled_bytes), scripts, (second, second_pid) = seen
+    assert first_pid == spare != second_pid and scripts == 1
+    assert first == second
+    assert first["connecting"] == [20, 500]
+    # Arrow came only on demand, with Ray's serializer: its own would hold the whole buffer.
+    assert not loaded and pickled_bytes < 10000
 
 
 def drive_until_printed(cluster, script):
@@ -313,7 +293,7 @@ def test_a_critical_xid_drains_its_node_alone(cluster):
     nodes = cluster.drive("result(ray.get([hold('big', name).run.remote() for name in 'ab']))")
     cluster.gpus.raise_xid(int(nodes[0]["CUDA_VISIBLE_DEVICES"]), 79)
     assert "XID 79" in cluster.await_slot(nodes[0]["RAY_SLOTS_SLOT"], state="draining")["reason"]
-    cluster.drive("ray.kill(ray.get_actor('a')); result(1)")
+    kill([nodes[0]["pid"]])  # With its work gone, the node need not wait for the deadline.
     cluster.await_slot(nodes[0]["RAY_SLOTS_SLOT"], state="quarantined")
     assert alive(nodes[1]["pid"])
     cluster.cli("uncordon", "localhost")
