@@ -1,7 +1,7 @@
 """The gate that a node's raylet waits behind, and the small program that waits for a warm one.
 
 Once `ray start` has worked out the raylet's command, it replaces itself with this program, which
-needs a tenth of its memory and no CPU until the gate opens.
+needs a fraction of its memory and no CPU until the gate opens.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from typing import Any, NoReturn
 
@@ -44,9 +45,10 @@ def take_over(
     scope: str, raylet: dict[str, Any], address: str, monitor: dict[str, Any], pid: int
 ) -> NoReturn:
     """`pid` is a child, the log monitor, that has stopped itself. `monitor` starts another."""
-    with open(os.memfd_create("gate", 0), "w") as orders:  # They hold secrets.
+    with tempfile.TemporaryFile("w+") as orders:  # They hold secrets, so the file has no name.
         json.dump([scope, raylet, address, monitor, pid], orders)
         orders.seek(0)
+        os.set_inheritable(orders.fileno(), True)
         sys.stdout.flush()
         sys.stderr.flush()
         os.execv(sys.executable, [*procs.python_command(__name__), str(orders.fileno())])
