@@ -48,10 +48,12 @@ QUICK_CONNECT = {
 }
 
 # Runs Ray's script, given as the first argument, without Serve's subcommands. Ray imports them
-# for every command if it can, which doubles the time and the memory of `ray start`.
+# for every command if it can, which doubles the time and the memory of `ray start`. The command is
+# soon over, so it need not collect garbage either.
 LEAN_RAY = (
-    "import os, runpy, sys; sys.modules['ray.serve.scripts'] = None; del sys.argv[0];"
-    " sys.path[0] = os.path.dirname(sys.argv[0]); runpy.run_path(sys.argv[0], run_name='__main__')"
+    "import gc, os, runpy, sys; gc.disable(); sys.modules['ray.serve.scripts'] = None;"
+    " del sys.argv[0]; sys.path[0] = os.path.dirname(sys.argv[0]);"
+    " runpy.run_path(sys.argv[0], run_name='__main__')"
 )
 
 
@@ -184,7 +186,7 @@ def name_accelerator(model: str | None) -> None:
 def process_role(command: list[str]) -> str:
     names = {os.path.basename(word) for word in command[:4]}
     roles = {"raylet": "raylet", "gcs_server": "gcs_server", "monitor.py": "autoscaler"}
-    roles["log_monitor.py"] = "log_monitor"
+    roles.update({"log_monitor.py": "log_monitor", "ray.util.client.server": "client_server"})
     return next((role for name, role in roles.items() if name in names), "helper")
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -143,7 +144,10 @@ def test_exec_submit_rsync_and_the_heads_address(cluster):
     assert (cluster.a.home / "deep/er.py").read_text().startswith("import sys")
     assert "Autoscaler status" in cluster.ray("exec", "ray status")
     assert "exited with 3" in cluster.ray("exec", "exit 3", code=1)
-    assert cluster.status()["head"]["address"].startswith(cluster.ray("get-head-ip").split()[-1])
+    ip = cluster.ray("get-head-ip").split()[-1]
+    assert cluster.status()["head"]["address"].startswith(ip)
+    (server,) = cluster.pids("ray.util.client.server")
+    until(lambda: accepts(int(re.search(r" --port=(\d+)", cluster.processes()[server])[1]), ip))
 
 
 def test_attach_gives_a_terminal(cluster):

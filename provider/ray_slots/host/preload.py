@@ -39,9 +39,11 @@ class Preloaded:
 def main(handover_path: str, log_path: str, script: str) -> None:
     del sys.argv[0]
     spare = Spare()
+    gc.disable()
     ray_private.import_for_worker(script)
     ray_private.defer_arrow(imports.after)
     gc.freeze()  # Or a collection in either process would copy the pages that they share.
+    gc.enable()
     if len(os.listdir("/proc/self/task")) == 1:  # With threads, a fork is not safe.
         if not (child := os.fork()):
             offer = handover.Offer(handover_path)

@@ -33,7 +33,7 @@ for look in 1 2 3 4 5 6; do
     busy || { sleep 0.1; busy; } || break
     sleep 0.5
 done
-exec nice -n 15 "$@"
+exec "$@"
 """
 
 
@@ -59,6 +59,8 @@ class _Starter:
                 command = self._with_late_agents(command)
             if self._preloaded:
                 self._hand_to_gate(self._preloaded, command, options)
+        elif role == "client_server":  # `ray start` waits for the dashboard, but not for this.
+            command = [*self._later(0), *command]
         locks = self.pass_gate()
         if role == "raylet":
             options["pass_fds"] = locks  # Even with its supervisor dead, its GPUs stay claimed.
@@ -86,10 +88,13 @@ class _Starter:
         waiting = preloaded.monitor, preloaded.process.pid
         gate.take_over(self._spec.scope, raylet, ray_private.raylet_socket(command), *waiting)
 
+    def _later(self, delay_s: float) -> list[str]:
+        return ["/bin/sh", self._spec.path("later"), str(delay_s), str(os.cpu_count())]
+
     def _with_late_agents(self, command: list[str]) -> list[str]:
         for agent, delay_s in _AGENT_DELAY_S.items():
             flag = f"--{agent}_command="
-            prefix = f"{flag}/bin/sh {self._spec.path('later')} {delay_s} {os.cpu_count()} "
+            prefix = f"{flag}{' '.join(self._later(delay_s))} nice -n 15 "
             command = [each.replace(flag, prefix, 1) for each in command]
         return command
 
