@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from testbed.sshd import QUIET_RAY, make_home
+from testbed.sshd import make_home, ray_variables
 from testbed.system import kill, processes, until
 
 BIN = Path(sys.executable).parent
@@ -65,7 +65,7 @@ class Cluster:
             "PATH": f"{self.home}/bin:{binaries}:/usr/bin:/bin",
             "SHELL": "/bin/bash",
             "LANG": "C.UTF-8",
-            **QUIET_RAY,
+            **ray_variables(),
         }
         self.save()
 

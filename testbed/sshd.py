@@ -9,6 +9,15 @@ from pathlib import Path
 from testbed.system import accepts, free_port, program, until
 
 QUIET_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "off://"}
+# Tests run side by side, on as few as two cores.
+_UNDER_TEST = {
+    "PYTHONPATH": str(Path(__file__).with_name("thrift")),
+    "RAY_worker_niceness": "0",  # At Ray's 15, a busy machine leaves a head's workers no CPU.
+}
+
+
+def ray_variables():
+    return {**QUIET_RAY, **(_UNDER_TEST if "PYTEST_VERSION" in os.environ else {})}
 
 
 def keygen(path, *options):
@@ -22,7 +31,7 @@ def make_home(path, python=sys.executable):
     (path / "bin").mkdir(parents=True)
     (path / "bin/sudo").write_text(f'#!/bin/sh\necho "$@" >> {path}/sudo-was-called\n')
     (path / "bin/sudo").chmod(0o755)
-    exports = {"PATH": f"{path}/bin:{Path(python).parent}:/usr/bin:/bin", **QUIET_RAY}
+    exports = {"PATH": f"{path}/bin:{Path(python).parent}:/usr/bin:/bin", **ray_variables()}
     (path / ".bashrc").write_text("".join(f"export {k}={v}\n" for k, v in exports.items()))
     (path / "ray_bootstrap_config.yaml").write_text("{}\n")
     return path
