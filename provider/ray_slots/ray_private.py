@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import copy
 import functools
 import gc
 import importlib
@@ -26,7 +27,6 @@ from typing import Any
 # The releases on which warm nodes have been seen to work. On any other, every start is cold.
 WARM_RELEASES = ((2, 50), (2, 61))
 _SPARE_RELEASE = "2.61."  # On 2.50, a worker that imported Ray before it had a job crashes.
-_DEMAND_POLL_S = 0.1
 _REPEAT_S = 60
 _AGENT_PORT_FILES = {
     "metrics_agent_port": "agent_grpc",
@@ -39,7 +39,13 @@ _AGENT_PORT_FILES = {
 WORKER_DEFAULTS = {"SPT_NOENV": "1", "RAY_LD_PRELOAD_ON_WORKERS": "0"}
 _PER_WORKER = {"RAY_JOB_ID", "RAY_RAYLET_PID"}
 # What a worker imports once it has a task. Not NumPy, which reads the task's OMP_NUM_THREADS.
-_LATE_IMPORTS = ("uvloop", "ray._common.pydantic_compat", "pydantic.v1", "starlette.datastructures")
+_LATE_IMPORTS = (
+    "uvloop",
+    "pydantic.v1",
+    "starlette.datastructures",
+    "ray._common.pydantic_compat",
+    "ray._common.usage.usage_lib",
+)
 # A raylet connects to its own object store while that is still starting, and on a busy host it
 # comes too early. Ray would then wait a second, up to ten times. This is the same ten seconds.
 QUICK_CONNECT = {
@@ -109,31 +115,24 @@ def skip_teardown_pause() -> None:
         exit_quickly()
 
 
-def tick_on_demand(address: str) -> None:
-    """End the autoscaler's sleep between ticks as soon as there is new demand.
-
-    Its interval is in whole seconds, and asking the head is far cheaper than a tick.
-    """
+def replace_autoscaler_sleep(sleep: Callable[[float], None]) -> None:
     monitor = sys.modules["__main__"]
-    if not getattr(monitor, "__file__", "").endswith("autoscaler/v2/monitor.py"):
-        return
-    demands, last, pause = waiting_demand(address), 0, _DEMAND_POLL_S
+    if getattr(monitor, "__file__", "").endswith("autoscaler/v2/monitor.py"):
+        vars(monitor)["time"] = SimpleNamespace(**{**vars(time), "sleep": sleep})
 
-    def sleep(seconds: float) -> None:
-        nonlocal last, pause
-        end = time.monotonic() + seconds
-        with contextlib.suppress(Exception):  # After any failure, this is a plain sleep.
-            while end - time.monotonic() > pause:
-                time.sleep(pause)
-                began = time.thread_time()
-                before, last = last, len(next(demands))
-                # The answer grows with the cluster, and asking must stay cheap.
-                pause = min(max(_DEMAND_POLL_S, 50 * (time.thread_time() - began)), 0.9 * seconds)
-                if last > before:  # A new shape, not a queue's every move.
-                    return
-        time.sleep(max(0, end - time.monotonic()))
 
-    vars(monitor)["time"] = SimpleNamespace(**{**vars(time), "sleep": sleep})
+def reread_config_only_when_changed() -> None:
+    """Parsing and validating its config file is most of a small cluster's tick."""
+    with contextlib.suppress(KeyError, AttributeError):
+        owner = sys.modules["ray.autoscaler.v2.instance_manager.config"].FileConfigReader
+        parse = owner._read
+        parsed = functools.lru_cache(1)(lambda reader, *_version: parse(reader))
+
+        def read(reader: Any) -> Any:
+            file = os.stat(reader._config_file_path)
+            return copy.deepcopy(parsed(reader, file.st_ino, file.st_mtime_ns, file.st_size))
+
+        owner._read = read
 
 
 def hush_config_warnings() -> None:
@@ -242,7 +241,7 @@ def _flags(command: list[str]) -> dict[str, str]:
 
 def worker_differences(variables: set[str], arguments: list[str]) -> list[str]:
     """Why a worker cannot use imports that were made before these variables changed."""
-    if _flags(arguments).get("--runtime-env-hash", "0") != "0":
+    if arguments[0] != worker_script() or _flags(arguments).get("--runtime-env-hash", "0") != "0":
         return ["runtime_env"]
     return sorted(variables - _PER_WORKER)
 

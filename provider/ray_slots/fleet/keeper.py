@@ -9,6 +9,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Collection
 
 from ray_slots import ray_private
 from ray_slots.core import health, placement
@@ -21,6 +22,7 @@ from ray_slots.fleet import plan as plans
 from ray_slots.fleet.capacity import Capacity
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.fleet.launcher import Launcher
+from ray_slots.fleet.pace import Pace
 from ray_slots.fleet.warmer import Warmer
 from ray_slots.host import node_shell, store
 
@@ -60,7 +62,10 @@ class Keeper:
         self._fleet.await_contact(timeout_s=_FIRST_CONTACT_S)
         ray_private.hush_config_warnings()
         ray_private.hush_repeated_warnings()
-        ray_private.tick_on_demand(node_shell.join_address(self.plan.head_ip, self.plan.head_port))
+        ray_private.reread_config_only_when_changed()
+        address = node_shell.join_address(self.plan.head_ip, self.plan.head_port)
+        pace = Pace(ray_private.waiting_demand(address), self._has_room)
+        ray_private.replace_autoscaler_sleep(pace.sleep)
         if registry := ray_private.autoscaler_registry():
             registry.register(metrics.REGISTRY)
         self._capacity.publish(self.plan)
@@ -68,6 +73,10 @@ class Keeper:
 
     def stop(self) -> None:
         self._stopped.set()
+
+    def _has_room(self, resources: Collection[str]) -> bool:
+        types = self.plan.types
+        return any(map(self._board.available, [t for t in types if t in resources] or types))
 
     def _load(self) -> None:
         stamp = os.stat(self._plan_path).st_mtime_ns

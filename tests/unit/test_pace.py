@@ -1,0 +1,41 @@
+"""When the autoscaler wakes early. The clock is simulated."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+
+from ray_slots.fleet import pace
+
+
+def waiting(**counts):
+    return [{"resources": {"GPU": 1, name: 1}, "count": count} for name, count in counts.items()]
+
+
+def sleeps(monkeypatch, answers):
+    """The lengths of three one-second sleeps, while only `idle` slots are to be had."""
+    slept = [0]
+    clock = SimpleNamespace(monotonic=lambda: sum(slept), sleep=slept.append, thread_time=lambda: 0)
+    monkeypatch.setattr(pace, "time", clock)
+    sleeper, ends = pace.Pace(answers, lambda names: "idle" in names), [0]
+    for _ in range(3):
+        sleeper.sleep(1)
+        ends.append(sum(slept))
+    return [round(end - start, 3) for start, end in itertools.pairwise(ends)]
+
+
+@pytest.mark.parametrize(
+    ("answers", "expected"),
+    [
+        ([[], [], waiting(idle=1)], [0.3, 1, 1]),
+        ([waiting(idle=1), waiting(idle=6), waiting(idle=5)], [0.1, 0.1, 1]),
+        ([waiting(full=1), waiting(full=9), waiting(idle=1)], [0.3, 1, 1]),
+    ],
+    ids=["new work", "a burst in two parts", "work that no slot can take"],
+)
+def test_only_more_work_for_an_idle_slot_ends_the_sleep(monkeypatch, answers, expected):
+    assert sleeps(monkeypatch, itertools.chain(answers, itertools.repeat(answers[-1]))) == expected
+
+
+def test_with_no_answer_from_the_head_it_is_a_plain_sleep(monkeypatch):
+    assert sleeps(monkeypatch, (1 / 0 for _ in "x")) == [1, 1, 1]
