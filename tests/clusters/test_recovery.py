@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 from itertools import pairwise
 from pathlib import Path
 
@@ -39,10 +40,14 @@ def task(cluster, kind):
     return cluster.drive(f"result(ray.get(where.options(**on({kind!r})).remote()))")
 
 
+def record_of(cluster, slot):
+    (record,) = cluster.folder.glob(f"state/clusters/test/*/slots/{slot[-1]}/record.json")
+    return json.loads(record.read_text())
+
+
 def warm_node(cluster, slot):
     cluster.await_slot(slot, warm=True)
-    (record,) = cluster.folder.glob(f"state/clusters/test/*/slots/{slot[-1]}/record.json")
-    return json.loads(record.read_text())["warm"]["id"]
+    return record_of(cluster, slot)["warm"]["id"]
 
 
 def test_a_warm_slot_has_no_lock_and_no_raylet_and_is_what_gets_used(cluster, shared_bed):
@@ -54,7 +59,14 @@ def test_a_warm_slot_has_no_lock_and_no_raylet_and_is_what_gets_used(cluster, sh
     rival.start("t")
     cluster.await_slot(SLOTS[2], state="busy")
     rival.end_everything()
-    assert task(cluster, "small")["RAY_SLOTS_NODE_ID"] == warm
+    first = record_of(cluster, SLOTS[2])["warm"]["ports"]["first_worker"]
+    with socket.create_server(("", first + 1)):  # Taken meanwhile. The second worker must skip it.
+        seen = cluster.drive("""
+            half = {"num_gpus": 0.5, "num_cpus": 0, "resources": {"small": 0.5}}
+            pair = [Holder.options(**half).remote() for _ in range(2)]
+            result(ray.get([each.run.remote() for each in pair]))
+        """)
+    assert [each["RAY_SLOTS_NODE_ID"] for each in seen] == [warm, warm]
 
 
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL], ids=["stalled", "dead"])
@@ -166,6 +178,8 @@ def test_the_first_worker_starts_afresh_when_the_spare_will_not_do(cluster, trou
     seen = drive_until_printed(cluster, script)
     assert seen["pid"] != spare and seen.get("MINE") == ("1" if options else None)
     until(lambda: not alive(spare))
+    if options:
+        assert "starts afresh: it has its own runtime_env" in cluster.cli("logs", SLOTS[2])
 
 
 def test_a_killed_raylets_detached_child_is_gone_before_the_slot_is_reused(cluster):

@@ -15,11 +15,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ray_slots.host import control, procs
 
 _LOOK_S = 0.05
+
+
+class Orders(NamedTuple):
+    scope: str
+    raylet: dict[str, Any]  # For `Popen`.
+    raylet_socket: str
+    stopped_monitor: int  # A child: the log monitor, which has stopped itself.
+    monitor: dict[str, Any]  # For `Popen`, should that one have died.
 
 
 def await_locks(scope: str) -> list[int]:
@@ -41,17 +49,14 @@ def deferred(command: list[str], options: dict[str, Any]) -> dict[str, Any] | No
     return {"args": command, **kept} if plain else None
 
 
-def take_over(
-    scope: str, raylet: dict[str, Any], address: str, monitor: dict[str, Any], pid: int
-) -> NoReturn:
-    """`pid` is a child, the log monitor, that has stopped itself. `monitor` starts another."""
-    with tempfile.TemporaryFile("w+") as orders:  # They hold secrets, so the file has no name.
-        json.dump([scope, raylet, address, monitor, pid], orders)
-        orders.seek(0)
-        os.set_inheritable(orders.fileno(), True)
+def take_over(orders: Orders) -> NoReturn:
+    with tempfile.TemporaryFile("w+") as file:  # They hold secrets, so the file has no name.
+        json.dump(orders._asdict(), file)
+        file.seek(0)
+        os.set_inheritable(file.fileno(), True)
         sys.stdout.flush()
         sys.stderr.flush()
-        os.execv(sys.executable, [*procs.python_command(__name__), str(orders.fileno())])
+        os.execv(sys.executable, [*procs.python_command(__name__), str(file.fileno())])
 
 
 def _resume(child: int) -> bool:
@@ -73,16 +78,16 @@ def _serves(address: str) -> bool:
 
 
 def main() -> None:
-    with open(int(sys.argv[1])) as orders:
-        scope, raylet, address, monitor, pid = json.load(orders)
+    with open(int(sys.argv[1])) as file:
+        orders = Orders(**json.load(file))
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # As Ray starts its processes.
-    process = subprocess.Popen(**raylet, pass_fds=await_locks(scope))
-    report(scope, "raylet", process.pid, raylet["args"])
-    if not _resume(pid):
-        pid = subprocess.Popen(**monitor).pid
-    report(scope, "log_monitor", pid, monitor["args"])
+    process = subprocess.Popen(**orders.raylet, pass_fds=await_locks(orders.scope))
+    report(orders.scope, "raylet", process.pid, orders.raylet["args"])
+    if not _resume(monitor := orders.stopped_monitor):
+        monitor = subprocess.Popen(**orders.monitor).pid
+    report(orders.scope, "log_monitor", monitor, orders.monitor["args"])
     while process.poll() is None:
-        if _serves(address):
+        if _serves(orders.raylet_socket):
             os._exit(0)
         time.sleep(_LOOK_S)
     sys.exit(f"the raylet exited with {process.returncode} as it started")

@@ -7,13 +7,12 @@ starts ten times faster than Python, and the spare reads the rest of the offer f
 from __future__ import annotations
 
 import os
-import select
 import shlex
 import shutil
 import sys
 from pathlib import Path
 
-from ray_slots.host import store
+from ray_slots.host import procs, store
 
 # Without the script's last word, a spare that answers too late does nothing. After that word the
 # script stays: the raylet may signal its PID for as long as the worker lives.
@@ -43,31 +42,32 @@ class Offer:
     """The spare's side. The script waits for as long as this process has `_answer` open."""
 
     def __init__(self, script: str) -> None:
+        self._script = script
         self._answer = os.open(f"{script}.answer", os.O_RDWR)
         self._offer = os.open(f"{script}.offer", os.O_RDONLY | os.O_NONBLOCK)
 
     def wait(self) -> int:
         """The PID of the script that makes the offer."""
-        select.select([self._offer], [], [])
+        procs.readable(self._offer, None)
         os.set_blocking(self._offer, True)
         return int(os.read(self._offer, 64))
+
+    def stands(self, pid: int) -> bool:
+        """False once the script has given up, and become a Python."""
+        return procs.words(pid, "cmdline")[2:3] == [self._script]
 
     def accept(self) -> bool:
         os.write(self._answer, b"y\n")
         return bool(os.read(self._offer, 64))
 
 
-def _words(pid: int, name: str) -> list[str]:
-    return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes()).split("\0")[:-1]
-
-
 def arguments(pid: int) -> list[str]:
     """What the script was to give to Python."""
-    return _words(pid, "cmdline")[3:]
+    return procs.words(pid, "cmdline")[3:]
 
 
 def environment(pid: int) -> dict[str, str]:
-    return dict(each.partition("=")[::2] for each in _words(pid, "environ"))
+    return dict(each.partition("=")[::2] for each in procs.words(pid, "environ"))
 
 
 def circumstances(pid: int) -> list[object]:

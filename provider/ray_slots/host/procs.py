@@ -35,10 +35,10 @@ def python_command(module: str) -> list[str]:
     return [sys.executable, "-I", "-S", "-c", code]
 
 
-def readable(descriptor: int, timeout_s: float) -> bool:
+def readable(descriptor: int, timeout_s: float | None) -> bool:
     poller = select.poll()
     poller.register(descriptor, select.POLLIN)
-    return bool(poller.poll(timeout_s * 1000))
+    return bool(poller.poll(timeout_s and timeout_s * 1000))
 
 
 def become_subreaper() -> None:
@@ -69,21 +69,23 @@ def alive(process: Process) -> bool:
     return identify(process.pid) == process
 
 
-def command_line(process: Process) -> str:
+def words(pid: int, name: str) -> list[str]:
+    """A process's `cmdline` or `environ`. Empty if it has gone, or is not ours to read."""
     try:
-        with open(f"/proc/{process.pid}/cmdline", errors="replace") as file:
-            return file.read().replace("\0", " ")
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return os.fsdecode(file.read()).removesuffix("\0").split("\0")
     except OSError:
-        return ""
+        return []
+
+
+def command_line(process: Process) -> str:
+    return os.fsencode(" ".join(words(process.pid, "cmdline"))).decode(errors="replace")
 
 
 def variable(pid: int, name: str) -> str | None:
-    try:
-        with open(f"/proc/{pid}/environ", "rb") as file:
-            _, found, rest = (b"\0" + file.read()).partition(f"\0{name}=".encode())
-    except OSError:
-        return None
-    return rest.partition(b"\0")[0].decode(errors="replace") if found else None
+    prefix = f"{name}="
+    values = (each[len(prefix) :] for each in words(pid, "environ") if each.startswith(prefix))
+    return next(values, None)
 
 
 class Tree:

@@ -44,7 +44,7 @@ class Spare:
 
     def serve(self, offer: handover.Offer, script: str, log_path: str) -> None:
         try:
-            reason = self._take_over(offer, script)
+            reason = self._take_over(offer)
         except (OSError, ValueError) as error:
             reason = f"the spare could not take over ({error})"
         if reason:
@@ -53,12 +53,12 @@ class Spare:
         importlib.invalidate_caches()
         runpy.run_path(script, run_name="__main__")
 
-    def _take_over(self, offer: handover.Offer, script: str) -> str | None:
+    def _take_over(self, offer: handover.Offer) -> str | None:
         """Why not, if not."""
         pid = offer.wait()
         sys.argv, env = handover.arguments(pid), handover.environment(pid)
-        if sys.argv[:1] != [script]:
-            return "it has a runtime_env, or the spare answered too late"
+        if not offer.stands(pid):
+            return "the spare answered too late"
         changed = {name for name, _ in env.items() ^ self._env.items()}
         if differing := ray_private.worker_differences(changed, sys.argv):
             return f"it has its own {', '.join(differing)}"

@@ -85,8 +85,8 @@ class _Starter:
         raylet = gate.deferred(preloaded.raylet(command), options)
         assert raylet, "Ray gives its raylet the same streams as its log monitor"
         ray_private.write_address(command)
-        waiting = preloaded.monitor, preloaded.process.pid
-        gate.take_over(self._spec.scope, raylet, ray_private.raylet_socket(command), *waiting)
+        scope, socket = self._spec.scope, ray_private.raylet_socket(command)
+        gate.take_over(gate.Orders(scope, raylet, socket, preloaded.process.pid, preloaded.monitor))
 
     def _later(self, delay_s: float) -> list[str]:
         return ["/bin/sh", self._spec.path("later"), str(delay_s), str(os.cpu_count())]
