@@ -6,12 +6,13 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from pathlib import Path
 
 import yaml
 
 from testbed.sshd import make_home, ray_variables
-from testbed.system import kill, processes, until
+from testbed.system import PATIENCE_S, kill, processes, until
 
 BIN = Path(sys.executable).parent
 _PRELUDE = """
@@ -82,7 +83,7 @@ class Cluster:
     def run(self, program, *arguments, code=0, **options):
         with self.start(program, *arguments, **options) as process:
             try:
-                output = process.communicate(timeout=240)[0]
+                output = process.communicate(timeout=PATIENCE_S)[0]
             finally:
                 process.kill()
         assert process.returncode == code, f"exit {process.returncode}:\n{output[-5000:]}"
@@ -109,9 +110,9 @@ class Cluster:
     def in_state(self, *states):
         return sorted(name for name, slot in self.slots().items() if slot["state"] in states)
 
-    def await_slot(self, name, timeout_s=90, **wanted):
+    def await_slot(self, name, **wanted):
         with self.start("ray-slots", "status", self.path, "--watch", "--json") as watch:
-            deadline = threading.Timer(timeout_s, watch.kill)
+            deadline = threading.Timer(PATIENCE_S, watch.kill)
             deadline.start()
             try:
                 for line in watch.stdout:
@@ -139,11 +140,25 @@ class Cluster:
         """Run a driver on the head, and return its first result."""
         with self.driver(script) as process:
             try:
-                self.output = process.communicate(timeout=200)[0]
+                self.output = process.communicate(timeout=PATIENCE_S)[0]
             except subprocess.TimeoutExpired:
                 process.kill()
                 raise AssertionError(process.communicate()[0][-3000:] + self.story()) from None
         assert process.returncode == 0, self.output[-5000:]
+        return next_result(self.output.splitlines())
+
+    def drive_until_printed(self, script, words, linger_s=0):
+        """The same, but the driver stays until a worker's `words` have reached it."""
+        done = self.folder / f"printed-{os.urandom(4).hex()}"
+        wait = f"while not os.path.exists({str(done)!r}): sys.stdout.flush(); time.sleep(0.1)"
+        with self.driver(f"{textwrap.dedent(script)}\n{wait}") as driver:
+            self.output = ""
+            while not ("RESULT" in self.output and words in self.output):
+                self.output += (line := driver.stdout.readline())
+                assert line, self.output[-5000:]
+            time.sleep(linger_s)
+            done.touch()
+            self.output += driver.stdout.read()
         return next_result(self.output.splitlines())
 
     def processes(self, **variables):

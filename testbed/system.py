@@ -10,6 +10,8 @@ import subprocess
 import time
 from pathlib import Path
 
+PATIENCE_S = 240  # Only a hang should reach it, however slow and busy the machine.
+
 
 class Unavailable(Exception):
     """This machine lacks something that a test needs."""
@@ -42,7 +44,7 @@ def private_network():
             assert libc.setns(before.fileno(), new_network) == 0
 
 
-def until(condition, timeout_s=60, what=None):
+def until(condition, timeout_s=PATIENCE_S, what=None):
     """The first true value of `condition()`."""
     began = time.monotonic()
     while not (value := condition()):

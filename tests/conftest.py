@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -36,9 +37,16 @@ class Bed:
         self._numbers = itertools.count()
         self._key = None
         stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
+        stack.callback(self._remove_node_folders)
         stack.callback(lambda: kill(self.processes()))
         self.home = make_home(self.folder / "launcher")
         self.callback = stack.callback
+
+    def _remove_node_folders(self):
+        """Those of nodes that a test cut off, as by a VM's power-off, and no host saw again."""
+        for record in self.folder.rglob("record.json"):
+            for path in re.findall(r'"(/tmp/ray-slots-\d+/\w+)"', record.read_text("latin-1")):
+                shutil.rmtree(path, ignore_errors=True)
 
     def processes(self, **variables):
         return processes(HOME=f"{self.folder}/", **variables)

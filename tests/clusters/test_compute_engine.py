@@ -26,7 +26,7 @@ def test_vms_follow_the_cluster_from_up_to_down(bed):
     cloud.faults["start"] = ["ZONE_RESOURCE_POOL_EXHAUSTED"]
     assert cluster.drive(TASK)["RAY_SLOTS_SLOT"] == "spare/0" and sold_out.starts == 0
     kill(cluster.pids("autoscaler/v2/monitor.py"))  # Its successor must know whose VM this is.
-    until(lambda: spare.status == "TERMINATED", 90, cluster.story)
+    until(lambda: spare.status == "TERMINATED", what=cluster.story)
 
     worker = cluster.drive("result(ray.get(hold('t', 'x').run.remote()))")
     cloud.preempted = True

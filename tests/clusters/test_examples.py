@@ -10,7 +10,6 @@ from testbed.cluster import next_result
 PIPELINE = Path(__file__).parents[2] / "examples/pipeline"
 
 
-@pytest.mark.timeout(500)
 @pytest.mark.parametrize("name", ["stages", "serve"])
 def test_pipeline(bed, name):
     cluster = bed.cluster({})
@@ -32,7 +31,7 @@ def test_pipeline(bed, name):
         try:
             assert next_result(driver.stdout) == "scaled out"
             cluster.cli("drain", "localhost/1", "--deadline", 600)
-            cluster.await_slot("localhost/1", 150, state="cordoned")
+            cluster.await_slot("localhost/1", state="cordoned")
             (bed.home / "drained").touch()
             assert next_result(driver.stdout) == "scaled in"
         except AssertionError:

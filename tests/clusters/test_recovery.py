@@ -137,30 +137,13 @@ def test_the_spare_is_the_first_worker_and_cannot_be_told_from_the_second(cluste
         time.sleep(0.1)
     result([*seen, ray.get(second.run.remote(portrait))])
     """
-    seen = drive_until_printed(cluster, PORTRAIT + script)
+    seen = cluster.drive_until_printed(PORTRAIT + script, "printed-there")
     (first, first_pid), (loaded, pickled_bytes), scripts, (second, second_pid) = seen
     assert first_pid == spare != second_pid and scripts == 1
     assert first == second
     assert first["connecting"] == [20, 500]
     # Arrow came only on demand, with Ray's serializer: its own would hold the whole buffer.
     assert not loaded and pickled_bytes < 10000
-
-
-def drive_until_printed(cluster, script):
-    """Its result, once a worker's "printed-there" has reached the driver too."""
-    done = cluster.home / "printed"
-    done.unlink(missing_ok=True)
-    wait = f"""
-    while not os.path.exists({str(done)!r}):
-        sys.stdout.flush()
-        time.sleep(0.1)
-    """
-    with cluster.driver(script + wait) as driver:
-        lines = []
-        while not all(any(each in line for line in lines) for each in ("RESULT", "printed-there")):
-            lines.append(next(driver.stdout))
-        done.touch()
-    return next_result(lines)
 
 
 @pytest.mark.parametrize("trouble", ["runtime_env", "stalled", "dead"])
@@ -175,7 +158,7 @@ def test_the_first_worker_starts_afresh_when_the_spare_will_not_do(cluster, trou
     actor = Holder.options(**on("small"), **{options}).remote()
     result(ray.get(actor.run.remote(lambda: print("printed-there") or here())))
     """
-    seen = drive_until_printed(cluster, script)
+    seen = cluster.drive_until_printed(script, "printed-there")
     assert seen["pid"] != spare and seen.get("MINE") == ("1" if options else None)
     until(lambda: not alive(spare))
     if options:
@@ -292,11 +275,11 @@ def test_ray_train_hears_of_the_drain_and_resumes_on_another_slot(cluster):
         result((home / "resumed").read_text().split())
     """
     with cluster.driver(script) as driver:
-        until(lambda: list(cluster.home.glob("training")) or driver.poll(), 120)
+        until(lambda: list(cluster.home.glob("training")) or driver.poll())
         assert driver.poll() is None, driver.stdout.read()[-3000:]
         first = until((cluster.home / "training").read_text)
         cluster.cli("drain", first, "--deadline", 600)
-        until((cluster.home / "saved").exists, 120)
+        until((cluster.home / "saved").exists)
         cluster.cli("drain", first, "--deadline", 5)
         second, saved_on, deadline_ms = next_result(driver.stdout)
     assert saved_on == first and {first, second} == set(SLOTS[:2]) and int(deadline_ms) > 0
@@ -326,7 +309,7 @@ def test_a_slot_that_keeps_failing_backs_off_and_is_quarantined(cluster):
     with cluster.driver(
         "ray.get(ray.remote(max_retries=-1, **on('small'))(lambda: time.sleep(600)).remote())"
     ) as driver:
-        reason = cluster.await_slot(SLOTS[2], 150, state="quarantined")["reason"]
+        reason = cluster.await_slot(SLOTS[2], state="quarantined")["reason"]
         driver.kill()
     assert "4 failed starts" in reason and "broken-$RAY_SLOTS_TYPE` exited with 1" in reason
     assert not cluster.processes(RAY_SLOTS_SLOT=SLOTS[2])

@@ -19,7 +19,7 @@ def test_a_hot_stage_grows_and_then_gives_its_slot_to_a_starved_one(bed):
     log = bed.folder / "state/clusters/test/localhost/slots/head/log"
 
     def logged(words, times=1):
-        until(lambda: log.read_text().count(words) >= times, 120, log.read_text)
+        until(lambda: log.read_text().count(words) >= times, what=log.read_text)
 
     for gpu in (1, 2):
         gpus.set(gpu, utilisation=95)

@@ -40,9 +40,9 @@ def cluster(shared_bed):
     }
     slots = [{"gpus": "4-6", "types": "good", "rank": 1}, {"gpus": 7, "types": ["bad", "mute"]}]
     head = "ray start --head --include-dashboard=false --autoscaling-config=x"
-    top = {"head_start_ray_commands": [head]}
+    top = {"head_start_ray_commands": [head], "idle_timeout_minutes": 60}
     cluster = shared_bed.cluster(
-        {"localhost": {"slots": slots}}, top, stages=stages, start_timeout_s=20
+        {"localhost": {"slots": slots}}, top, stages=stages, start_timeout_s=45
     )
     cluster.port = port
     cluster.up()
@@ -63,7 +63,7 @@ def test_create_skips_a_taken_port_and_reclaim_gives_the_slot_back(cluster):
     order = (cluster.folder / "order").read_text().splitlines()
     assert set(order[:2]) == {"sidecar starts 2 5", "service starts 2 5"}
     assert order[2:] == ["service stops 2 5", "sidecar stops 2 5"]
-    cluster.await_slot("localhost/5", 60, state="cached")  # The idle timeout is five minutes.
+    cluster.await_slot("localhost/5", state="cached")
     assert "already reclaimed" in cluster.cli("instance reclaim", "good", address)
 
 

@@ -78,7 +78,7 @@ def test_a_task_starts_just_its_slot_which_stops_when_idle_and_is_reused(cluster
 
 
 def test_all_eight_start_at_once_without_disturbing_each_other(cluster):
-    found = cluster.drive("""
+    script = """
         kinds = ["encoder", "decoder"] + ["transformer"] * 6
         group = ray.util.placement_group([{"GPU": 1, "CPU": 1, kind: 1} for kind in kinds])
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as In
@@ -86,10 +86,10 @@ def test_all_eight_start_at_once_without_disturbing_each_other(cluster):
         actors = [Holder.options(**place).remote() for place in places]
         seen = ray.get([actor.run.remote() for actor in actors])
         ray.get(actors[-1].run.remote(lambda: print("printed-by-a-task")))
-        time.sleep(8)  # For the log monitors to deliver it, once or more.
         result([seen, [n for n in ray.nodes() if n["Alive"] and "GPU" in n["Resources"]]])
-    """)
-    seen, nodes = found
+    """
+    # It lingers, in case a second log monitor delivers the line too.
+    seen, nodes = cluster.drive_until_printed(script, "printed-by-a-task", linger_s=3)
     assert sorted((e["RAY_SLOTS_SLOT"], e["CUDA_VISIBLE_DEVICES"]) for e in seen) == [
         (s, s[2]) for s in EVERY
     ]
