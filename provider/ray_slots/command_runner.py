@@ -89,6 +89,8 @@ class SlotCommandRunner(CommandRunnerInterface):
                 interactive=exit_on_fail and cmd != "ray stop",
                 output=output.extend if with_output else None,
             )
+        if is_head and starting and "ray start" in text:
+            self._head.confirm_network()
         if ends_cluster or shutdown_after_run:
             Teardown(self._fleet).everything()
         if code:

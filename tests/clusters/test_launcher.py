@@ -37,6 +37,16 @@ def test_a_head_that_could_not_scale_is_not_left_behind(bed):
     assert not cluster.processes(RAY_SLOTS_SCOPE="")
 
 
+def test_a_head_that_cannot_log_in_to_a_worker_is_not_left_behind(bed):
+    head = bed.sshd()
+    hosts = {"a": head.host(), "b": bed.sshd().host({"gpus": 0, "types": "t"})}
+    cluster = bed.cluster(hosts, {"head_start_ray_commands": LEAN_HEAD, "auth": {}})
+    (bed.home / ".ssh").mkdir(0o700)
+    shutil.copy(bed.key, bed.home / ".ssh/id_ed25519")  # The file does not name it.
+    assert "The head gets only the keys that the cluster file names" in cluster.up(code=1)
+    assert not cluster.processes(RAY_SLOTS_SCOPE="") and not list(head.folder.rglob("private"))
+
+
 def test_an_interrupted_up_then_two_clusters_on_one_host_then_stop(bed):
     top = {"head_start_ray_commands": LEAN_HEAD}
     slow = "test -e ~/again || { touch ~/again; sleep 600; }"

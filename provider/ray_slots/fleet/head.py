@@ -8,6 +8,7 @@ import json
 import os
 import secrets
 import time
+from concurrent import futures
 from dataclasses import replace
 from typing import Any
 
@@ -55,6 +56,7 @@ class Head:
         self._config: dict[str, Any] | None = None
         self._previous: Plan | None = None
         self._plan: Plan | None = None
+        self._network: list[futures.Future[list[Finding]]] = []
         self._restarts = False
         self._token_auth = False
 
@@ -118,6 +120,7 @@ class Head:
     def roll_back(self) -> None:
         if self.created:
             self.created = None
+            futures.wait(self._network)  # It puts keys on the head.
             with contextlib.suppress(SlotsError):
                 Teardown(self._fleet).everything()
 
@@ -175,15 +178,24 @@ class Head:
             return
         with self._rolled_back():
             checks = Checks(self._fleet, self._config)
-            report([*checks.software(head_is_set_up=True), *checks.network()])
+            report(checks.software(head_is_set_up=True))
+            self._network = [futures.ThreadPoolExecutor(1).submit(checks.network)]
+            if not self.created:  # A new head has no work to lose, so Ray may start meanwhile.
+                self.confirm_network()
             self._hand_over(checks.head_versions.get("ray"))
         self._fleet.each(self._fleet.reachable(), lambda connection: connection.call("forgive"))
+
+    def confirm_network(self) -> None:
+        with self._rolled_back():
+            while self._network:
+                report(self._network.pop().result())
 
     def finish(self) -> None:
         """The last step of `ray up`. With --no-restart there was no start command to act on."""
         if self._config is None:
             return
         self.publish()
+        self.confirm_network()
         self._fleet.board.wait(lambda: (view := self.node()) and view.node.ray_up, 5)
         with self._rolled_back():
             if not ((view := self.node()) and view.node.ray_up):
