@@ -199,6 +199,9 @@ def test_a_changed_fleet_is_taken_live_and_a_new_type_is_refused(cluster, shared
     (shared_bed.folder / "app/model.txt").write_text("v2")
     cluster.save()
     cluster.up("--no-restart")
+    # Ray 2.50 fails a task that is queued on a node when its drain begins.
+    records = list(cluster.b.folder.rglob("record.json"))
+    until(lambda: any('"drain_announced": true' in each.read_text() for each in records))
     moved = cluster.drive("""
         going = ray.get_actor("going")
         new = ray.get(where.options(**on("transformer")).remote())
