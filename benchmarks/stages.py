@@ -69,7 +69,9 @@ def _cluster(folder, slots):
     url = "http://$RAY_SLOTS_NODE_IP:$RAY_SLOTS_PORT/metrics"
     scale = {"min": 1, "max": 4, "cooldown_s": 1, "queue_url": url, "queue_metric": "waiting"}
     stage = {"command": "python service.py", "workdir": str(folder), "scale": scale}
-    return Cluster(folder, {"localhost": {"slots": slots}}, stages=dict.fromkeys(STAGES, stage))
+    # An instance that is reclaimed may hold every client's request: 24 times 0.4 s.
+    options = {"stages": dict.fromkeys(STAGES, stage), "terminate_grace_s": 30}
+    return Cluster(folder, {"localhost": {"slots": slots}}, **options)
 
 
 def _measure(cluster, driver):
