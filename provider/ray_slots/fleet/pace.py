@@ -42,7 +42,7 @@ class Pace:
         time.sleep(max(0, end - time.monotonic()))
 
     def _grown(self) -> Collection[_Shape]:
-        """Counts matter too: Ray often reports a burst's first task before the rest."""
+        """Counts matter too: a burst's first task may be reported before the rest."""
         before, self._waiting = self._waiting, collections.Counter()
         for demand in next(self._demands):
             self._waiting[tuple(demand["resources"].items())] += demand["count"]
