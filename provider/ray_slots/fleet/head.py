@@ -56,7 +56,7 @@ class Head:
         self._config: dict[str, Any] | None = None
         self._previous: Plan | None = None
         self._plan: Plan | None = None
-        self._network: list[futures.Future[list[Finding]]] = []
+        self._network: futures.Future[list[Finding]] | None = None
         self._restarts = False
         self._token_auth = False
 
@@ -120,7 +120,8 @@ class Head:
     def roll_back(self) -> None:
         if self.created:
             self.created = None
-            futures.wait(self._network)  # It puts keys on the head.
+            if self._network:
+                futures.wait([self._network])  # It puts keys on the head.
             with contextlib.suppress(SlotsError):
                 Teardown(self._fleet).everything()
 
@@ -179,16 +180,17 @@ class Head:
         with self._rolled_back():
             checks = Checks(self._fleet, self._config)
             report(checks.software(head_is_set_up=True))
-            self._network = [futures.ThreadPoolExecutor(1).submit(checks.network)]
+            self._network = futures.ThreadPoolExecutor(1).submit(checks.network)
             if not self.created:  # A new head has no work to lose, so Ray may start meanwhile.
                 self.confirm_network()
             self._hand_over(checks.head_versions.get("ray"))
         self._fleet.each(self._fleet.reachable(), lambda connection: connection.call("forgive"))
 
     def confirm_network(self) -> None:
-        with self._rolled_back():
-            while self._network:
-                report(self._network.pop().result())
+        check, self._network = self._network, None
+        if check:
+            with self._rolled_back():
+                report(check.result())
 
     def finish(self) -> None:
         """The last step of `ray up`. With --no-restart there was no start command to act on."""
