@@ -159,6 +159,7 @@ class Cluster:
             time.sleep(linger_s)
             done.touch()
             self.output += driver.stdout.read()
+        assert driver.returncode == 0, self.output[-5000:]
         return next_result(self.output.splitlines())
 
     def processes(self, **variables):

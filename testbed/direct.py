@@ -3,7 +3,7 @@
 import subprocess
 
 from ray_slots import StaticSlotNodeProvider
-from testbed.system import PATIENCE_S, parent, processes, until
+from testbed.system import parent, processes, until
 
 TYPE = "ray-user-node-type"
 # Ignores SIGTERM, leaves its session and its parent, and carries none of the node's environment.
@@ -29,8 +29,8 @@ class Direct(StaticSlotNodeProvider):
         self.non_terminated_nodes({})
         return self._board.status(slot)
 
-    def await_state(self, slot, *states, timeout_s=PATIENCE_S):
-        until(lambda: self.status(slot).state in states, timeout_s, lambda: self.status(slot))
+    def await_state(self, slot, *states):
+        until(lambda: self.status(slot).state in states, what=lambda: self.status(slot))
         return self.status(slot)
 
     def call(self, host, method, **arguments):

@@ -147,7 +147,8 @@ def test_exec_submit_rsync_and_the_heads_address(cluster):
     ip = cluster.ray("get-head-ip").split()[-1]
     assert cluster.status()["head"]["address"].startswith(ip)
     (server,) = cluster.pids("ray.util.client.server")
-    until(lambda: accepts(int(re.search(r" --port=(\d+)", cluster.processes()[server])[1]), ip))
+    port = int(re.search(r" --port=(\d+)", cluster.processes()[server])[1])
+    until(lambda: accepts(port, ip))
 
 
 def test_attach_gives_a_terminal(cluster):
