@@ -3,7 +3,7 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 # The oldest and the newest Python that Ray supports, as conda-forge builds them.
 CONDA_PYTHONS := $(if $(shell command -v micromamba),3.10 3.14)
-RAY_3.10 := 'ray[default]==2.50.*' # The oldest Python gets the oldest Ray.
+RAY_3.10 := 'ray[default]==2.52.*' # The oldest Python gets the oldest Ray.
 
 .PHONY: demo environments test test-fast simulate lint bench bench-stages chaos soak
 

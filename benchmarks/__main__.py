@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks import chart, containers, fleet_size, latency, model, runner, speedups
+from benchmarks import chart, containers, fleet_size, latency, links, model, runner, speedups
 
 SECTIONS = {
     "model": model.measure,
@@ -12,6 +12,8 @@ SECTIONS = {
     "updown": latency.up_and_down,
     "speedups": speedups.measure,
     "size": fleet_size.measure,
+    "copy": links.copy,
+    "silence": links.silence,
 }
 parser = runner.parser(__doc__, SECTIONS, samples=9)
 parser.add_argument("--chart", metavar="OUT.svg", help="draw the launch times")

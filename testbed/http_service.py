@@ -111,5 +111,5 @@ if __name__ == "__main__":
         sys.exit("the weights are missing")
     sys.setswitchinterval(1)  # Or a thousand threads that wait for their turn take every core.
     Server(
-        (os.environ["RAY_SLOTS_NODE_IP"], int(os.environ["RAY_SLOTS_PORT"])), Handler
+        (os.environ.get("LISTEN", "127.0.0.1"), int(os.environ["RAY_SLOTS_PORT"])), Handler
     ).serve_forever()

@@ -10,7 +10,9 @@
 #include <unistd.h>
 
 enum { OK, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NOT_LOADED = 9, TIMEOUT = 10, LOST = 15 };
+enum { NO_ATTACH = 2, RECOVERY_ACTION = 230, UNKNOWN = 999 };
 typedef unsigned long long u64;
+typedef struct { unsigned id, scope; long long times[2]; int type, code; u64 value; } field;
 typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; } process;
 typedef struct { char legacy[16]; unsigned numbers[5]; char bus[32]; } pci;
 typedef struct { long device; u64 type, data; unsigned gpu_instance, compute_instance; } event;
@@ -43,17 +45,33 @@ static int fault(long device) {
 #define DEVICE if (fault(device)) return LOST
 #define OPTIONAL DEVICE; if (number(device, "unsupported")) return NOT_SUPPORTED
 
-int nvmlInitWithFlags(unsigned flags) { return number(1, "unloaded") ? NOT_LOADED : OK; }
+/* As the driver does with /dev/nvidiaN, this keeps a file open until NVML is shut down. */
+static FILE *opened[100];
+static void attach(unsigned index) {
+    if (!opened[index]) opened[index] = property(index + 1, "device");
+    FILE *log = fopen(getenv("NVML_STANDIN_OPENS") ?: "/dev/null", "a");
+    if (log) fprintf(log, "%u %d\n", index, getpid()), fclose(log);
+}
+
+int nvmlInitWithFlags(unsigned flags) {
+    if (number(1, "unloaded")) return NOT_LOADED;
+    /* A container that has lost its GPUs may not open this. */
+    if (!access("/dev/nvidiactl", F_OK) && access("/dev/nvidiactl", R_OK)) return UNKNOWN;
+    for (unsigned index = 0; !(flags & NO_ATTACH) && index < number(1, "count"); index++) attach(index);
+    return OK;
+}
 int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
-int nvmlShutdown(void) { return OK; }
+int nvmlShutdown(void) {
+    for (int index = 0; index < 100; index++)
+        if (opened[index]) fclose(opened[index]), opened[index] = NULL;
+    return OK;
+}
 const char *nvmlErrorString(int code) { return code == LOST ? "GPU is lost" : "stand-in error"; }
 int nvmlSystemGetDriverVersion(char *out, unsigned size) { strcpy(out, "580.0"); return OK; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = number(1, "count"); return OK; }
 
-/* As the driver does with /dev/nvidiaN, this keeps a file open for as long as the process lives. */
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *out) {
-    static FILE *opened[100];
-    if (!opened[index]) opened[index] = property(index + 1, "device");
+    attach(index);
     return fault(*out = index + 1);
 }
 
@@ -78,6 +96,15 @@ int nvmlDeviceGetUtilizationRates(long device, unsigned *out) {
 int nvmlDeviceGetTotalEccErrors(long device, int kind, int counter, u64 *out) {
     OPTIONAL;
     *out = number(device, "ecc");
+    return OK;
+}
+
+/* Without a file "N.recovery", the driver is one from before recovery actions. */
+int nvmlDeviceGetFieldValues(long device, int count, field *out) {
+    char digits[32];
+    DEVICE;
+    out->code = out->id == RECOVERY_ACTION && text(device, "recovery", digits, sizeof digits) ? OK : NOT_SUPPORTED;
+    out->value = number(device, "recovery");
     return OK;
 }
 

@@ -55,7 +55,7 @@ def test_a_task_starts_just_its_slot_which_stops_when_idle_and_is_reused(bed, wa
     cluster = bed.cluster(hosts, top, warm_slots_per_host=1, speedups_off=off, preload=preload)
     impostor = bed.named_process("raylet")
     cluster.up()
-    assert cluster.run("ray", "--version").split()[-1].startswith("2.50.") == (way == "oldest Ray")
+    assert cluster.run("ray", "--version").split()[-1].startswith("2.52.") == (way == "oldest Ray")
 
     # Warming runs no setup command, so until one real launch has run them nothing is warm.
     assert started(cluster) == [] and not (b.home / "ran").exists()

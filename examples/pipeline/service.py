@@ -21,5 +21,5 @@ class Handler(BaseHTTPRequestHandler):
 
 
 HTTPServer.request_queue_size = 128
-address = os.environ["RAY_SLOTS_NODE_IP"], int(os.environ["RAY_SLOTS_PORT"])
+address = "127.0.0.1", int(os.environ["RAY_SLOTS_PORT"])
 HTTPServer(address, Handler).serve_forever()

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
         reclaim_instance,
     )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "StaticSlotNodeProvider",
     "create_instance",

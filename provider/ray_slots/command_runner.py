@@ -138,12 +138,8 @@ class SlotCommandRunner(CommandRunnerInterface):
         return [(local, moved.get(far) or far) for local, far in pairs]
 
     def run_rsync_up(self, source: str, target: str, options: dict[str, Any] | None = None) -> None:
-        if self._is_syncing and target == ray_launcher.TOKEN_PATH:
-            with open(os.path.expanduser(source)) as file:
-                files = {paths.TOKEN_FILE: file.read()}
-            self._fleet.connections[self._node().host].insist(calls.Put(files))
-        # Two clusters on one host would share Ray's bootstrap files. The plan has what they hold.
-        elif not (self._is_syncing and target in ray_launcher.BOOTSTRAP_FILES):
+        # Two clusters on one host would share Ray's own files. The head gets what they hold later.
+        if not (self._is_syncing and target in ray_launcher.BOOTSTRAP_FILES):
             self._copy(source, target, options or {}, up=True)
 
     def run_rsync_down(

@@ -14,6 +14,7 @@ class Card:
     has_stranger: bool = False
     is_lost: bool = False
     ecc_errors: int = 0
+    recovery_action: int | None = None
     stalled_until: float = 0
     faulty_until: float = 0  # The truth, against which evictions are judged.
     xids: list = field(default_factory=list)
@@ -42,7 +43,8 @@ class SimulatedNvml:
         if card.is_lost:
             return Gpu(index, failure="is lost", read_at=now)
         processes = (GpuProcess(1),) * (card.has_stranger or bool(card.users))
-        return Gpu(index, card.uuid, ecc_errors=card.ecc_errors, processes=processes, read_at=now)
+        health = {"ecc_errors": card.ecc_errors, "recovery_action": card.recovery_action or None}
+        return Gpu(index, card.uuid, **health, processes=processes, read_at=now)
 
     def await_xid(self, indices, wait_s):
         if not all(self._answers(self._cards[index]) for index in indices):

@@ -35,6 +35,10 @@ class Judge:
         if not any(card.faulty_until > node.real_since - _NOTICED_S for card in node.cards):
             self._fail("healthy work is never ended", f"{node.id}: {cause}")
 
+    def marked_dead(self, node):
+        if not node.ending:
+            self._fail("silence is not death", f"Ray was told that {node.id} has ended")
+
     def check(self, hosts, provider):
         nodes = [node for host in hosts for node in host.supervisors.values() if node.real_since]
         for node in nodes:

@@ -24,6 +24,8 @@ class SimulatedHost:
         self.start_s = self.stop_s = self.latency_s = self.connect_s = 0  # The longest.
         self.cut_off_until = self.repeats_until = self.replies_to_lose = self.starts_to_fail = 0
 
+        self.full_until = 0
+
     def is_cut_off(self):
         return self.clock.now < self.cut_off_until
 
@@ -92,6 +94,9 @@ class SimulatedMachine(Machine):
         with contextlib.suppress(HostError):
             return node.answer(request, fds) if node and not node.process.is_dead else None
         return None
+
+    def disk_trouble(self):
+        return "the disk is full" if self.runtime.now() < self._host.full_until else None
 
     def ports_taken(self, node):
         return False

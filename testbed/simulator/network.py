@@ -1,5 +1,6 @@
 """The bytes between a caller and a real host program, late, lost or repeated as the host says."""
 
+import io
 import json
 
 from ray_slots.errors import TransientError
@@ -87,9 +88,10 @@ class Channel:
         if clock.now < self.host.repeats_until and any(name in data for name in _CHANGES):
             clock.after(clock.random.choice([0, 1, 10, 40]), lambda: self._deliver(data))
 
-    def _deliver(self, line):
+    def _deliver(self, data):
         if not self._program.process.is_dead:
-            self._program.receive(line)
+            stream = io.BytesIO(data)
+            self._program.receive(stream.readline(), stream.read)
 
     def reply(self, line):
         if self.host.replies_to_lose and not line.startswith(b'{"id": null'):

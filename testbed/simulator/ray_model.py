@@ -22,7 +22,7 @@ from testbed.simulator.clock import Process
 from testbed.simulator.network import dialler
 
 _IDLE_S = 2
-_MISSED_HEARTBEATS_S = 25
+_MISSED_HEARTBEATS_S = 430  # As `unreachable_timeout_s` has it by default.
 
 
 @dataclass
@@ -80,6 +80,11 @@ class Gcs:
                 node.supervisor.end("the autoscaler drained it")
         return node is not None
 
+    def mark_dead(self, node_ids):
+        for node_id in self.live_nodes().keys() & node_ids:
+            node = self.nodes.pop(node_id).supervisor
+            node.host.judge.marked_dead(node)
+
     def live_nodes(self):
         if self._clock.now < self.silent_until:
             raise ConnectionError("the GCS does not answer")
@@ -110,7 +115,7 @@ class Autoscaler:
 
     def _run(self, access, plan_path, tick_s):
         provider = AutoscalerNodes(Fleet(access), plan_path)
-        provider.start(self._gcs.live_nodes)
+        provider.start(self._gcs)
         self.provider = provider
         while True:
             if self.process.now() >= self._gcs.silent_until:

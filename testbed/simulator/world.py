@@ -138,7 +138,7 @@ class World:
 
     @operation(2)
     def partition(self):
-        self._host().cut_off_until = self.clock.now + self.random.choice([3, 3, 15, 40, 150])
+        self._host().cut_off_until = self.clock.now + self.random.choice([3, 3, 15, 40, 290])
 
     @operation(2)
     def slow_the_link(self):
@@ -186,7 +186,8 @@ class World:
 
     @operation(2)
     def break_a_gpu(self):
-        card, kind = self._card(), self.random.choice(["is_lost", "ecc_errors", "stalled_until"])
+        kinds = ["is_lost", "ecc_errors", "recovery_action", "stalled_until"]
+        card, kind = self._card(), self.random.choice(kinds)
         seconds = 200 if kind == "stalled_until" else self.random.uniform(1, 30)
         card.faulty_until = max(card.faulty_until, self.clock.now + seconds)
         setattr(card, kind, card.faulty_until if kind == "stalled_until" else 1)
@@ -197,8 +198,15 @@ class World:
     def raise_an_xid(self):
         card, is_critical = self._card(), self.random.random() < 0.5
         if card.users:
-            card.xids.append(79 if is_critical else 13)
+            card.xids.append(79 if is_critical else self.random.choice([13, 145, 163]))
             self.judge.excused.update(node.id for node in card.users if is_critical)
+
+    @operation(1)
+    def degrade_a_gpu(self):
+        """The driver wants no new work there, and lets the rest finish."""
+        card = self._card()
+        card.recovery_action = card.recovery_action or 4
+        self._for(1, 30, lambda: setattr(card, "recovery_action", None))
 
     @operation(2)
     def run_a_stranger(self):
@@ -238,6 +246,10 @@ class World:
                 node.end("its raylet was killed")
             else:
                 node.lose_guard_and_supervisor()
+
+    @operation(1)
+    def fill_a_disk(self):
+        self._host().full_until = self.clock.now + self.random.uniform(1, 20)
 
     @operation(1)
     def fail_a_start(self):
@@ -287,6 +299,7 @@ class World:
             return ["the autoscaler has not started"]
         cards = [card for host in self.hosts.values() for card in host.cards]
         held = [f"{node.id} is on {card.uuid}" for card in cards for node in card.users]
+        held += [f"Ray waits for {i}" for i, node in self.gcs.nodes.items() if node.has_crashed]
         slots = [status for _, status in provider.cache.slots()]
         return held + [f"{s.name} is {s.state}: {s.reason}" for s in slots if s.state not in READY]
 

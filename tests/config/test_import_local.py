@@ -70,7 +70,7 @@ def test_a_head_with_two_addresses_is_the_way_to_the_workers(convert):
     [
         ({}, 0, 192),
         ({"min_workers": 2, "max_workers": 2}, 2, 192),
-        ({"min_workers": 9, "max_workers": 9}, 2, 192),
+        ({"min_workers": 9, "max_workers": 9}, 3, 192),
         ({"min_workers": 0, "max_workers": 1}, 0, 2),
     ],
 )

@@ -4,7 +4,7 @@ import pytest
 
 from ray_slots.config import cluster
 from ray_slots.errors import ConfigError, SlotsError
-from ray_slots.launcher import front_door
+from ray_slots.launcher import tokens
 from ray_slots.model.spec import Http
 from testbed.files import written
 
@@ -35,7 +35,7 @@ def test_a_route_scales_from_zero_unless_it_has_a_scale(typed, route):
     ],
 )
 def test_an_address(typed, address):
-    assert fleet(http={"listen": typed, "auth": "None"}).http == Http(*address)
+    assert fleet(http={"listen": typed, "auth": "None"}).http == Http(*address, is_open=True)
 
 
 @pytest.mark.parametrize(
@@ -70,4 +70,4 @@ def test_a_token_file_must_hold_a_token(tmp_path, content):
     if content is not None:
         (tmp_path / "token").write_bytes(content)
     with pytest.raises(SlotsError, match=r"token_file: .*openssl rand"):
-        front_door.files(fleet(http={"token_file": str(tmp_path / "token")}))
+        tokens.for_door(fleet(http={"token_file": str(tmp_path / "token")}))

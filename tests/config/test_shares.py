@@ -8,6 +8,7 @@ from ray_slots.policy import visibility
 from testbed.files import written
 
 GIB = 2**30
+RAY = {"head_node_type": "head", "max_workers": 64, "worker_start_ray_commands": ["ray start"]}
 
 
 def host(*names, shm=400 * GIB, **more):
@@ -20,7 +21,7 @@ def test_types_advertise_their_least_share_and_what_the_user_wrote_wins():
     fleet = cluster.complete(written(*entries)).fleet
     facts = host("NVIDIA A100", "NVIDIA A100", "Tesla T4", "Tesla T4")
     given = {"t": {"min_workers": 1, "max_workers": 64}, "u": {"resources": {"CPU": 2}}}
-    types = node_types.derive(fleet, facts, given, "head", 64)
+    types = node_types.derive(fleet, facts, given, RAY)
     assert types["t"]["resources"] == {"GPU": 1, "t": 1, "CPU": 3, "memory": 70 * GIB}
     assert (types["t"]["min_workers"], types["t"]["max_workers"]) == (1, 3)
     assert types["u"]["resources"].items() >= {"CPU": 2, "accelerator_type:T4": 1}.items()
@@ -39,7 +40,7 @@ def test_types_advertise_their_least_share_and_what_the_user_wrote_wins():
 )
 @pytest.mark.contract("gpu-names")
 def test_a_model_has_rays_name(model, name):
-    types = node_types.derive(cluster.complete(written()).fleet, host(model), {}, "head", 1)
+    types = node_types.derive(cluster.complete(written()).fleet, host(model), {}, RAY)
     assert types["t"]["resources"][f"accelerator_type:{name}"] == 1
     assert types["t"]["labels"]["ray.io/accelerator-type"] == name
 

@@ -118,10 +118,10 @@ def test_the_host_program_ends_in_good_order_after_half_a_call(tmp_path):
 
 def test_the_last_piece_of_an_abandoned_copy_does_not_pass_for_the_file(tmp_path):
     copier, path, entry = Files(), str(tmp_path / "weights"), ["f", CHUNK + 1, 0, 0o600]
-    copier.store([[path, 0, "eA==", entry]], "tag")
+    copier.store([[path, 0, b"x", entry]], "tag")
     copier.abandon()
     with pytest.raises(FileNotFoundError):
-        copier.store([[path, CHUNK, "eA==", entry]], "tag")
+        copier.store([[path, CHUNK, b"x", entry]], "tag")
     assert not os.listdir(tmp_path)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Iterator
 
 import click
@@ -59,15 +60,26 @@ def _await_empty(fleet: Fleet, host: Connection, slots: tuple[str, ...], deadlin
         statuses = (
             status for slot, status in fleet.cache.slots(host.host.name) if slot.name in slots
         )
-        return [status for status in statuses if status.node or not status.is_known]
+        return [each for each in statuses if each.node or each.occupant or not each.is_known]
 
-    patience_s = deadline_s + host.host.settings.timing.grace_s + _BEYOND_GRACE_S
+    deadline = time.monotonic() + deadline_s
+    ours_end_by = deadline + host.host.settings.timing.grace_s + _BEYOND_GRACE_S
+    told: set[str] = set()
     with output.progress("Waiting for the work to end"):
-        if not fleet.cache.wait(lambda: not left(), patience_s):
-            stuck = "; ".join(
-                f"{each.name} is {each.state.value}: {each.reason}" for each in left()
-            )
-            raise SlotsError(f"the deadline has passed, but {stuck}")
+        while True:
+            fleet.cache.wait(lambda: not left(), 1)
+            if not left():
+                host.insist(calls.Refresh(gpus_of=slots))  # A cordoned GPU is not read routinely.
+            if not (stuck := left()):
+                return
+            for occupant in {each.occupant for each in stuck if each.occupant} - told:
+                click.echo(output.printable(f"Waiting, as {occupant}."), err=True)
+                told.add(occupant)
+            are_others = all(each.occupant for each in stuck)  # Only their owners can end those.
+            if time.monotonic() > (deadline if are_others else ours_end_by):
+                reasons = (f"{each.name} is {each.state.value}: {each.reason}" for each in stuck)
+                text = f"the deadline has passed, but {'; '.join(reasons)}"
+                raise SlotsError(output.printable(text))
 
 
 def instance(path: str, as_json: bool, operation: str, *arguments: str | None) -> None:

@@ -126,6 +126,8 @@ class _View:
             notices.append(f"The head is waiting for {view.node.waiting_for}")
         if (view := fleet.head_node()) and view.node.ray_up:
             notices += filter(None, [autoscaler_notice(view.node)])
+            if view.node.notice:
+                notices.append(f"The head has failed since `ray up`, at {view.node.notice}")
             head_ports = view.node.ports
             head = {
                 "host": view.host,

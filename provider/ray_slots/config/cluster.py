@@ -80,7 +80,9 @@ def complete(written: dict[str, Any], mistakes: list[str] | None = None) -> Clus
     if problem := _apply_min_workers(least, fleet, types):
         mistakes.append(f"min_workers: {problem}")
     config["head_node_type"], config["cluster_name"] = head_type, fleet.cluster
-    config["available_node_types"] = node_types.derive(fleet, {}, types, head_type, most)
+    config["available_node_types"] = node_types.derive(
+        fleet, {}, types, {**config, "max_workers": most}
+    )
     mistakes += count_mistakes(config["available_node_types"], most, least)
     _check_commands({**config, "available_node_types": types}, mistakes)
     if mistakes:

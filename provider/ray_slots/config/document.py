@@ -116,12 +116,21 @@ def _inspect(root: Any, path: str, mistakes: list[str]) -> None:
                             f"{_place(path, key)}: `{key.value}` is given twice; keep one"
                         )
                     seen.add(key.value)
+                if str(key.value).strip().lower() == "env" and isinstance(value, yaml.MappingNode):
+                    value.value = [(name, _as_typed(each)) for name, each in value.value]
                 pending += [key, value]
         elif node and node.tag.endswith((":int", ":float")) and len(node.value) > _MOST_DIGITS:
             raise ConfigError([f"{_place(path, node)}: this number is too long; put it in quotes"])
         elif node and node.tag.endswith(":int") and _is_misleading(node.value):
             cause = f"YAML reads {node.value} in base 8 or 60"
             mistakes.append(f"{_place(path, node)}: {cause}; put it in quotes")
+
+
+def _as_typed(node: Any) -> Any:
+    """A variable's value is text: `1.10` is not 1.1, nor `yes` true."""
+    if node.tag.endswith((":int", ":float", ":bool")) and len(node.value) <= _MOST_DIGITS:
+        return yaml.ScalarNode("tag:yaml.org,2002:str", node.value)
+    return node
 
 
 def _is_misleading(digits: str) -> bool:

@@ -9,7 +9,7 @@ from ray_slots.config import schema, shell, slot_groups, slots, stages, values
 from ray_slots.config.schema import checked, choose
 from ray_slots.errors import ConfigError
 from ray_slots.model.containers import Container
-from ray_slots.model.hardware import Tolerance
+from ray_slots.model.hardware import VISIBLE_GPUS, Tolerance
 from ray_slots.model.spec import (
     Cloud,
     FleetSpec,
@@ -117,7 +117,10 @@ def _host(
         activate=inherited("activate"),
         env={**provider.env, **block.env},
         timing=Timing(
-            provider.reuse_cooldown_s, provider.terminate_grace_s, provider.start_timeout_s
+            provider.reuse_cooldown_s,
+            provider.terminate_grace_s,
+            provider.start_timeout_s,
+            provider.unreachable_timeout_s,
         ),
         on_gce=vm is not None,
         temp_dir=inherited("temp_dir"),
@@ -221,6 +224,7 @@ def _check_across_hosts(fleet: FleetSpec, mistakes: list[str]) -> None:
                         f"{group.path}.{key}: `{node_type}` has {first.width} GPUs a slot in"
                         f" {first.path}; the slots of a type have equal GPU counts"
                     )
+        mistakes += _gpus_in_env(fleet, host)
         if host.login is None and fleet.hosts[fleet.head].login is not None:
             mistakes.append(
                 f"{path}.address: the head, on {fleet.head}, cannot reach this machine as"
@@ -235,6 +239,19 @@ def _check_across_hosts(fleet: FleetSpec, mistakes: list[str]) -> None:
         if stage.policy and stage.policy.min > count and not uncounted(fleet, node_type):
             path = f"provider.stages.{node_type}.scale.min"
             mistakes.append(f"{path}: the type has only {count} slots; lower it or add slots")
+
+
+def _gpus_in_env(fleet: FleetSpec, host: HostSpec) -> list[str]:
+    """Only the head takes this variable from `env`."""
+    places = [group.path for group in host.groups if VISIBLE_GPUS in group.env]
+    if host.settings.env.get(VISIBLE_GPUS) != fleet.hosts[fleet.head].settings.env.get(
+        VISIBLE_GPUS
+    ):
+        places += [f"provider.hosts.{host.name}"] if VISIBLE_GPUS in host.settings.env else []
+    return [
+        f"{place}.env: {VISIBLE_GPUS} is set for each node from its slot; remove it"
+        for place in places
+    ]
 
 
 def uncounted(fleet: FleetSpec, node_type: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from ray_slots.config import cluster, file
 from ray_slots.config.fleet import WRITTEN_KEY
 from ray_slots.errors import ConfigError
+from ray_slots.ray_compat import ray_launcher
 
 _MISTAKES_KEY = "_mistakes"
 
@@ -26,6 +27,7 @@ def bootstrap(config: dict[str, Any]) -> dict[str, Any]:
     if mistakes := config["provider"].get(_MISTAKES_KEY):
         file.launched()  # It may find more, and it has the keys as the user wrote them.
         raise ConfigError(mistakes)
+    ray_launcher.keep_config_cache_private()
     if WRITTEN_KEY in config["provider"]:
         return config
     return cluster.complete(config).config

@@ -129,10 +129,13 @@ class _Import:
             self._changed(
                 "min_workers", "none, so slots start on demand; Ray started every machine"
             )
-        elif least := min(least, workers, slots):
-            self._changed(
-                "min_workers", f"{least} under `available_node_types`; it now counts slots"
-            )
+        elif least:
+            kept = min(least, workers + 1, slots)  # Each host has a slot, the head's too.
+            how = f"{kept} under `available_node_types`; it now counts slots"
+            if kept < least:
+                how += f", and only {kept} are sure to exist and be allowed"
+            self._changed("min_workers", how)
+            least = kept
         return slots, least or 0
 
     def _rays_keys(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from ray_slots.config import start_flags
 from ray_slots.config.fleet import uncounted
 from ray_slots.config.slots import fleet_slots
 from ray_slots.model.hardware import Facts
@@ -29,14 +30,15 @@ def derive(
     fleet: FleetSpec,
     facts: Mapping[str, Facts],
     written: Mapping[str, Any],
-    head_type: str,
-    max_workers: int,
+    ray: Mapping[str, Any],
     vm_models: Mapping[str, str | None] | None = None,
 ) -> dict[str, dict[str, Any]]:
     """Complete what the user has `written`. Without `facts`, shares are only the stated ones.
 
-    `vm_models` names the GPUs of hosts that are off, and so have no facts.
+    `ray` has Ray's own keys. `vm_models` names the GPUs of hosts that are off, and have no facts.
     """
+    head_type, max_workers = ray["head_node_type"], ray["max_workers"]
+    by_flags = start_flags.advertised(ray["worker_start_ray_commands"])
     by_type: dict[str, list[Slot]] = {name: [] for name in fleet.types}
     for slot in (each for slots in fleet_slots(fleet, facts).values() for each in slots):
         for name in slot.types:
@@ -60,7 +62,8 @@ def derive(
         if slots:  # A label that all of the type's nodes will have can start one.
             every = [labels(slot, name) for slot in slots]
             shared.update({k: v for k, v in every[0].items() if all(e[k] == v for e in every)})
-        entry = _completed(written.get(name), resources, shared)
+        offered = {**resources, **by_flags.resources, name: 1}
+        entry = _completed(written.get(name), offered, {**by_flags.labels, **shared})
         count = max_workers if not facts and uncounted(fleet, name) else len(slots)
         derived[name] = {**entry, "max_workers": min(entry.get("max_workers", count), count)}
     return derived
@@ -74,7 +77,9 @@ def _models(
     return [gpu.name if gpu else vm_models.get(slot.host) for gpu in gpus]
 
 
-def _completed(written: Any, resources: dict[str, int], shared: dict[str, str]) -> dict[str, Any]:
+def _completed(
+    written: Any, resources: Mapping[str, float], shared: dict[str, str]
+) -> dict[str, Any]:
     entry = {"node_config": {}, "min_workers": 0, **copy.deepcopy(written or {})}
     entry["resources"] = {**resources, **entry.get("resources", {})}
     entry["labels"] = {**shared, **entry.get("labels", {})}

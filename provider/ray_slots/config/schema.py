@@ -64,6 +64,7 @@ class ProviderBlock(Inherited):
     reuse_cooldown_s: Seconds = 5
     terminate_grace_s: Seconds = 30
     start_timeout_s: Annotated[Seconds, Field(gt=0)] = 90
+    unreachable_timeout_s: Annotated[Seconds, Field(ge=10)] = 300
     preload: Annotated[dict[Any, Any], BeforeValidator(values.by_type)] = {}
     stages: dict[Any, Any] = {}
     http: Any = None
@@ -168,7 +169,8 @@ def read(block: type[B], raw: Any, path: str, mistakes: list[str]) -> B:
     """Validate one block. A faulty key is reported, and takes its default or else None."""
     given: dict[str, Any] = {}
     if not isinstance(raw, (dict, type(None))):
-        mistakes.append(f"{path}: must be `key: value` pairs, not {values.shown(raw)}")
+        found = "one value" if block is CredentialsBlock else values.shown(raw)  # It is a secret.
+        mistakes.append(f"{path}: must be `key: value` pairs, not {found}")
     for written, value in raw.items() if isinstance(raw, dict) else ():
         key = str(written).strip().lower()
         if key not in block.model_fields:

@@ -20,14 +20,22 @@ def gpu_refs(group: SlotGroup, facts: Facts | None) -> tuple[str, ...]:
     return group.gpus or ()
 
 
+def preload_reserve(fleet: FleetSpec, host: HostSpec, facts: Facts) -> int:
+    """The memory that is not shared out, because the host's preloads may take it."""
+    if not any(each in fleet.preload for group in host.groups for each in group.types):
+        return 0
+    return min(host.settings.preload_allowance(facts.memory), facts.memory)
+
+
 class _Shares:
     """A host in equal parts: one for each GPU, and one for each slot that has none."""
 
-    def __init__(self, host: HostSpec, facts: Facts) -> None:
+    def __init__(self, fleet: FleetSpec, host: HostSpec, facts: Facts) -> None:
+        total = facts.memory - preload_reserve(fleet, host, facts)
         listed = sum(len(gpu_refs(group, facts)) for group in host.groups)
         gpus = max(listed, len(visibility.offered(facts)))
         parts = max(1, gpus + sum(group.count for group in host.groups))
-        wanted = facts.memory * _OBJECT_STORE_SHARE / parts
+        wanted = total * _OBJECT_STORE_SHARE / parts
         # One more part of /dev/shm is left for a head, and for the programs that also use it.
         room = facts.shm / (parts + 1)
         self.store_on_disk = room < LEAST_OBJECT_STORE
@@ -37,7 +45,7 @@ class _Shares:
         cpus = facts.cpus - sum(group.count * group.cpus for group in stated)
         self._cpus = cpus, max(1, parts - sum(group.count for group in stated))
         stated = [group for group in host.groups if group.count and group.memory]
-        memory = facts.memory - sum(g.count * (g.memory + self.object_store(g)) for g in stated)
+        memory = total - sum(g.count * (g.memory + self.object_store(g)) for g in stated)
         self._memory = memory, max(1, parts - sum(group.count for group in stated))
 
     def object_store(self, group: SlotGroup) -> int:
@@ -70,7 +78,7 @@ def _members(
 
 def host_slots(fleet: FleetSpec, host: HostSpec, facts: Facts | None, position: int) -> list[Slot]:
     """`position` is how many slots come before this host's in the file."""
-    shares = _Shares(host, facts) if facts else None
+    shares = _Shares(fleet, host, facts) if facts else None
     slots: list[Slot] = []
     for group, found in itertools.groupby(_members(host, facts), lambda each: each[0]):
         stages = {each: fleet.stages[each] for each in group.types if each in fleet.stages}
@@ -98,7 +106,7 @@ def host_slots(fleet: FleetSpec, host: HostSpec, facts: Facts | None, position: 
 
 def head_slot(fleet: FleetSpec, facts: Facts) -> Slot:
     host = fleet.hosts[fleet.head]
-    shares = _Shares(host, facts)
+    shares = _Shares(fleet, host, facts)
     # Beside slots the head takes no more than one of them; alone it takes Ray's own default.
     store = min(shares.object_store(SlotGroup("", (), ())), _HEAD_OBJECT_STORE)
     return Slot(

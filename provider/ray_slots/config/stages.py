@@ -62,7 +62,7 @@ def read_http(block: schema.ProviderBlock, mistakes: list[str]) -> Http:
             f"{path}.listen: anyone who can reach {ip} could use the stages; add `token_file`, or"
             " `auth: none` if you mean that"
         )
-    return Http(ip, port, given.token_file)
+    return Http(ip, port, given.token_file, is_open=given.auth == "none")
 
 
 def door_clashes(fleet: FleetSpec, heads_slots: list[Slot]) -> list[str]:

@@ -21,7 +21,6 @@ _UNITS = {"b": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024))
 }
 _RESERVED_TYPES = {"head", "cpu", "gpu", "memory", "object_store_memory"}
-_OURS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
 def shown(value: Any) -> str:
@@ -175,8 +174,9 @@ def env(value: Any) -> dict[str, str]:
     for key, item in value.items():
         key = str(key).strip()
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
-            raise ValueError(f"{shown(key)} is not a variable's name; write `NAME: value`")
-        if key in _OURS or key.startswith("RAY_SLOTS_"):
+            start = re.sub(r"(?s)([=:\s]).*", r"\1...", key)  # The rest may be a secret.
+            raise ValueError(f"{shown(start)} is not a variable's name; write `NAME: value`")
+        if key == "CUDA_DEVICE_ORDER" or key.startswith("RAY_SLOTS_"):
             raise ValueError(f"{key} is set for each node from its slot; remove it")
         if not isinstance(item, (str, int, float, type(None))) or "\0" in str(item):
             raise ValueError(f"{key} must be text without NUL characters; put it in quotes")

@@ -8,14 +8,15 @@ from collections.abc import Callable
 
 from ray_slots.controllers.capacity import CapacityController
 from ray_slots.controllers.context import Context
+from ray_slots.controllers.dead_nodes import DeadNodesController
 from ray_slots.controllers.eviction import EvictionController
 from ray_slots.controllers.file_sync import FileSyncController
 from ray_slots.controllers.leftovers import LeftoversController
 from ray_slots.controllers.measures import MetricsController
 from ray_slots.controllers.power import PowerController
-from ray_slots.controllers.presumption import RayNodes
 from ray_slots.controllers.view import ViewController
 from ray_slots.controllers.warming import WarmingController
+from ray_slots.ray_compat.cluster_state import ClusterState
 
 logger = logging.getLogger(__name__)
 _ROUND_S = 1.0
@@ -24,13 +25,14 @@ _REPEAT_S = 10.0
 
 
 class ControlLoop:
-    def __init__(self, context: Context, ray_nodes: RayNodes) -> None:
+    def __init__(self, context: Context, ray: ClusterState) -> None:
         self._context = context
         self._runtime = context.runtime
-        self._capacity = CapacityController(context, ray_nodes)
+        self._capacity = CapacityController(context, ray.live_nodes)
         self._steps: dict[str, Callable[[], None]] = {
             "plan": self._reload,
             "capacity": self._capacity.step,
+            "dead nodes": DeadNodesController(context, ray.mark_dead).step,
             "leftovers": LeftoversController(context).step,
             "eviction": EvictionController(context).step,
             "warming": WarmingController(context).step,

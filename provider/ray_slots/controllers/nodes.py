@@ -6,10 +6,10 @@ from collections.abc import Collection
 
 from ray_slots.controllers.context import Context
 from ray_slots.controllers.loop import ControlLoop
-from ray_slots.controllers.presumption import RayNodes
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.fleet.nodes import Nodes
 from ray_slots.model.nodes import node_number
+from ray_slots.ray_compat.cluster_state import ClusterState
 
 _FIRST_CONTACT_S = 5.0
 
@@ -21,9 +21,9 @@ class AutoscalerNodes(Nodes):
         self.termination_reasons: dict[str, str] = {}  # By node id, from Ray's log.
         self._loop: ControlLoop | None = None
 
-    def start(self, ray_nodes: RayNodes) -> None:
+    def start(self, ray: ClusterState) -> None:
         self.fleet.await_contact(timeout_s=_FIRST_CONTACT_S)
-        self._loop = ControlLoop(self.context, ray_nodes)
+        self._loop = ControlLoop(self.context, ray)
         self._loop.start()
 
     def has_room(self, resources: Collection[str]) -> bool:

@@ -20,7 +20,7 @@ def start(plan_path: str) -> AutoscalerNodes:
     nodes = AutoscalerNodes(Fleet(Access(from_head=True)), plan_path)
     plan = nodes.context.plan
     state = ClusterState(ports.join_address(plan.head_ip, plan.head_port))
-    nodes.start(state.live_nodes)
+    nodes.start(state)
     ray_autoscaler.hush_warnings()
     metrics.REGISTRY.register(metrics.FromFile(nodes.context.path(paths.STAGE_METRICS_FILE)))
     ray_autoscaler.serve_metrics(metrics.REGISTRY)

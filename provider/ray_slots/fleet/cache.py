@@ -109,6 +109,14 @@ class FleetCache:
             view.snapshot, view.unseen = snapshot, None
             self._rebuild(host)
 
+    def confirmed_ends(self) -> set[str]:
+        """The ids of recent nodes that have no process left, or whose VM is off."""
+        with self.changed:
+            statuses = (each for view in self._hosts.values() for each in view.snapshot.slots)
+            off = {name for name, v in self._hosts.items() if v.unseen and v.unseen[0] is State.OFF}
+            with_vm = (node_id for node_id, each in self._ended.items() if each.host in off)
+            return {node_id for each in statuses for node_id in each.ended}.union(with_vm)
+
     def unknown_slots(self) -> list[Slot]:
         """Those that may have a node which their host has not reported."""
         with self.changed:

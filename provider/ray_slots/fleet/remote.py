@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import json
 import os
@@ -48,12 +47,12 @@ def _pump_in(link: Link, number: int, descriptor: int | None, done: threading.Ev
             if not data:
                 break
             while data:
-                taken = link.call(calls.Write(number, base64.b64encode(data).decode()))
+                taken = link.call(calls.Write(number, data))
                 if taken < 0:
                     return
                 data = data[taken:]
         if not done.is_set():
-            link.call(calls.Write(number, ""))
+            link.call(calls.Write(number, b""))
 
 
 def _join(
@@ -66,7 +65,7 @@ def _join(
         while True:
             reply = link.call(calls.Read(number))
             for name, data in reply.data.items():
-                sinks[name](base64.b64decode(data))
+                sinks[name](data)
             if reply.code is not None:
                 return reply.code
             if terminal and size != (now := _size()):

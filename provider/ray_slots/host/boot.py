@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import base64
 import fcntl
+import glob
 import importlib
+import itertools
 import json
 import os
 import shutil
@@ -19,6 +21,26 @@ import zlib
 
 class Unsafe(Exception):
     """Another user could tamper with a folder."""
+
+
+def users_folder(parent: str) -> str:
+    """This user's folder in a place such as /tmp, where anyone could have taken its name first.
+
+    It may not exist yet. A substitute begins with a zero, as no other user's id does.
+    """
+
+    def is_ours(path: str) -> bool:
+        try:
+            return os.lstat(path).st_uid == os.getuid()
+        except FileNotFoundError:
+            return False
+
+    stem = os.path.join(os.path.expanduser(parent), "ray-slots-")
+    usual = f"{stem}{os.getuid()}"
+    in_use = filter(is_ours, [usual, *sorted(glob.glob(f"{glob.escape(stem)}0[0-9]*"))])
+    names = itertools.chain([usual], (f"{stem}0{number}" for number in itertools.count()))
+    unclaimed = (path for path in names if not os.path.lexists(path) or is_ours(path))
+    return next(itertools.chain(in_use, unclaimed))
 
 
 def private_dir(path: str) -> str:
@@ -67,7 +89,7 @@ def _receive(code_dir: str) -> None:
 
 
 def main(state_dir: str, version: str) -> None:
-    state_dir = state_dir or f"/var/tmp/ray-slots-{os.getuid()}"
+    state_dir = state_dir or users_folder("/var/tmp")
     umask = os.umask(0o077)  # So that every level of a new folder is private.
     try:
         state_dir = private_dir(state_dir)

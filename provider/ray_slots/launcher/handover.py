@@ -11,7 +11,7 @@ from ray_slots.config.fleet import MOUNTS_KEY, WRITTEN_KEY
 from ray_slots.errors import SlotsError
 from ray_slots.fleet import sync
 from ray_slots.fleet.fleet import Fleet
-from ray_slots.launcher import credentials, front_door
+from ray_slots.launcher import credentials, tokens
 from ray_slots.launcher.checks.suite import HeadsRay
 from ray_slots.launcher.teardown import stored_plan
 from ray_slots.model.hardware import Facts
@@ -27,11 +27,11 @@ class Handover:
     def __init__(self, fleet: Fleet, config: dict[str, Any], restarts: bool, edition: str) -> None:
         """Unless Ray `restarts` on the head, the autoscaler that runs there gets the new plan."""
         self.previous = stored_plan(fleet)
-        # Ray mounts the token whenever it means the cluster to use one.
-        has_token = config["file_mounts"].pop(ray_launcher.TOKEN_PATH, None) is not None
-        self._token_auth = has_token and config.get("auth_mode") != "disabled"
+        mounted = config["file_mounts"].pop(ray_launcher.TOKEN_PATH, None)
+        needs_token = restarts and config.get("auth_mode") != "disabled"
+        self._token = tokens.for_cluster(mounted) if needs_token else ""
+        self._door_token = tokens.for_door(fleet.spec)
         self._fleet = fleet
-        self._door_files = front_door.files(fleet.spec)
         self._config = config
         self._restarts = restarts
         self._edition = edition
@@ -51,8 +51,7 @@ class Handover:
             self._fleet.spec,
             self.facts(),
             self._written,
-            self._config["head_node_type"],
-            self._config["max_workers"],
+            self._config,
             {name: power.vm.gpu_model for name, power in self._fleet.power.items()},
         )
 
@@ -65,15 +64,12 @@ class Handover:
         if self._restarts:
             path = os.path.join(head.facts.cluster_dir, paths.PLAN_FILE)
             files[paths.AUTOSCALER_FILE] = autoscaler_file.render(plan, path, {})
-            if not plan.token_auth:
-                head.call(calls.Discard(paths.TOKEN_FILE))
+            files[paths.TOKEN_FILE] = self._token
             # The old autoscaler must not start workers from the new plan.
             head.insist(calls.StopRay(view.slot, view.node.id), 3600)
             files.update(dict.fromkeys((paths.STAGES_FILE, paths.STAGE_METRICS_FILE), ""))
-        files.update(self._door_files)
+        files[paths.HTTP_TOKEN_FILE] = self._door_token
         head.insist(calls.Put({**files, paths.PLAN_FILE: records.dumps(plan).decode()}))
-        for name in set(front_door.FILES).difference(files):
-            head.insist(calls.Discard(name))
         return plan
 
     def _plan(self, head: Node, routes: dict[str, Route], ray: HeadsRay) -> Plan:
@@ -98,7 +94,7 @@ class Handover:
             head.ports["gcs"],
             ray.version,
             v1=v1,
-            token_auth=kept.token_auth if kept else self._token_auth,
+            token_auth=kept.token_auth if kept else bool(self._token),
             mounts_version=sync.fingerprint(mounts, rest["rsync_exclude"], rest["rsync_filter"]),
             written_resources={name: entry.get("resources", {}) for name, entry in written.items()},
             written_limits={

@@ -28,9 +28,11 @@ from ray_slots.transport import bundle
 class LauncherNodes(Nodes):
     def __init__(self, fleet: Fleet, provider_config: dict[str, Any], cluster_name: str) -> None:
         super().__init__(fleet)
-        file.launched()  # Before anything starts, refuse all that `check` would.
-        auth = ray_launcher.callers_auth(provider_config)
-        spec = fleet_config.parse(provider_config, cluster_name, auth)
+        if launched := file.launched():  # Before anything starts, refuse all that `check` would.
+            spec = launched.fleet
+        else:
+            auth = ray_launcher.callers_auth(provider_config)
+            spec = fleet_config.parse(provider_config, cluster_name, auth)
         if ray_launcher.in_ray_up() and (gone := cluster.missing_files(provider_config, spec)):
             raise ConfigError(gone)
         fleet.configure(spec)

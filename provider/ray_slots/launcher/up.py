@@ -108,8 +108,7 @@ class Up:
         fixed[adaptations.SPEEDUPS_ON] = ",".join(plan.speedups)
         # The user's own `env` or start commands override these.
         defaults = variables.head_defaults(plan.speedups, plan.token_auth)
-        text = "".join(f'export {k}="${{{k}:-{v}}}"\n' for k, v in defaults.items())
-        return text + bash.exports(fixed)
+        return bash.defaults(defaults) + bash.exports(fixed)
 
     def confirm_network(self) -> None:
         check, self._network = self._network, None

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+
 
 @dataclass(frozen=True)
 class Tolerance:
@@ -37,6 +39,7 @@ class Gpu:
     failure: str | None = None
     failure_kind: str = "lost"  # As for a `Hold`.
     ecc_errors: int | None = None
+    recovery_action: int | None = None  # What the driver says that the card needs. 0 is nothing.
     memory_used: int | None = None
     memory_total: int | None = None
     utilisation: int | None = None
@@ -69,6 +72,8 @@ class Hold:
 
     cordon          an operator said so
     lost, ecc, xid  a fault is confirmed
+    reset           the driver says that all work has to leave it
+    degraded        the driver says that work may finish on it, but that none should start
     silent          the driver hangs or crashes when asked about it, which may soon pass
     unreadable      the driver's library does not work, which says nothing about the GPU
     """

@@ -107,6 +107,7 @@ class Node:
     image: str = ""  # Of a node that runs in a container,
     container: str = ""  # and the name of that, once the node is in it.
     waiting_for: str = ""  # A slow step of its start, while that lasts.
+    notice: str = ""  # The last thing that it has come through, such as a head's restart.
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,8 @@ class SlotStatus:
     fault: Hold | None = None
     blocked_types: dict[str, str] = field(default_factory=dict)
     is_known: bool = True  # Otherwise it may have a node that is not shown.
+    ended: tuple[str, ...] = ()  # The ids of its last nodes, of which no process is left.
+    occupant: str = ""  # Who else is on its GPUs, while it is held out of service.
 
 
 @dataclass(frozen=True)

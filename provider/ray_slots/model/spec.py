@@ -14,6 +14,7 @@ class Timing:
     cooldown_s: float = 5
     grace_s: float = 30
     start_timeout_s: float = 90
+    unreachable_s: float = 300
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,10 @@ class HostSettings:
     on_gce: bool = False
     temp_dir: str = ""
     tolerance: Tolerance = Tolerance()
-    preload_memory: int = 0  # 0 is a quarter of the host's.
+    preload_memory: int = 0
+
+    def preload_allowance(self, hosts_memory: int) -> int:
+        return self.preload_memory or hosts_memory // 4
 
 
 @dataclass(frozen=True)
@@ -147,6 +151,7 @@ class Http:
     ip: str = "127.0.0.1"
     port: int = 8000
     token_file: str = ""  # On the machine that runs `ray up`.
+    is_open: bool = False  # The file says `auth: none`.
 
 
 @dataclass(frozen=True)

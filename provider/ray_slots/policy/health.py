@@ -13,7 +13,8 @@ MIB = 2**20
 _HARMLESS_XIDS = frozenset(
     {8, 11, 13, 14, 25, 31, 32, *range(37, 42), 43, 44, 60, 63, *range(66, 73), 75, 76, 77, 80}
     | {*range(82, 87), 88, 89, 92, 93, 94, *range(96, 109), 121, *range(126, 136), 137, 139, 141}
-    | {152, 153, 157, 160, 161}
+    | {152, 153, 157, *range(160, 166)}
+    | {*range(144, 151)}  # NVLink events. Many are harmless, and the number does not say which.
     | {45, 154}  # These only follow another XID, or a program that was killed.
     | {109}  # The catalogue says to reset, but NVIDIA's device plugin blames the program.
 )
@@ -26,7 +27,17 @@ _RESIDENTS = (
     "nvidia-cuda-mps*",  # Its clients are listed apart, and do count.
 )
 # A node is evicted from 1 on. Of two faults on a GPU, the graver is kept.
-_GRAVITY = {"unreadable": 0, "silent": 0, "lost": 1, "ecc": 1, "xid": 2}
+_GRAVITY = {"unreadable": 0, "silent": 0, "degraded": 0, "lost": 1, "ecc": 1, "reset": 1, "xid": 2}
+# NVML's recovery actions. One that is not known ends no work.
+_RECOVERY_ACTIONS = {
+    1: ("reset", "a reset"),
+    2: ("reset", "a reboot of its host"),
+    3: ("reset", "its peer-to-peer traffic to end"),
+    4: ("degraded", "a reset once its work has ended"),
+    5: ("degraded", "its IMEX domain to be recovered"),
+    6: ("reset", "a reset of its bus"),
+    7: ("reset", "a reboot of its system"),
+}
 LASTING_SILENCE_S = 120.0  # After which a silent GPU counts as lost.
 FAILURES_TO_QUARANTINE = 4
 START_QUARANTINE_S = 600.0
@@ -63,7 +74,10 @@ def fault(gpu: Gpu, accepted_ecc_errors: int) -> tuple[str, str] | None:
     """The kind and the description of a hardware fault, if the reading shows one."""
     if gpu.failure:
         return gpu.failure_kind, f"GPU {gpu.index} {gpu.failure}"
-    if (gpu.ecc_errors or 0) > accepted_ecc_errors:
+    if action := gpu.recovery_action:
+        kind, need = _RECOVERY_ACTIONS.get(action, ("degraded", f"recovery action {action}"))
+        return kind, f"the driver says that GPU {gpu.index} needs {need}"
+    if action is None and (gpu.ecc_errors or 0) > accepted_ecc_errors:
         return "ecc", f"GPU {gpu.index} has {gpu.ecc_errors} uncorrected ECC errors"
     return None
 
@@ -72,16 +86,26 @@ def is_confirmed(fault: Hold) -> bool:
     return _GRAVITY.get(fault.kind, 0) > 0
 
 
+def is_unread(fault: Hold) -> bool:
+    return fault.kind in ("silent", "unreadable")
+
+
 def graver(standing: Hold | None, new: Hold) -> Hold:
     """What to keep on record. The trouble began when it began, whatever it has become."""
     if standing is None or standing.boot != new.boot:
         return new
     is_graver = _GRAVITY[new.kind] > _GRAVITY.get(standing.kind, 0)
+    is_graver = is_graver or (is_unread(standing) and new.kind == "degraded")
     return replace(new, since=standing.since) if is_graver else standing
 
 
 def blames(gpu: Gpu, xid: int, instance_id: int | None, tolerance: Tolerance) -> bool:
-    """Whether an XID on its card is a fault of this GPU or MIG instance."""
+    """Whether an XID on its card is a fault of this GPU or MIG instance.
+
+    Where the driver states what a GPU needs, that decides, and `fault` reads it.
+    """
+    if gpu.recovery_action is not None:
+        return False
     elsewhere = None not in (instance_id, gpu.instance_id) and instance_id != gpu.instance_id
     return not (elsewhere or xid in _HARMLESS_XIDS or xid in tolerance.xids)
 

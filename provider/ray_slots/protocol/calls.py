@@ -130,6 +130,8 @@ class Forget(Change[None]):
 class Refresh(Change[None]):
     """Wait out any claim that is under way, so that the snapshot shows its node."""
 
+    gpus_of: tuple[str, ...] = ()  # Slots whose GPUs are to be read afresh.
+
 
 @dataclass(frozen=True)
 class Fence(Request[Snapshot]):
@@ -243,14 +245,14 @@ class JobLog(Request[Optional[JobOutput]]):
     job: str
 
 
-# Streams, by number. Their data is in Base64.
+# Streams, by number.
 
 
 @dataclass(frozen=True)
 class Output:
     """`data` may have `out` and `err`. The last one has a `code`."""
 
-    data: dict[str, str]
+    data: dict[str, bytes]
     code: int | None
 
 
@@ -279,7 +281,7 @@ class Read(Request[Output]):
 @dataclass(frozen=True)
 class Write(Request[int]):
     number: int
-    data: str
+    data: bytes
 
 
 @dataclass(frozen=True)

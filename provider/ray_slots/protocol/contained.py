@@ -25,6 +25,13 @@ class Said:
 class Pulse:
     ending: str | None  # How a vital process has ended, if one has.
     autoscaler_error: str
+    news: tuple[str, ...] = ()  # For the slot's history. Each is told once.
+    has_lost_gpus: bool = False  # Its container has.
+
+
+@dataclass(frozen=True)
+class Begun:
+    lacks_gpus: str = ""  # If it does, the cause and the remedy. The runner has then ended.
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class Missing:
 
 
 @dataclass(frozen=True)
-class Begin(Request[Done]):
+class Begin(Request[Begun]):
     """Start a node's runner. The node's occupancy file comes with the request.
 
     The connection then stays open, and the node ends when it closes. The runner writes a byte to

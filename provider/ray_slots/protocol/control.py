@@ -7,7 +7,7 @@ supervisor refuses a request that it does not know.
 from __future__ import annotations
 
 import contextlib
-import json
+import io
 import os
 import socket
 import struct
@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from ray_slots.model.containers import Order
 from ray_slots.model.nodes import Node, Recipe, token_of
+from ray_slots.protocol import wire
 from ray_slots.protocol.codec import decode, encode
 from ray_slots.protocol.messages import Handlers, Request, name_of, read_reply
 from ray_slots.system import locks, log, procs, store
@@ -221,7 +222,7 @@ def trusted(connection: socket.socket) -> bool:
 
 
 def send(connection: socket.socket, message: object, fds: Sequence[int] = ()) -> None:
-    body = json.dumps(message).encode()
+    body = wire.pack(message)
     socket.send_fds(connection, [struct.pack("!I", len(body))], fds)
     connection.sendall(body)
 
@@ -231,12 +232,13 @@ def receive(connection: socket.socket) -> tuple[Any, list[int]]:
     for descriptor in fds:
         os.set_inheritable(descriptor, False)
     size = struct.unpack("!I", header)[0] if len(header) == 4 else -1
-    body = b""
-    while len(body) < size and (chunk := connection.recv(size - len(body))):
-        body += chunk
-    if len(body) != size:
+    body = io.BytesIO()
+    while body.tell() < size and (chunk := connection.recv(min(size - body.tell(), 2**18))):
+        body.write(chunk)
+    if body.tell() != size:
         raise ConnectionResetError("the supervisor's socket closed")
-    message = json.loads(body)
+    body.seek(0)
+    message = wire.unpack(body.readline(), body.read)
     if isinstance(message, dict) and message.keys() == {"error"}:
         raise HostError(message["error"])
     return message, fds

@@ -27,7 +27,7 @@ class PlanCopy(Request[dict[str, str]]):
 
 
 @dataclass(frozen=True)
-class FetchPieces(Request[list[str]]):
+class FetchPieces(Request[list[bytes]]):
     pieces: list[list[Any]]
 
 
@@ -62,7 +62,7 @@ def copy(
     for number, (name, offset) in enumerate(pieces, 1):
         batch.append((name, offset))
         size += min(CHUNK, entries[name][1] - offset)
-        if size >= 2 * CHUNK or len(batch) == _BATCH_FILES or number == len(pieces):
+        if size >= 4 * CHUNK or len(batch) == _BATCH_FILES or number == len(pieces):
             data = sender(FetchPieces([[os.path.join(listing.root, n), at] for n, at in batch]))
             stored = [[needed[n], at, d, entries[n]] for (n, at), d in zip(batch, data)]
             receiver(StorePieces(stored, tag))

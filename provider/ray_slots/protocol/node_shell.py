@@ -36,6 +36,18 @@ _SELF_STOP = {1: "ray_slots.fleet.self_stop", 2: "ray_slots.launcher.self_stop"}
 STARTED_RAY = f'{SHIM} "$(cat "${NODE_DIR}/ray")"'
 
 
+HEADS_START = "start.json"  # In the head's folder: its `RayStart`.
+
+
+@dataclass(frozen=True)
+class RayStart:
+    """A program of Ray's, with all that it takes to run it again."""
+
+    command: tuple[str, ...]
+    env: dict[str, str]
+    folder: str = "/"
+
+
 @dataclass(frozen=True)
 class NodeSpec:
     """All that a supervisor is told."""
@@ -68,7 +80,7 @@ def shell_folder(spec: NodeSpec, on_host: bool) -> str:
 def command(spec: NodeSpec, text: str, setup: bool = False, on_host: bool = False) -> list[str]:
     """Setup commands may be what creates the environment, so they run even if `activate` fails."""
     check = "" if setup else '[ "$_activated" = 0 ] || { echo "activate failed" >&2; exit 1; }\n'
-    source = f". {shlex.quote(shell_folder(spec, on_host))}/env.sh\n"
+    source = f"_is_setup={setup:d}; . {shlex.quote(shell_folder(spec, on_host))}/env.sh\n"
     return login_command(f"{source}{check}eval {shlex.quote(text)}")
 
 

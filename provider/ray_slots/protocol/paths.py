@@ -15,7 +15,6 @@ AUTOSCALER_FILE = "private/autoscaler.yaml"
 TOKEN_FILE = "private/auth_token"
 VIEW_FILE = "private/view.json"
 HTTP_TOKEN_FILE = "private/http_token"
-SERVE_ASIDE_FILE = "private/serve-aside"  # It exists while the front door has Ray Serve's port.
 STAGES_FILE = "private/stages.json"
 STAGE_METRICS_FILE = "private/stage-metrics.txt"
 CONTAINERS = "containers"

@@ -14,7 +14,7 @@ from pathlib import Path
 from ray_slots.ray_compat.package import installed_version, package_folder, release
 
 Release = tuple[int, int]
-OLDEST, NEWEST = (2, 50), (2, 61)  # The releases that have been tested.
+OLDEST, NEWEST = (2, 52), (2, 61)  # Those that have been tested. An earlier one has no token.
 NEWEST_TESTED = f"{NEWEST[0]}.{NEWEST[1]}"
 SPEEDUPS_ON = "_RAY_SLOTS_SPEEDUPS"  # In a node's environment: their names, with commas between.
 EVERY = "all"  # In `speedups_off`.
@@ -26,6 +26,7 @@ class Adaptation:
     reason: str
     marks: dict[str, list[str]]  # By file in Ray's package: text that has to be there.
     since: Release | None = None  # Only a speed-up has this: the oldest release that it suits.
+    is_optional: bool = False  # An older Ray lacks what it is for, which is no cause for a warning.
 
     @property
     def is_speedup(self) -> bool:
@@ -61,9 +62,13 @@ ALL: list[Adaptation] = []
 
 
 def _add(
-    name: str, reason: str, marks: dict[str, list[str]], since: Release | None = None
+    name: str,
+    reason: str,
+    marks: dict[str, list[str]],
+    since: Release | None = None,
+    is_optional: bool = False,
 ) -> Adaptation:
-    ALL.append(Adaptation(name, reason, marks, since))
+    ALL.append(Adaptation(name, reason, marks, since, is_optional))
     return ALL[-1]
 
 
@@ -112,6 +117,12 @@ LAUNCHER_COMMANDS = _add(
     },
 )
 
+PRIVATE_CACHE = _add(
+    "private-cache",
+    "Ray caches the cluster file, with its secrets, where every user could read it.",
+    {"autoscaler/_private/commands.py": ["def _bootstrap_config", 'open(cache_key, "w")']},
+)
+
 # Ray's autoscaler: `ray_autoscaler.py` and `cluster_state.py`.
 LIVE_LIMITS = _add(
     "live-limits",
@@ -129,6 +140,14 @@ CLUSTER_STATE = _add(
     "cluster-state",
     "A new autoscaler has to know which nodes Ray has on a host that is silent.",
     {"autoscaler/v2/sdk.py": ["def get_cluster_resource_state"]},
+)
+DEAD_NODES = _add(
+    "dead-nodes",
+    "Ray waits for a silent node as for one that is cut off, even if its host has seen it die.",
+    {
+        "core/generated/gcs_service_pb2_grpc.py": ["UnregisterNode"],
+        "_private/grpc_utils.py": ["def init_grpc_channel"],
+    },
 )
 PARTIAL_REQUESTS = _add(
     "partial-requests",
@@ -180,13 +199,6 @@ IDLE_RELEASE = _add(
     },
 )
 
-# Ray Serve: `serve.py`.
-SERVE_ADDRESS = _add(
-    "serve-address",
-    "Serve's proxy has to leave its default address to the front door.",
-    {"serve/_private/constants.py": ["RAY_SERVE_DEFAULT_HTTP_HOST"]},
-)
-
 # Nodes: `ray_node.py`, `session.py` and `variables.py`.
 START_HOOK = _add(
     "start-hook",
@@ -202,6 +214,31 @@ NODE_VARIABLES = _add(
     {
         "_private/ray_constants.py": ["RAY_OVERRIDE_RESOURCES", "RAY_OVERRIDE_LABELS"],
         "autoscaler/_private/constants.py": ["AUTOSCALER_METRIC_PORT"],
+    },
+)
+SLOT_MEMORY = _add(
+    "slot-memory",
+    "When one slot fills the host, every raylet's memory monitor would kill a worker of its own.",
+    {"exceptions.py": ["class OutOfMemoryError"]},
+)
+GCS_STORAGE = _add(
+    "gcs-storage",
+    "A GCS that has kept its state on disk can be started again without ending any work.",
+    {"_private/node.py": ['"rocksdb"', "gcs_storage_path"]},
+    is_optional=True,
+)
+AGENT_PORT = _add(
+    "agent-port",
+    "A raylet exits unless its agent names its port within 15 s, which a busy host can exceed.",
+    {"dashboard/agent.py": ["persist_port(", "DASHBOARD_AGENT_LISTEN_PORT_NAME"]},
+    is_optional=True,
+)
+QUIET_AGENT = _add(
+    "quiet-agent",
+    "A dashboard agent opens every GPU of its host, and can report a drain as a crash.",
+    {
+        "dashboard/modules/reporter/gpu_providers.py": ["class NvidiaGpuProvider", "is_available"],
+        "_private/process_watcher.py": ["def report_raylet_error_logs"],
     },
 )
 SESSION_FOLDER = _add(
@@ -268,7 +305,7 @@ RETYPING = _add(
 )
 SPARES = _add(
     "spares",
-    "A worker has its two agents imported before its raylet starts.",
+    "A warm node has its two agents imported before its raylet starts.",
     {
         "_private/services.py": ["--dashboard_agent_command=", "--runtime_env_agent_command="],
         "_private/utils.py": ["def write_ray_address"],

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from ray_slots.ray_compat import adaptations
+
+_SEEN_DEAD = "its host reports that it has ended; `ray-slots events` says why"
 
 
 class RayNode(NamedTuple):
@@ -44,6 +47,24 @@ class ClusterState:
             {"resources": dict(sorted(request.resources_bundle.items())), "count": count}
             for request, count in counted
         ]
+
+    def mark_dead(self, node_ids: Collection[str]) -> None:
+        """Those of our nodes that Ray still takes for alive."""
+        generated = "ray.core.generated"
+        dead = importlib.import_module(f"{generated}.autoscaler_pb2").NodeStatus.DEAD
+        nodes = [
+            n for n in self._read().node_states if n.instance_id in node_ids and n.status != dead
+        ]
+        if not nodes or not adaptations.DEAD_NODES.applies():
+            return
+        messages = importlib.import_module(f"{generated}.gcs_service_pb2")
+        services = importlib.import_module(f"{generated}.gcs_service_pb2_grpc")
+        channels = importlib.import_module("ray._private.grpc_utils")
+        why = {"reason": "UNEXPECTED_TERMINATION", "reason_message": _SEEN_DEAD}
+        with channels.init_grpc_channel(self._address, [("grpc.enable_http_proxy", 0)]) as channel:
+            for node in nodes:
+                request = messages.UnregisterNodeRequest(node_id=node.node_id, node_death_info=why)
+                services.NodeInfoGcsServiceStub(channel).UnregisterNode(request, timeout=10)
 
     def live_nodes(self) -> dict[str, RayNode]:
         """By our id for each."""

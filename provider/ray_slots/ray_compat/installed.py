@@ -11,17 +11,13 @@ from collections.abc import Collection
 from typing import Any
 
 from ray_slots.ray_compat import adaptations
-from ray_slots.ray_compat.package import package_folder, release
+from ray_slots.ray_compat.package import package_folder
 
 # The node types that Ray adds to a file that has none.
 PLACEHOLDER_TYPES = (
     *("ray.head.default", "ray.worker.default"),
     *("ray-legacy-head-node-type", "ray-legacy-worker-node-type"),  # With the older keys.
 )
-
-
-def launches_with_token(version: str) -> bool:
-    return release(version) >= (2, 61)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
@@ -10,11 +11,12 @@ from types import FrameType
 from typing import Any
 
 from ray_slots.ray_compat import adaptations
+from ray_slots.system import store
 
 _COMMANDS = "ray.autoscaler._private.commands"
 TOKEN_PATH = "~/.ray/auth_token"
 BOOTSTRAP_CONFIG = "~/ray_bootstrap_config.yaml"
-BOOTSTRAP_FILES = (BOOTSTRAP_CONFIG, "~/ray_bootstrap_key.pem")
+BOOTSTRAP_FILES = (BOOTSTRAP_CONFIG, "~/ray_bootstrap_key.pem", TOKEN_PATH)
 POWER_OFF = "sudo shutdown -h now"  # The host is shared, so this must never reach a shell.
 # What `--stop` appends to a command.
 STOP = f"; ray stop; ray teardown {BOOTSTRAP_CONFIG} --yes --workers-only; {POWER_OFF}"
@@ -84,6 +86,20 @@ def launched_file() -> tuple[str, dict[str, Any]] | None:
             given = {key: value for key, value in flags.items() if value is not None}
             return frame.f_locals["config_file"], given
     return None
+
+
+def keep_config_cache_private() -> None:
+    """Ray is about to write the cluster file, with its secrets, where every user could read it.
+
+    It writes into a file that is there, and takes one without a version for out of date.
+    """
+    for frame in _launcher_frames():
+        if frame.f_code.co_name == "_bootstrap_config" and not frame.f_locals["no_config_cache"]:
+            with (
+                contextlib.suppress(FileExistsError),  # Another `ray` command has made it.
+                open(frame.f_locals["cache_key"], "x", opener=store.open_private) as file,
+            ):
+                file.write("{}")
 
 
 def in_older_ray_down() -> bool:

@@ -29,6 +29,11 @@ def job_id(path: str) -> str:
     return os.path.basename(path).removeprefix(before).removesuffix(after)
 
 
+def shut_down_in_order(log: str) -> bool:
+    """From the end of `raylet.out`."""
+    return re.search(r"with death info: reason: (AUTOSCALER_DRAIN|EXPECTED)", log) is not None
+
+
 def why_raylet_ended(log: str) -> str | None:
     """From the end of `raylet.out`."""
     if found := re.search(r'with death info: reason: (\w+)\s+(?:reason_message: "(.*)")?', log):
@@ -39,10 +44,5 @@ def why_raylet_ended(log: str) -> str | None:
         return "its raylet gave up on the head, which had stopped answering"
     if "marked as dead by the GCS" in log:
         return "the head gave up on its raylet, which had missed its health checks"
-    if "Timed out waiting for file" in log:
-        return (
-            "its raylet gave up on its agents, which Ray allows 15 s to start; the host is"
-            " overloaded, or imports Ray from a slow disk"
-        )
     found = re.search(r"(?m)^\[\S+ \S+ [CF] .*?: (.*)", log)
     return f"its raylet crashed: {found[1][:300]}" if found else None

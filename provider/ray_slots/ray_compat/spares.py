@@ -9,14 +9,9 @@ import runpy
 import sys
 from typing import Any
 
-from ray_slots.ray_compat import env_agent, variables, workers
+from ray_slots.ray_compat import agents, variables, workers
 from ray_slots.ray_compat.package import package_folder
 
-# The raylet's flag for each one's command, and its script.
-AGENTS = {
-    "dashboard_agent": ("--dashboard_agent_command=", "dashboard/agent.py"),
-    "runtime_env_agent": ("--runtime_env_agent_command=", "_private/runtime_env/agent/main.py"),
-}
 # What a raylet adds to an agent's environment. Only the first default is read at import.
 _PER_AGENT = {"RAY_NODE_ID", "RAY_RAYLET_PID", *workers.DEFAULTS}
 _DEFAULTS = {
@@ -27,7 +22,7 @@ _LATE_IMPORTS = ("grpc.aio", "ray._private.grpc_utils", "ray.dashboard.http_serv
 
 
 def spare_script(role: str) -> str:
-    return os.path.join(package_folder(), AGENTS[role][1])
+    return os.path.join(package_folder(), agents.AGENTS[role][1])
 
 
 def import_for(role: str) -> None:
@@ -37,9 +32,8 @@ def import_for(role: str) -> None:
     sys.path[sys.path.index(workers.folder())] = os.path.dirname(script)
     os.environ.update(_DEFAULTS)
     runpy.run_path(script)
-    if role == "runtime_env_agent":
-        env_agent.unpack_once()
-    else:
+    agents.mend(role)
+    if role == "dashboard_agent":
         for name in _LATE_IMPORTS:
             with contextlib.suppress(ImportError):  # Ray too goes on without it.
                 importlib.import_module(name)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ray_slots.model.spec import Timing
 from ray_slots.ray_compat import adaptations
 
 START_HOOK = "RAY_START_HOOK"
@@ -65,6 +67,30 @@ def head_defaults(speedups: Collection[str], token_auth: bool) -> dict[str, str]
     if not token_auth:  # Ray 2.60 would use any token that it finds, which workers lack.
         defaults["RAY_AUTH_MODE"] = "disabled"
     return defaults
+
+
+def patience(timing: Timing) -> dict[str, str]:
+    """For every process of a cluster: how long Ray bears with a cut network, and a busy host."""
+    # TCP and gRPC back off as a cut goes on, so they see its end up to two minutes late.
+    cut_s = math.ceil(timing.unreachable_s + min(timing.unreachable_s, 120) + 10)
+    start_s = math.ceil(max(300, timing.start_timeout_s))
+    chosen = {
+        "RAY_health_check_failure_threshold": 21,
+        "RAY_health_check_period_ms": 1000 * cut_s // 20,
+        "RAY_health_check_timeout_ms": max(1000, 1000 * cut_s // 80),
+        "RAY_gcs_rpc_server_reconnect_timeout_s": cut_s,
+        # A call that is under way, such as a whole task, ends with its connection.
+        "RAY_grpc_keepalive_timeout_ms": 1000 * cut_s,
+        "RAY_grpc_client_keepalive_timeout_ms": 1000 * max(120, cut_s),
+        "RAY_subscriber_timeout_ms": 1000 * (300 + cut_s),
+        "RAY_fetch_fail_timeout_milliseconds": 1000 * (600 + cut_s),
+        "RAY_agent_register_timeout_ms": 1000 * start_s,
+        "RAY_worker_register_timeout_seconds": start_s,
+        "RAY_gcs_server_port_wait_time_s": start_s,
+        "RAY_DASHBOARD_STARTUP_TIMEOUT_S": start_s,
+        "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": start_s,
+    }
+    return as_text(chosen)
 
 
 def metrics_ports(autoscaler: int, dashboard: int) -> dict[str, str]:

@@ -20,7 +20,7 @@ from ray_slots.stages.api import Instance
 from ray_slots.stages.changes import Changes, headline
 from ray_slots.stages.door import measures
 from ray_slots.stages.door.lanes import Lanes
-from ray_slots.stages.door.server import Door
+from ray_slots.stages.door.server import Door, serve_notices
 from ray_slots.stages.pool import Member, Pool
 from ray_slots.stages.scaler import Scaler
 from ray_slots.stages.upkeep import Upkeep
@@ -70,7 +70,8 @@ class Controller:
         routes = [
             f"{name} is at {self._door.url}{s.route}" for name, s in stages.items() if s.route
         ]
-        return [*(f"The stage {each}" for each in routes), *self._notices()]
+        about_serve = serve_notices(self._vacancies.plan.fleet)
+        return [*(f"The stage {each}" for each in routes), *about_serve, *self._notices()]
 
     def create(self, node_type: str) -> str:
         self._pool.stage(node_type)
@@ -177,7 +178,17 @@ class Controller:
                 notices.append(f"The stage {name} is being rolled out; {old} old instances remain")
             elif failure and not self._pool.of_type(name):
                 notices.append(f"The stage {name} has no instance: {headline(failure.cause)}")
-        return notices
+        return [*notices, *self._exposed()]
+
+    def _exposed(self) -> list[str]:
+        fleet = self._vacancies.plan.fleet
+        reports = (m.report for name in fleet.routes.values() for m in self._pool.of_type(name))
+        return [
+            f"The {each.type} on {each.slot} listens on {each.exposed_at}, where anyone on the"
+            " network can call it without the token; have it listen on 127.0.0.1"
+            for each in reports
+            if each.exposed_at and fleet.http.token_file
+        ]
 
     def _keep_publishing(self) -> None:
         while True:

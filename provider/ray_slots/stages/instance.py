@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import threading
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 import ray
@@ -43,6 +43,8 @@ class Report:
     version: str
     by_hand: bool
     address: str = ""
+    secret: str = field(default="", repr=False)  # Of its relay, if it has one.
+    exposed_at: str = ""
     ready: bool = False
     is_silent: bool = False  # It runs, but its `ready_path` has stopped answering.
     drain_s: float | None = None  # Time left, once its slot is draining.
@@ -108,10 +110,13 @@ class InstanceActor:
     def start(self) -> Report:
         self._service.start(self._spec.settings.timing.start_timeout_s, self._stopping)
         self._answered_at = time.monotonic()
-        self._update(address=self._service.address, ready=True, created=time.time())
+        self._update(**self._whereabouts(), ready=True, created=time.time())
         self._threads = [REAL.spawn("keeping the service running", self._keep_running)]
         REAL.spawn("measuring the service", self._sample)
         return self._report
+
+    def _whereabouts(self) -> dict[str, str]:
+        return {name: getattr(self._service, name) for name in ("address", "secret", "exposed_at")}
 
     def _keep_running(self) -> None:
         pause, up_since = 0.5, time.monotonic()
@@ -129,7 +134,7 @@ class InstanceActor:
                     return
                 failure = self._restart()
             up_since = self._answered_at = time.monotonic()
-            self._update(ready=True)
+            self._update(**self._whereabouts(), ready=True)
 
     def _hung(self) -> str | None:
         if not self._stage.ready_path or time.monotonic() < self._probed_at + _PROBE_S:

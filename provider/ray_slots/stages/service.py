@@ -16,6 +16,7 @@ import time
 from ray_slots.model.spec import Stage
 from ray_slots.protocol import node_shell
 from ray_slots.protocol.node_shell import NodeSpec
+from ray_slots.stages.relay import Relay
 from ray_slots.system import ports, procs, store
 from ray_slots.system.runtime import REAL, Task
 
@@ -23,6 +24,10 @@ _MARK = "RAY_SLOTS_PROCESS"
 _PORT_CLOSE_S = 10
 _LOOK_S = 0.02
 _ANSWER_S = 5
+
+
+def _is_loopback(ip: str) -> bool:
+    return ipaddress.ip_address(ip).is_loopback
 
 
 class Service:
@@ -37,6 +42,9 @@ class Service:
             "RAY_SLOTS_READY_PORT": str(self.ready_port),
         }
         self.address = ""
+        self.secret = ""  # What its relay wants, if it has one.
+        self.exposed_at = ""  # Where other machines can reach a routed one, without the door.
+        self._relay: Relay | None = None
         self._ready_ip: str | None = None
         self._spec = spec
         self._stage = stage
@@ -105,6 +113,10 @@ class Service:
         ip = self._ready_ip = self._ready_ip or self._listening_ip(self.ready_port)
         if not ip:
             return f"port {self.ready_port} did not open"
+        if self._stage.route and not (
+            self.ready_port == self.port or self._listening_ip(self.port)
+        ):
+            return f"port {self.port} did not open"
         if not path:
             return None
         probe = http.client.HTTPConnection(ip, self.ready_port, timeout=_ANSWER_S)
@@ -132,12 +144,22 @@ class Service:
         # Where readiness has a port of its own, this one may not be open yet.
         # If it is, look again: it may have opened between one address and the next.
         ip = (self._listening_ip(self.port) and self._listening_ip(self.port)) or own
-        if ip != own and not ipaddress.ip_address(own).is_loopback:
+        wide = (each for each in ports.listeners(self.port) if not _is_loopback(each))
+        self.exposed_at, self.secret = min(wide, default=""), ""
+        if ip == own or _is_loopback(own):
+            self.address = ports.join_address(ip, self.port)
+            return None
+        if not self._stage.route:
             return (
-                f"the service listens on {ip} alone, where other hosts cannot reach it; have it"
-                " listen on $RAY_SLOTS_NODE_IP or 0.0.0.0, or make that its `ready_base_port`"
+                f"the service listens on {ip} alone, where other hosts cannot reach it; give it a"
+                " `route`, have it listen on $RAY_SLOTS_NODE_IP, or make that its `ready_base_port`"
             )
-        self.address = ports.join_address(ip, self.port)
+        self._relay = self._relay or Relay()
+        try:
+            self._relay.listen(own, self.port, ip)
+        except OSError as error:
+            return f"its relay cannot listen ({error.strerror})"
+        self.address, self.secret = ports.join_address(own, self.port), self._relay.secret
         return None
 
     def exited(self) -> str | None:
@@ -148,6 +170,8 @@ class Service:
 
     def stop(self, patient: bool = True) -> None:
         """The service first. The sidecar then has its own grace period to finish its transfers."""
+        if self._relay:
+            self._relay.stop_listening()
         grace_s = self._spec.settings.timing.grace_s
         self._end("service", grace_s)
         self._end("sidecar", self._stage.sidecar_grace_s if patient else grace_s)

@@ -14,6 +14,11 @@ def exports(env: Mapping[str, str]) -> str:
     return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in env.items())
 
 
+def defaults(env: Mapping[str, str]) -> str:
+    """As `exports`, for plain words, but a variable that has a value keeps it."""
+    return "".join(f'export {name}="${{{name}:-{value}}}"\n' for name, value in env.items())
+
+
 def login_command(script: str) -> list[str]:
     """Bash as Ray's own runner starts it, so that `conda activate` and the like work.
 
@@ -23,6 +28,14 @@ def login_command(script: str) -> list[str]:
     inner = f"[ ! -r ~/.bashrc ] || . ~/.bashrc; set +m; ({own_streams}\n{script}\n)"
     outer = 'exec bash --login -i -c "$0" 3<&0 4>&1 5>&2 </dev/null >/dev/null 2>&1'
     return ["bash", "--norc", "-c", outer, inner]  # Under sshd, even this one would read .bashrc.
+
+
+def script_from_input(script: str, given: str = "") -> tuple[list[str], str]:
+    """A login command and its input, for a script with secrets: anyone can read a command line.
+
+    The script gets `given` as its own input.
+    """
+    return login_command("IFS= read -rd '' _script; eval \"$_script\""), f"{script}\0{given}"
 
 
 def find_python(activate: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import functools
 import glob
@@ -149,13 +148,13 @@ class Files:
             _remove_abandoned(folder)
         return needed
 
-    def fetch(self, pieces: list[list[Any]]) -> list[str]:
+    def fetch(self, pieces: list[list[Any]]) -> list[bytes]:
         """For each [path, offset], up to a chunk of the file."""
         chunks = []
         for path, offset in pieces:
             with open(path, "rb") as file:
                 file.seek(offset)
-                chunks.append(base64.b64encode(file.read(CHUNK)).decode())
+                chunks.append(file.read(CHUNK))
         return chunks
 
     def store(self, pieces: list[list[Any]], tag: str) -> None:
@@ -168,7 +167,7 @@ class Files:
             try:
                 with open(os.open(staging, flags, 0o600), "wb") as file:
                     file.seek(offset)
-                    file.write(base64.b64decode(data))
+                    file.write(data)
                     file.truncate()
                 if offset + CHUNK >= entry[1]:
                     os.chmod(staging, entry[3])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ipaddress
 import re
 import socket
+import struct
 from collections.abc import Iterable
 
 from ray_slots.system import store
@@ -27,7 +29,12 @@ def join_address(ip: str, port: int) -> str:
     return f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
 
 
-def own_addresses() -> set[str]:
-    """The IPv4 addresses of this machine's interfaces."""
-    table = store.text("/proc/net/fib_trie")
-    return {"127.0.0.1", *re.findall(r"(\S+)\n\s+/32 host LOCAL", table)}
+def listeners(port: int) -> set[str]:
+    """The addresses at which something listens on this port."""
+    found = set()
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        for digits in re.findall(rf"(?m)^ *\d+: (\w+):{port:04X} \S+ 0A ", store.text(table)):
+            words = [int(word, 16) for word in re.findall(".{8}", digits)]
+            ip = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+            found.add(str(getattr(ip, "ipv4_mapped", None) or ip))
+    return found

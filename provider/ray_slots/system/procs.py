@@ -67,7 +67,8 @@ def reap_all() -> dict[int, int]:
     codes = {}
     with contextlib.suppress(ChildProcessError):  # None is left.
         while (result := os.waitpid(-1, os.WNOHANG))[0]:
-            codes[result[0]] = os.waitstatus_to_exitcode(result[1])
+            if not os.WIFSTOPPED(result[1]):  # One that is traced reports that too.
+                codes[result[0]] = os.waitstatus_to_exitcode(result[1])
     return codes
 
 

@@ -29,15 +29,24 @@ def _is_shared(directory: str) -> bool:
     return stat.S_IMODE(os.stat(directory).st_mode) == SHARED
 
 
+def open_private(path: str, flags: int) -> int:
+    """An `opener` for `open`."""
+    return os.open(path, flags, 0o600)
+
+
 def write_private(path: str, data: bytes, durable: bool = False) -> None:
-    """Replace `path` in one step, readable by this user alone unless its folder is shared."""
+    """Replace `path` in one step, readable by this user alone unless its folder is shared.
+
+    A `durable` file outlasts a power cut, and systemd's cleaning of /var/tmp.
+    """
     make_dirs(os.path.dirname(path))
     staging = f"{path}.{os.getpid()}.{threading.get_ident()}.tmp"
     try:
-        with open(os.open(staging, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        with open(staging, "wb", opener=open_private) as file:
             _share_like_folder(file.fileno(), path)
             file.write(data)
             if durable:
+                os.fchmod(file.fileno(), stat.S_ISVTX | 0o600)  # Cleaners skip a sticky file.
                 file.flush()
                 os.fsync(file.fileno())
         os.replace(staging, path)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from ray_slots.errors import Refused, SlotsError, TransientError
 from ray_slots.model.nodes import Snapshot
-from ray_slots.protocol import calls
+from ray_slots.protocol import calls, wire
 from ray_slots.protocol.codec import decode, encode
 from ray_slots.protocol.messages import Request, name_of, read_reply
 from ray_slots.system.runtime import Runtime
@@ -93,7 +93,7 @@ class Link:
             for line in self._lines:
                 if not line.endswith(b"\n"):
                     break
-                answer = decode(calls.Answer, json.loads(line))
+                answer = decode(calls.Answer, wire.unpack(line, self._lines.read))
                 if answer.snapshot:
                     self._on_snapshot(answer.snapshot)
                 elif answer.id is not None and (waiter := self._waiting.get(answer.id)):
@@ -122,7 +122,7 @@ class Link:
             if self.broken.is_set():
                 raise EOFError
             with self._sending:
-                self._channel.send(json.dumps(vars(call)).encode() + b"\n")
+                self._channel.send(wire.pack(vars(call)))
             if not waiter.done.wait(timeout_s):
                 self.close(f"no reply to `{call.name}` within {timeout_s:.0f} s")
         except (OSError, EOFError) as error:

@@ -15,7 +15,8 @@ from ray_slots.model.spec import HostSpec, Login
 from ray_slots.system.procs import readable
 from ray_slots.transport import bundle
 from ray_slots.transport.channel import ProcessChannel, contained_head
-from ray_slots.transport.route import handshake_turn, ssh_program
+from ray_slots.transport.route import handshake_turn
+from ray_slots.transport.ssh_config import ssh_program
 
 LOG_IN_S = 30.0
 _ALWAYS = {

@@ -2,30 +2,59 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import pwd
 import re
-import shutil
 import socket
-import subprocess
 import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from ray_slots.config import values
 from ray_slots.errors import SlotsError
 from ray_slots.model.route import CONNECT_S, DEFAULT_KEYS, Hop, Route
 from ray_slots.model.spec import Login
 from ray_slots.system.users import user_name
+from ray_slots.transport import ssh_config
 
 TRY_OPENSSH = "set `ssh: {client: openssh}` on the host to use the system's `ssh`"
 _MOST_HOPS = 8
 # sshd starts to drop connections once ten are unauthenticated, and a jump host sees all of ours.
 _HANDSHAKES = 6
-_handshakes: dict[tuple[str, int], threading.Semaphore] = {}
+
 _NOT_IN_PARAMIKO = ("KnownHostsCommand", "RevokedHostKeys", "ProxyUseFdpass")
 
 
+@dataclass
+class _Server:
+    turns: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_HANDSHAKES))
+    answered_at: float = 0
+    timed_out_at: float = 0
+
+
+_servers: dict[tuple[str, int], _Server] = {}
+
+
 def handshake_turn(hop: Hop) -> threading.Semaphore:
-    return _handshakes.setdefault((hop.hostname, hop.port), threading.Semaphore(_HANDSHAKES))
+    return _servers.setdefault((hop.hostname, hop.port), _Server()).turns
+
+
+@contextlib.contextmanager
+def handshake(hop: Hop) -> Iterator[None]:
+    """A turn to log in to just this hop. If it is silent, all who wait for it time out together."""
+    server, came_at = _servers.setdefault((hop.hostname, hop.port), _Server()), time.monotonic()
+    with server.turns:
+        if server.answered_at < came_at < server.timed_out_at - hop.connect_s / 2:
+            raise TimeoutError("timed out")
+        began = time.monotonic()
+        try:
+            yield
+        except Exception:
+            if time.monotonic() - began >= hop.connect_s:
+                server.timed_out_at = time.monotonic()
+            raise
+        server.answered_at = time.monotonic()
 
 
 def resolve(login: Login, key_name: str = "", depth: int = 0) -> Route:
@@ -33,7 +62,7 @@ def resolve(login: Login, key_name: str = "", depth: int = 0) -> Route:
         raise SlotsError(
             f"ProxyJump for {login.address} goes round in a circle; mend ~/.ssh/config"
         )
-    options = _openssh_options(login)
+    options = ssh_config.options(login)
 
     def one(key: str, default: str = "") -> str:
         value = options.get(key, [default])[0]
@@ -90,49 +119,7 @@ def _known_hosts(files: str) -> tuple[str, ...]:
 
 def _homeless(path: str) -> str:
     """With `~` for the home folder, so that the path means the same on the head."""
-    for home in (os.path.expanduser("~"), _account_home()):
+    for home in (os.path.expanduser("~"), ssh_config.account_home()):
         if path.startswith(f"{home}/"):
             return "~" + path.removeprefix(home)
     return path
-
-
-def _account_home() -> str:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_dir
-    except KeyError:
-        return os.path.expanduser("~")
-
-
-def ssh_program() -> list[str]:
-    own = os.path.expanduser("~/.ssh/config")
-    if os.path.expanduser("~") == _account_home():
-        return ["ssh"]
-    return ["ssh", "-F", own if os.path.exists(own) else os.devnull]  # OpenSSH ignores $HOME.
-
-
-def _openssh_options(login: Login) -> dict[str, list[str]]:
-    """paramiko follows no `Include` and misreads `Match`, so OpenSSH reads its own files."""
-    own = os.path.expanduser("~/.ssh/config")
-    if not shutil.which("ssh"):
-        if os.path.exists(own):
-            raise SlotsError(f"{own} can be read only with `ssh`; install the OpenSSH client")
-        return {}
-    command = [*ssh_program(), "-G"]
-    command += ["-l", login.user] * bool(login.user) + ["-p", str(login.port)] * bool(login.port)
-    try:
-        result = subprocess.run(
-            [*command, "--", login.address],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=30,
-        )
-    except subprocess.TimeoutExpired:
-        raise SlotsError(f"`ssh -G {login.address}` hangs; look at `Match exec` lines") from None
-    if result.returncode:
-        raise SlotsError(f"OpenSSH rejects its configuration: {result.stderr.strip()}")
-    options: dict[str, list[str]] = {}
-    for line in result.stdout.splitlines():
-        key, _, value = line.partition(" ")
-        options.setdefault(key, []).append(value)
-    return options

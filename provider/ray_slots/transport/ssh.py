@@ -23,15 +23,23 @@ from ray_slots.system.runtime import REAL
 from ray_slots.transport import bundle
 from ray_slots.transport.channel import SILENCE_S
 from ray_slots.transport.known_hosts import KnownKeys
-from ray_slots.transport.route import TRY_OPENSSH, handshake_turn
+from ray_slots.transport.route import TRY_OPENSSH, handshake
 
 # Failures reach the user as our own errors; paramiko would add a traceback for each.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 logging.getLogger("paramiko").propagate = False
 
 
+_PACKET = 2**15 - 64  # The most that paramiko puts in one, for OpenSSH.
+
+
 class _Transport(paramiko.Transport):
     known: KnownKeys
+
+    @property
+    def preferred_ciphers(self) -> tuple[str, ...]:
+        """GCM first: it needs no separate MAC, which doubles the speed."""
+        return tuple(sorted(super().preferred_ciphers, key=lambda name: "-gcm" not in name))
 
     @property
     def preferred_keys(self) -> tuple[str, ...]:
@@ -54,7 +62,7 @@ class SshChannel:
         hop, transport = route[0], None
         try:
             for hop in route:
-                with handshake_turn(hop):
+                with handshake(hop):
                     transport = self._log_in(hop, self._dial(hop, transport))
             assert transport
             self._channel = transport.open_session(window_size=2**24, timeout=hop.connect_s)
@@ -139,7 +147,9 @@ class SshChannel:
         )
 
     def send(self, data: bytes) -> None:
-        self._channel.sendall(data)
+        # paramiko would copy all that is left for each packet.
+        for start in range(0, len(data), _PACKET):
+            self._channel.sendall(data[start : start + _PACKET])
 
     def receive(self, most: int) -> bytes:
         self.last_words()  # Unread, it would fill the window that standard output shares.

@@ -82,7 +82,10 @@ class GpuCondition:
             return Verdict(State.CORDONED, f"{describe(cordons[0])}; {_RELEASE}", fault)
         if fault:
             remedy = f"cordon the slot and reset the GPU; {_RELEASE}"
-            remedy = remedy if health.is_confirmed(fault) else "it returns when it can be read"
+            if health.is_unread(fault):
+                remedy = "it returns when it can be read"
+            elif fault.kind in ("reset", "degraded"):
+                remedy = "cordon the slot, see to that, and uncordon it"
             return Verdict(State.QUARANTINED, f"{describe(fault)}; {remedy}", fault)
         if self._inventory and slot.gpus:
             gpus = self._inventory.gpus
@@ -145,14 +148,15 @@ class GpuCondition:
 
         census = functools.cache(self._machine.census)
 
-        def has_node(gpu: Gpu) -> bool:
-            return self._machine.lock_name(str(gpu.uuid)) in census().holders
+        def is_used(gpu: Gpu) -> bool:
+            has_node = self._machine.lock_name(str(gpu.uuid)) in census().holders
+            return has_node or health.occupant(gpu, self._tolerance) is not None
 
         gpus = self._inventory.gpus if self._inventory else ()
         return {
             gpu.index
             for gpu in gpus
-            if all(cordoned(each) and not has_node(each) for each in gpu.instances or (gpu,))
+            if all(cordoned(each) and not is_used(each) for each in gpu.instances or (gpu,))
         }
 
     def cordon(self, slot: Slot, hold: Hold) -> None:

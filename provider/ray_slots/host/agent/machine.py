@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from ray_slots.host.boot import Unsafe, private_dir
+from ray_slots.host.boot import Unsafe, private_dir, users_folder
 from ray_slots.host.container import shares
 from ray_slots.host.devices.nvml import Nvml
 from ray_slots.host.node import folder, port_block
-from ray_slots.host.state import changes, presence, tidy
+from ray_slots.host.state import changes, disks, presence, tidy
 from ray_slots.model.nodes import Node, token_of
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol import control, paths
@@ -108,7 +108,7 @@ class Machine:
     def node_directory(self, node_id: str) -> str:
         """Not in `state_dir`: the paths of Ray's sockets leave room for only 43 characters."""
         try:
-            root = private_dir(f"/tmp/ray-slots-{os.getuid()}")
+            root = private_dir(users_folder("/tmp"))
         except Unsafe as error:
             raise HostError(str(error)) from None
         return os.path.join(root, token_of(node_id))
@@ -171,6 +171,9 @@ class Machine:
         except (OSError, HostError) as error:
             log.note(f"supervisor {scope} has not answered `{name_of(type(request))}`: {error}")
             return None
+
+    def disk_trouble(self) -> str | None:
+        return disks.trouble(self._settings)
 
     def ports_taken(self, node: Node) -> bool:
         """A raylet skips a worker's port that is in use, but it must have the others."""

@@ -16,6 +16,7 @@ from ray_slots.host.agent import logind
 from ray_slots.host.container import trial
 from ray_slots.host.node import folder, port_block
 from ray_slots.model.containers import Container
+from ray_slots.model.hardware import VISIBLE_GPUS
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol.codec import decode
 from ray_slots.protocol.contained import Probe, Said
@@ -64,7 +65,7 @@ def _ask_shell(
     script = "ray() { :; }; export -f ray\n"  # A file that is sourced may start or stop Ray.
     script += folder.activation(settings, settings.env, in_container=bool(container))
     script += '[ $? = 0 ] || { echo "activate failed" >&2; exit 1; }\n'
-    command = bash.login_command(f"{script}eval {shlex.quote(text)}")
+    command, given = bash.script_from_input(f"{script}eval {shlex.quote(text)}", given)
     try:
         if python and container:
             command = ["sh", "-c", f'{folder.IMAGES_PATH}=$PATH exec "$@"', "sh", *command]
@@ -81,7 +82,9 @@ def _ask_shell(
 def cuda_variables(settings: HostSettings) -> Mapping[str, str]:
     """An administrator sets them in a shell's start-up files, which this program has not read."""
     words = " ".join(f'${{{name}+"{name}=${name}"}}' for name in _CUDA_VARIABLES)
-    said = _ask_shell(replace(settings, activate=""), f"printf '%s\\n' {_MARK} {words}", _SHELL_S)
+    env = {k: v for k, v in settings.env.items() if k != VISIBLE_GPUS}  # That one is the head's.
+    settings = replace(settings, activate="", env=env)
+    said = _ask_shell(settings, f"printf '%s\\n' {_MARK} {words}", _SHELL_S)
     return dict(line.partition("=")[::2] for line in said.splitlines())
 
 

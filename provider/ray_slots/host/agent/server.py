@@ -6,7 +6,6 @@ It keeps nothing that matters. Any number may run at once, and each may die at a
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import sys
 import traceback
@@ -19,7 +18,7 @@ from ray_slots.host.agent.service import Host
 from ray_slots.model.hardware import Facts
 from ray_slots.model.nodes import Slot, Snapshot
 from ray_slots.model.spec import HostSettings
-from ray_slots.protocol import calls, copying
+from ray_slots.protocol import calls, copying, wire
 from ray_slots.protocol.codec import decode, encode
 from ray_slots.protocol.messages import Handlers
 from ray_slots.system import log, store
@@ -52,10 +51,10 @@ class Agent:
         self._handlers.add(calls.Watch, self._watch)
         copying.serve(self._handlers, self._files)
 
-    def receive(self, line: bytes) -> None:
+    def receive(self, line: bytes, read: Callable[[int], bytes]) -> None:
         self._heard = self._runtime.now()
         if line.strip() and line.endswith(b"\n"):  # A link can be cut in the middle of a call.
-            call = decode(calls.Call, json.loads(line))
+            call = decode(calls.Call, wire.unpack(line, read))
             self._background(f"answering `{call.name}`", lambda: self._answer(call))
 
     def close(self, code: int = 0) -> None:
@@ -77,7 +76,7 @@ class Agent:
         self._runtime.spawn(name, vital)
 
     def _send(self, answer: calls.Answer) -> None:
-        line = json.dumps(encode(answer)).encode() + b"\n"
+        line = wire.pack(encode(answer))
         try:
             with self._writing:
                 self._write(line)
@@ -184,6 +183,7 @@ def main(state_dir: str) -> None:
         os.chdir(os.path.expanduser("~"))
     store.keep_from_cleaners(state_dir)
     agent = Agent(state_dir, REAL)
-    for line in sys.stdin.buffer:
-        agent.receive(line)
+    with contextlib.suppress(EOFError):  # The link was cut in the middle of a call.
+        for line in sys.stdin.buffer:
+            agent.receive(line, sys.stdin.buffer.read)
     agent.close()

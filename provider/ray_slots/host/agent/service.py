@@ -186,10 +186,8 @@ class Host:
         for name in slots:
             self.manager(name).drain(deadline_s, reason, only)
 
-    def preempt(self, deadline_s: float) -> None:
-        self.preempted = (
-            f"Compute Engine is taking this Spot VM back, and work has {deadline_s:g} s"
-        )
+    def preempt(self, deadline_s: float, why: str) -> None:
+        self.preempted = f"{why}, and work has {deadline_s:g} s"
         log.note(self.preempted)
         names = [manager.slot.name for manager in self._every_manager()]
         self.drain([name for name in names if not is_head(name)], deadline_s, self.preempted)
@@ -234,7 +232,10 @@ class Host:
     def ledgers(self) -> list[Ledger]:
         return [manager.ledger for manager in self._every_manager()]
 
-    def refresh(self) -> None:
+    def refresh(self, gpus_of: Sequence[str] = ()) -> None:
+        if self.inventory:
+            slots = (self.manager(name).slot for name in gpus_of)
+            self.inventory.refresh([gpu.index for s in slots for gpu in self._condition.gpus(s)])
         for manager in self._every_manager():
             with log.failure("lock a record", OSError), manager.ledger.locked():
                 continue

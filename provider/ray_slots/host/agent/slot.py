@@ -24,6 +24,7 @@ from ray_slots.system import log, ports, procs
 from ray_slots.system.errors import HostError
 
 _REFUSAL_S = 10.0
+_ENDS_REPORTED = 3
 
 
 class SlotManager:
@@ -88,6 +89,10 @@ class SlotManager:
         held = self._condition.hold(self.slot, record)
         now = self._runtime.now()
         self.next_change = record.cool_until if record.cool_until > now else 0
+        occupant = ""
+        if held and not record.node:
+            occupant = self._condition.occupant(self.slot, record, self.ledger.scope, census) or ""
+            held = replace(held, reason="; ".join(filter(None, [held.reason, occupant])))
         if record.node:
             reason = "; ".join(filter(None, [record.reason, held.reason if held else ""]))
             verdict = Verdict(record.state, reason)
@@ -112,6 +117,8 @@ class SlotManager:
             failures=record.failures,
             fault=held.fault if held else None,
             blocked_types={} if record.node else self._blocked_types(),
+            ended=record.ended[-_ENDS_REPORTED:],
+            occupant=occupant,
         )
 
     def _resting(self, record: Record, census: Census, now: float) -> Verdict:
@@ -121,6 +128,8 @@ class SlotManager:
             return Verdict(State.QUARANTINED, f"{failed}; mend that, then `ray-slots uncordon` it")
         if occupant := self._condition.occupant(self.slot, record, self.ledger.scope, census):
             return Verdict(State.BUSY, f"{occupant}; the slot returns when that ends")
+        if lack := self._machine.disk_trouble():
+            return Verdict(State.QUARANTINED, lack)
         if self._refusal[1] > now:
             return Verdict(State.BUSY, self._refusal[0])
         if cooling:

@@ -5,7 +5,6 @@ The caller pulls, so a slow reader slows the command down instead of filling any
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import fcntl
 import itertools
@@ -101,12 +100,12 @@ class Streams:
         if stream.supervisor and stream.code is None:
             poller.register(stream.supervisor, select.POLLIN)
         exited = stream.code is not None
-        read: dict[str, str] = {}
+        read: dict[str, bytes] = {}
         for descriptor, _ in poller.poll(0 if exited else _WAIT_MS):
             if descriptor not in stream.outputs:
                 stream.code = self._exit_code(stream)
             elif data := _read(descriptor):
-                read[stream.outputs[descriptor]] = base64.b64encode(data).decode()
+                read[stream.outputs[descriptor]] = data
             else:
                 del stream.outputs[descriptor]
                 os.close(descriptor)
@@ -123,7 +122,7 @@ class Streams:
         except OSError:
             return 255  # The node ended under the command.
 
-    def write(self, number: int, data: str) -> int:
+    def write(self, number: int, data: bytes) -> int:
         """How much was taken. Empty data ends the input."""
         stream = self._streams.get(number)
         if stream is None or stream.input is None:
@@ -140,7 +139,7 @@ class Streams:
         poller = select.poll()
         poller.register(stream.input, select.POLLOUT)
         try:
-            return os.write(stream.input, base64.b64decode(data)) if poller.poll(_WAIT_MS) else 0
+            return os.write(stream.input, data) if poller.poll(_WAIT_MS) else 0
         except BlockingIOError:
             return 0
         except OSError:

@@ -10,6 +10,7 @@ from ray_slots.host.container.engine import Engine
 from ray_slots.host.devices import limits
 from ray_slots.model.containers import Container
 from ray_slots.model.spec import HostSettings
+from ray_slots.policy import containers
 from ray_slots.protocol.codec import digest
 from ray_slots.protocol.paths import host_dir
 from ray_slots.system import bash, procs
@@ -40,10 +41,11 @@ def for_run(
     if container.sizes_shm and not is_given("shm-size|ipc"):
         # The slots' object stores are shares of the host's.
         words.append(f"--shm-size={max(_LEAST_SHM, limits.shared_memory())}")
-    wants_gpus = container.finds_runtime and settings.check_gpus and not is_given("runtime")
-    if wants_gpus and engine.has_nvidia_runtime():
-        words.append("--runtime=nvidia")
-        words += ["--env=NVIDIA_VISIBLE_DEVICES=all"] * (not is_given("gpus"))
+    if engine.name == "podman" and not is_given("pids-limit"):
+        words.append("--pids-limit=-1")  # All of the host's nodes would share 2,048 threads.
+    is_chosen = is_given("runtime") or "nvidia.com/gpu" in container.options
+    if container.finds_runtime and settings.check_gpus and not is_chosen:
+        words += containers.gpu_options(engine.gpu_offers(), is_given("gpus"))
     return f"{shlex.join(words)} {container.options}"
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import glob
+import json
 import os
 import re
 import shlex
@@ -9,17 +11,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import IO, NamedTuple
 
 from ray_slots.model.spec import HostSettings
-from ray_slots.system import bash, procs
+from ray_slots.policy.containers import Offers
+from ray_slots.system import bash, procs, store
 from ray_slots.system.errors import HostError
 from ray_slots.system.runtime import REAL
 from ray_slots.system.users import user_name
 
 CALL_S = 120.0
 PULL_S = 2700.0  # Ray gives up on a node after an hour.
+_CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 _MARK = "_RAY_SLOTS_ENGINE_CALL"
 _STATUS = re.compile(r"\nray-slots-status:(\d+)\n")
 _DOWNLOADING = re.compile(r"Pulling fs layer|Copying blob")
@@ -57,7 +61,8 @@ class Engine:
         `enough`. What it leaves running `outlives` the node that has called."""
         # A supervisor reaps every child of its own, so the exit code comes with the output.
         script = f"{bash.exports(self._settings.env)}(eval {shlex.quote(f'{self.name} {text}')})"
-        command = bash.login_command(f"{script}\nprintf '\\nray-slots-status:%s\\n' $?")
+        script += "\nprintf '\\nray-slots-status:%s\\n' $?"
+        command, given = bash.script_from_input(script, given)
         env = {**os.environ, _MARK: REAL.token(8)}
         if outlives:
             command, env[procs.SCOPE] = [*procs.python_command(__name__), *command], "container"
@@ -112,8 +117,14 @@ class Engine:
     def image_id(self, image: str) -> str | None:
         return self.inspect("image", image, "{{.Id}}")
 
-    def has_nvidia_runtime(self) -> bool:
-        return self.name == "docker" and '"nvidia"' in self.call("info -f '{{json .Runtimes}}'")
+    def gpu_offers(self) -> Offers:
+        if self.name == "podman":
+            return Offers(runtime=False, cdi=_lists_gpus(_CDI_FOLDERS), hook=False)
+        said = self.attempt("info -f '{{json .}}'").out.strip()
+        info = json.loads(said) if said.startswith("{") else {}  # If not, `run` will say why.
+        hook = self.attempt("--version >/dev/null; type -P nvidia-container-runtime-hook")
+        runtimes, folders = info.get("Runtimes") or (), info.get("CDISpecDirs") or ()
+        return Offers("nvidia" in runtimes, _lists_gpus(folders), hook.code == 0)
 
     def pull(self, image: str, is_called_off: Callable[[], bool]) -> None:
         if not self._pull(image, PULL_S, lambda _: is_called_off()):
@@ -136,9 +147,14 @@ class Engine:
         return result.code == 0
 
 
+def _lists_gpus(cdi_folders: Sequence[str]) -> bool:
+    paths = (path for each in cdi_folders for path in glob.glob(f"{glob.escape(each)}/*"))
+    return any(re.search(r"""kind"?:\s*["']?nvidia\.com/gpu\b""", store.text(p)) for p in paths)
+
+
 def _file(text: str = "") -> IO[bytes]:
     file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-    os.pwrite(file.fileno(), text.encode(), 0)
+    os.pwrite(file.fileno(), os.fsencode(text), 0)
     return file
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import glob
+import itertools
 import os
 import shlex
 import shutil
@@ -128,7 +129,20 @@ class Instances:
         """Whatever would make another container makes another name."""
         settings, alike = self._settings, replace(container, pulls=True)
         made_of = alike, image_id, shares.mounted(settings), settings.check_gpus, procs.CODE_DIR
-        return f"{container.name}-{settings.cluster}-{digest(*made_of)[:10]}"
+        hashes = (digest(*made_of, number)[:10] for number in itertools.count())
+        names = (f"{container.name}-{settings.cluster}-{each}" for each in hashes)
+        return next(name for name in names if not os.path.exists(self._retired_mark(name)))
+
+    def _retired_mark(self, name: str) -> str:
+        return os.path.join(self.folder(name), "retired")
+
+    def retire(self, instance: Instance) -> None:
+        """No node starts in it again, and it goes with its last."""
+        with store.locked(self._directory, _TURN_S):
+            store.write_private(self._retired_mark(instance.name), b"")
+            for path in self._records():
+                if (known := self._load(path)) and known.name == instance.name:
+                    store.remove(path)
 
     def _start(self, order: Order, name: str, image_id: str) -> Instance:
         container, settings = order.container, self._settings

@@ -10,7 +10,7 @@ import contextlib
 import glob
 import os
 
-from ray_slots.host.boot import Unsafe, private_dir
+from ray_slots.host.boot import Unsafe, private_dir, users_folder
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol.codec import digest
 from ray_slots.protocol.paths import host_dir
@@ -25,7 +25,7 @@ _FILES = ("log", "private/*", "slots/*/log")
 def _share_in(place: str, settings: HostSettings) -> str:
     # The paths of Ray's sockets leave room for only six characters here.
     name = digest(host_dir(settings))[:6]
-    return os.path.join(os.path.expanduser(place), f"ray-slots-{os.getuid()}", name)
+    return os.path.join(users_folder(place), name)
 
 
 def for_nodes(settings: HostSettings) -> str:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ray_slots.system import store
 
@@ -18,12 +20,41 @@ def cpus(proc: str = "/proc/self") -> int:
     return min(counts)
 
 
+class MemoryUse(NamedTuple):
+    used: int  # Without cached files, which the kernel can drop.
+    total: int
+
+
 def memory(proc: str = "/proc/self") -> int:
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for group in _groups("memory", proc):
-        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
-            sizes += [int(word) for word in _words(group, name) if word.isdigit()]
-    return min(sizes)
+    return min([_machines_memory(), *map(_memory_limit, limited_groups(proc))])
+
+
+def limited_groups(proc: str = "/proc/self") -> list[str]:
+    """This process's control groups that allow less memory than the machine has."""
+    return [each for each in _groups("memory", proc) if _memory_limit(each) < _machines_memory()]
+
+
+def memory_use(groups: Sequence[str]) -> MemoryUse:
+    """Of the machine or of one of these control groups, whichever is fullest."""
+    available = re.findall(r"MemAvailable: *(\d+)", store.text("/proc/meminfo"))[0]
+    uses = [MemoryUse(_machines_memory() - 1024 * int(available), _machines_memory())]
+    for group in groups:
+        current = _words(group, "memory.current") or _words(group, "memory.usage_in_bytes")
+        words = _words(group, "memory.stat")
+        sizes = dict(zip(words[::2], map(int, words[1::2])))
+        files = (sizes.get(f"total_{k}", sizes.get(k, 0)) for k in ("active_file", "inactive_file"))
+        uses.append(MemoryUse(sum(map(int, current)) - sum(files), _memory_limit(group)))
+    return max(uses, key=lambda use: use.used / use.total)
+
+
+def _machines_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _memory_limit(group: str) -> int:
+    names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+    limits = [int(word) for name in names for word in _words(group, name) if word.isdigit()]
+    return min([_machines_memory(), *limits])
 
 
 def shared_memory() -> int:

@@ -20,6 +20,9 @@ from ray_slots.system.runtime import REAL
 
 _WHOLE_GPU = 0xFFFFFFFF  # In an event, in place of a MIG instance's id.
 _MOST_NVLINKS = 18
+# By number, as an older binding lacks their names.
+_NO_ATTACH = 2  # Without it NVML opens every GPU, and none can be reset.
+_RECOVERY_ACTION = 230
 
 
 class _Lost(Exception):
@@ -36,7 +39,7 @@ def _binding() -> Any:
 class Reader:
     def __init__(self) -> None:
         self._nvml = _binding()
-        self._nvml.nvmlInit()
+        self._nvml.nvmlInitWithFlags(_NO_ATTACH)
         self._events: Any = None
 
     def _get(self, function: str, *arguments: Any) -> Any:
@@ -71,14 +74,19 @@ class Reader:
                 self._nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
                 self._nvml.NVML_VOLATILE_ECC,
             )
-            gpu.update(ecc_errors=ecc, cpus=self._near_cpus(handle))
+            gpu.update(recovery_action=self._recovery_action(handle), cpus=self._near_cpus(handle))
             if topology:
                 gpu.update(self._links(handle))
             split = bool((self._get("GetMigMode", handle) or [0])[0])
             instances = [{**gpu, **each} for each in self._instances(handle)] if split else []
+            gpu["ecc_errors"] = ecc  # The card's count does not say which instance had them.
             return dict(gpu, mig_mode=split, instances=instances, **self._use(handle))
         except _Lost as lost:
             return dict(gpu, failure=str(lost))
+
+    def _recovery_action(self, handle: Any) -> int | None:
+        fields = self._get("GetFieldValues", handle, [_RECOVERY_ACTION])
+        return int(fields[0].value.uiVal) if fields and not fields[0].nvmlReturn else None
 
     def _instances(self, handle: Any) -> Iterator[dict[str, Any]]:
         for index in range(self._get("GetMaxMigDeviceCount", handle) or 0):

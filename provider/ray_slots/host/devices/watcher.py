@@ -68,9 +68,9 @@ class HealthWatcher:
             found = "xid", f"GPU {gpu.index} reported XID {xid.number}"
         elif xid:
             log.note(f"GPU {gpu.index} reported XID {xid.number}, which is not held against {key}")
-        found = found or health.fault(
-            self._nvml.read(gpu.index), self._holds.read(key).accepted_ecc_errors
-        )
+        card = self._nvml.read(gpu.index)
+        reading = health.find_gpu([card], key) or card  # Its MIG instance, unless the card is lost.
+        found = found or health.fault(reading, self._holds.read(key).accepted_ecc_errors)
         standing = self._holds.read(key).quarantine
         # Whoever has read the GPU in the meantime has lifted the hold, and so ended the silence.
         if not (standing and found and found[0] == "silent"):

@@ -20,6 +20,7 @@ from ray_slots.host.state import occupancy
 from ray_slots.model.containers import Order
 from ray_slots.model.nodes import Node, Recipe
 from ray_slots.protocol import contained, control, paths
+from ray_slots.protocol.codec import decode
 from ray_slots.protocol.messages import Request
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.system import log, procs, store
@@ -28,6 +29,12 @@ from ray_slots.system.runtime import REAL
 
 _ASK_S = 10.0
 R = TypeVar("R")
+
+
+class _LacksGpus(HostError):
+    def __init__(self, message: str, instance: Instance) -> None:
+        super().__init__(message)
+        self.instance = instance
 
 
 class _Stay:
@@ -39,6 +46,7 @@ class _Stay:
         self.held = held
         self.is_over = threading.Event()
         self.cause = ""
+        self.is_retired = False
 
 
 class ContainedWork:
@@ -56,6 +64,17 @@ class ContainedWork:
 
     def enter(self, order: Order) -> tuple[Instance, bool]:
         """The container, and whether the head was in it already."""
+        earlier = self._instances.running(order.container)
+        try:
+            return self._enter(order)
+        except _LacksGpus as error:
+            if not earlier or earlier.id != error.instance.id:
+                raise
+            log.note(f"the container {earlier.name} has lost its GPUs, and is replaced")
+            self._instances.retire(earlier)  # Only a new one can have them again.
+            return self._enter(order)
+
+    def _enter(self, order: Order) -> tuple[Instance, bool]:
         with contextlib.ExitStack() as held:
             try:
                 instance = held.enter_context(self._instances.use(order, self._wait, self._ending))
@@ -92,7 +111,9 @@ class ContainedWork:
         first = procs.first_in_namespace(control.peer(lifeline)[0])
         with occupancy.begin(self._slot_directory, spec.node.id, first) as file:
             control.post(lifeline, request, [file.fileno()])
-        control.receive(lifeline)
+        if lack := decode(contained.Begun, control.receive(lifeline)[0]).lacks_gpus:
+            occupancy.await_end(self._slot_directory, spec.node.id, CALL_S)
+            raise _LacksGpus(lack, instance)
         lifeline.settimeout(None)
         self._stay = _Stay(instance, lifeline, held.pop_all())
         self.hold(self._locks)
@@ -164,7 +185,11 @@ class ContainedWork:
         stay = self._stay
         if stay and not stay.is_over.is_set():
             with log.failure("check on the node", TimeoutError, HostError):
-                return self._exchange(contained.Check())[0]
+                pulse = self._exchange(contained.Check())[0]
+                if pulse.has_lost_gpus and not stay.is_retired:
+                    stay.is_retired = True
+                    REAL.spawn("retiring a container", self._instances.retire, stay.instance)
+                return pulse
         cause = stay.cause if stay and stay is self._stay else ""
         return contained.Pulse(cause or None, self._record.node.autoscaler_error)
 

@@ -7,15 +7,16 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ray_slots.model.hardware import VISIBLE_GPUS
 from ray_slots.model.nodes import Node, Recipe
 from ray_slots.model.spec import HostSettings
 from ray_slots.policy import visibility
 from ray_slots.protocol import node_shell, records
 from ray_slots.protocol.node_shell import DIRECT, NODE_DIR, PLAN, NodeSpec
-from ray_slots.protocol.paths import PLAN_FILE, SERVE_ASIDE_FILE, TOKEN_FILE, host_dir
-from ray_slots.ray_compat import serve
+from ray_slots.protocol.paths import PLAN_FILE, TOKEN_FILE, host_dir
+from ray_slots.ray_compat import variables
 from ray_slots.system import procs, store
-from ray_slots.system.bash import exports
+from ray_slots.system.bash import defaults, exports
 from ray_slots.system.ports import join_address
 
 IMAGES_PATH = "_RAY_SLOTS_IMAGE_PATH"
@@ -67,19 +68,20 @@ def write_shell(spec: NodeSpec, on_host: bool) -> None:
     if on_host and spec.launch.order:
         settings = replace(settings, activate="")  # It is for where Ray runs.
     shim = shlex.join(procs.python_command("ray_slots.host.node.start.shim"))
-    script = activation(settings, {**settings.env, **spec.launch.slot.env}, not on_host)
+    script = defaults(variables.patience(settings.timing))
+    if spec.is_head:  # Setup may build for the host's GPUs, and the host's workers rely on it.
+        script += f'[ "$_is_setup" = 1 ] || export {VISIBLE_GPUS}=\n'
+    script += activation(settings, {**settings.env, **spec.launch.slot.env}, not on_host)
     script += "_activated=$?\n"
     script += f"{exports(_environment(spec))}_ray_slots_shim=({shim})\n"
     script += f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(procs.CODE_DIR)}\n'
     # The function outlives `conda activate`, which hides the script; other shells see the script.
     script += f"export PATH={folder}/bin:$PATH\n"
     script += f'unalias ray 2>/dev/null\nfunction ray {{ {shim} ray "$@"; }}\nexport -f ray\n'
-    if spec.is_head:  # The token arrives after the head has been claimed, if Ray uses one.
+    if spec.is_head:  # The token arrives after the head has been claimed, unless it has none.
         token = shlex.quote(os.path.join(host_dir(settings), TOKEN_FILE))
-        script += f"[ ! -e {token} ] || export RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH={token}\n"
-        aside = shlex.quote(os.path.join(host_dir(settings), SERVE_ASIDE_FILE))
-        variable = serve.HOST_VARIABLE
-        script += f"[ ! -e {aside} ] || export {variable}=${{{variable}:-{serve.ASIDE}}}\n"
+        script += f"[ ! -s {token} ] || export RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH={token}\n"
+
     store.write_private(f"{folder}/env.sh", script.encode(errors="surrogateescape"))
     store.write_private(f"{folder}/bin/ray", f'#!/bin/sh\nexec {shim} ray "$@"\n'.encode())
     os.chmod(f"{folder}/bin/ray", 0o700)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import threading
 import time
@@ -9,10 +10,13 @@ import time
 from ray_slots.host.node import farewell
 from ray_slots.host.node.autoscaler import Autoscaler
 from ray_slots.host.node.children import Children
+from ray_slots.host.node.head_recovery import HeadRecovery
+from ray_slots.host.node.memory import MemoryWatch
 from ray_slots.host.state import temp_folder
-from ray_slots.protocol.node_shell import NodeSpec
-from ray_slots.ray_compat import ray_node, session
+from ray_slots.protocol.node_shell import NodeSpec, RayStart
+from ray_slots.ray_compat import gcs_storage, ray_node, session
 from ray_slots.system import procs, store
+from ray_slots.system.runtime import REAL
 
 _VITAL = ("raylet", "gcs_server")
 
@@ -28,12 +32,24 @@ class RayProcesses:
         self._log_path = log_path
         self._lock = threading.RLock()
         self._by_role: dict[str, procs.Process] = {}
+        self._news: collections.deque[str] = collections.deque(maxlen=100)
+        self._recovery: HeadRecovery | None = None
+        self._has_run = False  # Whether `ray start` has got to its end.
 
     def add(self, role: str, pid: int, command: list[str], env: dict[str, str] | None) -> None:
         with self._lock:
             self._watch(role, pid)
             if role == "autoscaler" and env:
                 self.autoscaler = Autoscaler(self._spec, command, env, self._log_path)
+            elif role == "gcs_server" and env and not self._recovery:
+                gcs = RayStart(tuple(command), env)
+                self._recovery = HeadRecovery(self._spec, self._children, gcs, self._news.append)
+            elif role == "raylet" and not self._spec.is_head:
+                watch = MemoryWatch(self._spec, self._children, self.daemons, self._news.append)
+                REAL.spawn("watching the node's memory", watch.run, self._by_role[role])
+
+    def take_news(self) -> tuple[str, ...]:
+        return tuple(self._news.popleft() for _ in range(len(self._news)))
 
     def _watch(self, role: str, pid: int) -> None:
         process = procs.identify(pid) or procs.Process(pid, -1)
@@ -42,13 +58,23 @@ class RayProcesses:
         self._children.statuses[pid] = None
 
     def check(self) -> str | None:
-        """How a vital process has ended, if one has."""
+        """How a vital process has ended, if one has and the node has to end with it."""
         with self._lock:
             dead = [role for role, process in self._by_role.items() if not procs.alive(process)]
+            self._has_run = self._has_run or any(map(os.path.exists, self._address_files()))
+            recovery = self._recovery if self._has_run else None
             for role in filter(_VITAL.__contains__, dead):
+                if recovery and recovery.is_under_way:
+                    break
                 why = farewell.of_raylet(self._spec.node.directory) if role == "raylet" else None
-                return why or f"its {role} {self._forget(role)}"
-            if self.autoscaler and "autoscaler" in dead:
+                how = why or f"its {role} {self._forget(role)}"
+                if not recovery:
+                    return how
+                self._by_role.pop(role, None)
+                recovery.failed(how, only_gcs=role == "gcs_server")
+            if recovery and (gcs := recovery.step(lambda: self._end(grace_s=0))):
+                self._watch("gcs_server", gcs)
+            if self.autoscaler and "autoscaler" in dead and "autoscaler" in self._by_role:
                 self.autoscaler.exited(self._forget("autoscaler"))
             if self.autoscaler and time.monotonic() >= self.autoscaler.restart_at:
                 self._watch("autoscaler", self.autoscaler.restart(self._children))
@@ -74,11 +100,21 @@ class RayProcesses:
     def stop(self, grace_s: float) -> None:
         """`ray stop`, for this node alone."""
         with self._lock:
+            self._recovery, self._has_run = None, False
+            self._by_role.clear()
+        self._end(grace_s)
+        gcs_storage.erase(self._spec.node.directory)
+
+    def _end(self, grace_s: float) -> None:
+        with self._lock:
             self._by_role.clear()
             self.autoscaler = None
         daemons = self.daemons()
         find = procs.tracker(procs.STARTED_BY_RAY, self._scope, self._scope, daemons)
         procs.end(find, grace_s, daemons, self._log_path)
         self._started = {}
-        for folder in self._temp_folders:
-            store.remove(os.path.join(folder, session.CURRENT_CLUSTER))
+        for path in self._address_files():
+            store.remove(path)
+
+    def _address_files(self) -> list[str]:
+        return [os.path.join(folder, session.CURRENT_CLUSTER) for folder in self._temp_folders]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import Node
 from ray_slots.protocol import records
 from ray_slots.protocol.records import Record
-from ray_slots.system import log
+from ray_slots.system import log, store
 from ray_slots.system.errors import HostError
 from ray_slots.system.runtime import Runtime
 
@@ -55,6 +56,22 @@ class NodeRecord:
                 self._ledger.move(record, State.RUNNING, node=self.node, failures=0, failure="")
             else:
                 self._ledger.save(replace(record, node=self.node))
+
+    def tell(self, news: str) -> None:
+        """Of something that has happened to the node, and has not changed its slot's state."""
+        store.append(self._ledger.log_path, f"--- {time.ctime()}: {news}\n".encode())
+        with self._locked() as record:
+            if record:
+                self._ledger.add_event(record, record, news)
+        self.note(notice=f"{time.strftime('%F %T UTC', time.gmtime())}: {news}")
+
+    def declare_draining(self, cause: str) -> bool:
+        """False unless it was running."""
+        with self._locked() as record:
+            if record and record.state is State.RUNNING:
+                self._ledger.move(record, State.DRAINING, cause)
+                return True
+        return False
 
     def declare_stopping(self, cause: str) -> None:
         with self._locked() as record:

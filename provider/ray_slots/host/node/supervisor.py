@@ -20,7 +20,7 @@ from ray_slots.host.node.bringup import Commands
 from ray_slots.host.node.contained import ContainedWork
 from ray_slots.host.node.record import NodeRecord
 from ray_slots.host.node.work import OwnWork, Work
-from ray_slots.host.state import cleanup
+from ray_slots.host.state import cleanup, disks, temp_folder
 from ray_slots.host.state.head_watch import HeadWatch
 from ray_slots.host.state.ledger import Ledger
 from ray_slots.model.containers import Order
@@ -36,6 +36,8 @@ from ray_slots.system.runtime import REAL
 
 _AT_REST_S = 3
 _PORTS_CLOSE_S = 5
+_NO_DEADLINE_S = 365 * 86400
+_LOST_GPUS = "its container has lost its GPUs, as after `systemctl daemon-reload`, and is replaced"
 
 
 class Supervisor:
@@ -107,6 +109,12 @@ class Supervisor:
         self._ending = self._ending or (cause, failed and self._drain_by == math.inf)
         self._wake_up()
 
+    def _with_disk(self, cause: str) -> str:
+        """Ray cannot log that it has no room for its logs."""
+        folder = os.path.realpath(self._spec.path(temp_folder.LINK))
+        problem = disks.lack(folder)
+        return f"{cause}; the disk of {os.path.dirname(folder)} {problem}" if problem else cause
+
     def _end_if_given_back(self, how: str | None) -> bool:
         """Ray may use a node, and give it back, before its start commands have ended."""
         if not (how and how.startswith("the autoscaler drained")):
@@ -121,13 +129,17 @@ class Supervisor:
     def _check(self) -> None:
         pulse, now = self._work.check(), time.monotonic()
         store.trim(self._ledger.log_path, log.LOG_BYTES)
+        for text in pulse.news:
+            self._record.tell(text)
+        if pulse.has_lost_gpus:
+            self._leave_container()
         if os.getppid() != self._guard_pid:
             self._end("its guard process was killed")
         elif now >= self._drain_by:
             self._end(f"the deadline of its drain came: {self._drain_reason}")
         elif how := pulse.ending:
             if not self._end_if_given_back(how):
-                self._end(how, failed=self._start_by < math.inf)
+                self._end(self._with_disk(how), failed=self._start_by < math.inf)
         elif now >= self._start_by and self._ray_node_id:
             # Ray may have given it work by now, so a slow command after `ray start` is let be.
             store.append(self._ledger.log_path, b"--- Ray is up; the start commands go on\n")
@@ -138,6 +150,13 @@ class Supervisor:
             self._end(f"{cause}: {self._commands.last_words()}", failed=True)
         if pulse.autoscaler_error != self._node.autoscaler_error:
             self._record.note(autoscaler_error=pulse.autoscaler_error)
+
+    def _leave_container(self) -> None:
+        """What has a GPU open keeps it, but no new process could have one."""
+        if self._is_warm() or not self._ray_node_id:
+            self._end(_LOST_GPUS)
+        elif self._drain_by == math.inf and self._record.declare_draining(_LOST_GPUS):
+            self._drain(_NO_DEADLINE_S, _LOST_GPUS)
 
     def _release(self) -> None:
         if self._contained:
@@ -155,7 +174,7 @@ class Supervisor:
             self._declare_up()
         except Exception as error:
             if not self._end_if_given_back(farewell.of_raylet(self._node.directory)):
-                self._end(str(error), failed=True)
+                self._end(self._with_disk(str(error)), failed=True)
             if not isinstance(error, HostError):
                 raise
 
@@ -342,7 +361,7 @@ class Supervisor:
         ends_node = not self._spec.is_head and self._node.up_at and self._ray_node_id
         self._ray_node_id = ""
         self._work.stop_ray(0 if force else self._timing.grace_s)
-        self._record.note(ray_up=False)
+        self._record.note(ray_up=False, notice="")
         if ends_node:  # A moment later, so that the command that asked can finish.
             REAL.later(0.5, "ending the node", lambda: self._end("`ray stop` was run on it"))
         return Done()

@@ -92,7 +92,8 @@ class OwnWork:
 
     def check(self) -> Pulse:
         ending = self._ray.check()
-        return Pulse(ending, self._ray.autoscaler.error if self._ray.autoscaler else "")
+        error = self._ray.autoscaler.error if self._ray.autoscaler else ""
+        return Pulse(ending, error, self._ray.take_news())
 
     def stop_ray(self, grace_s: float) -> None:
         self._ray.stop(grace_s)
@@ -102,7 +103,7 @@ class OwnWork:
 
         def find() -> set[procs.Process]:
             self.children.reap()
-            return procs.Tree().of_node(os.getpid(), self._spec.scope)
+            return self.children.of_node(self._spec.scope)
 
         self.children.close()
         # A process stuck in the driver survives SIGKILL. The GPU stays claimed while it does.

@@ -46,7 +46,7 @@ def provide(spec: NodeSpec, recipe: Recipe) -> str:
                 directory,
                 sys.executable,
                 _shared_environment(spec, node_type),
-                spec.settings.preload_memory or limits.memory() // 4,
+                spec.settings.preload_allowance(limits.memory()),
                 recipe.head_ip,
                 recipe.head_port,
                 spec.settings.timing.start_timeout_s,

@@ -8,6 +8,7 @@ import time
 
 _WARM_AGE_S = 3600
 _CHECK_S = 5
+_RESTART_S = 15  # For a GCS that has died to be back.
 _SILENCE_S = 60
 
 
@@ -22,7 +23,8 @@ class HeadWatch:
         try:
             socket.create_connection(self._address, _CHECK_S).close()
         except OSError as error:
-            return isinstance(error, ConnectionRefusedError) or now - self._heard > _SILENCE_S
+            is_refused = isinstance(error, ConnectionRefusedError)
+            return now - self._heard > (_RESTART_S if is_refused else _SILENCE_S)
         self._heard = now
         return False
 

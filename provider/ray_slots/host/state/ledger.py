@@ -85,17 +85,17 @@ class Ledger:
             record, state=target, reason=cause, changed_at=self._runtime.now(), **changes
         )
         after = self.save(after, must=target is State.STARTING)
-        if self.read_only:
-            return after
-        node = after.node or record.node
-        cause = cause or TRANSITIONS[record.state, target]
+        if not self.read_only:
+            self.add_event(record, after, cause or TRANSITIONS[record.state, target])
+        return after
+
+    def add_event(self, before: Record, after: Record, cause: str) -> None:
+        node = after.node or before.node
         node_id, node_type = (node.id, node.type) if node else (None, after.cached_type)
-        event = Event(
-            self._runtime.wall_time(), self.slot, record.state, target, cause, node_id, node_type
-        )
+        now = self._runtime.wall_time()
+        event = Event(now, self.slot, before.state, after.state, cause, node_id, node_type)
         store.trim(self._history_path, HISTORY_BYTES)
         store.append(self._history_path, records.dumps(event))
-        return after
 
     def release(self, node_id: str, cause: str, failed: bool = False) -> Record:
         """Record that nothing of a node is left. The caller holds the lock."""

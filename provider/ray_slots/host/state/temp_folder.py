@@ -7,6 +7,7 @@ import glob
 import os
 import shutil
 
+from ray_slots.host.state import disks
 from ray_slots.host.state.ledger import Ledger
 from ray_slots.model.nodes import Node
 from ray_slots.ray_compat import session
@@ -21,6 +22,8 @@ _KEPT_BYTES = 1024 * 1024
 def make(ledger: Ledger, node: Node, place: str) -> str:
     """Make the node's folder under `place`, and return the path that Ray should use for it."""
     link = os.path.join(node.directory, LINK)
+    if problem := disks.lack(place):
+        raise HostError(f"the disk of {place} {problem}; free some space, or set `temp_dir`")
     if not os.path.islink(link):  # Otherwise Ray has been started on this node before.
         try:
             _make(ledger, node, os.path.abspath(os.path.expanduser(place)), link)

@@ -39,7 +39,8 @@ def check(fleet: Fleet, config: dict[str, Any], connection: Connection) -> Itera
         for text in [*warnings, *_hidden_gpus(slots, facts)] if not problems else ():
             yield Finding(name, "gpus", "warning", text)
     fine = f"{facts.memory / _GIB:.0f} GiB"
-    yield from verdict(name, "memory", _memory_problems(slots, facts), fine, "warning")
+    reserve = slot_config.preload_reserve(fleet.spec, host, facts)
+    yield from verdict(name, "memory", _memory_problems(slots, facts, reserve), fine, "warning")
     yield from verdict(name, "folders", _folder_problems(fleet, config, connection), "writable")
     yield from _ports(fleet, connection, slots)
     if user := connection.call(questions.KilledAtLogout()):
@@ -86,11 +87,12 @@ def _hidden_gpus(slots: list[Slot], facts: Facts) -> Iterator[str]:
         )
 
 
-def _memory_problems(slots: list[Slot], facts: Facts) -> Iterator[str]:
+def _memory_problems(slots: list[Slot], facts: Facts, reserve: int) -> Iterator[str]:
     stores = sum(slot.object_store_memory for slot in slots if not slot.store_on_disk)
-    total = stores + sum(slot.memory for slot in slots)
+    total = reserve + stores + sum(slot.memory for slot in slots)
+    keys = "`memory` or `preload_memory`" if reserve else "`memory`"
     for what, wanted, where, present, key in (
-        ("shares", total, "the host", facts.memory, "`memory`"),
+        ("shares", total, "the host", facts.memory, keys),
         ("object stores", stores, "/dev/shm", facts.shm, "`object_store_memory`"),
     ):
         if wanted > present:

@@ -17,6 +17,8 @@ from ray_slots.model.containers import Container
 from ray_slots.model.nodes import HEAD
 from ray_slots.model.spec import WayIn
 from ray_slots.protocol.questions import Installed, Python, Versions
+from ray_slots.ray_compat import adaptations
+from ray_slots.ray_compat.package import release
 
 _PROBE_S = 90.0
 _SYNC_S = 3600.0
@@ -140,6 +142,9 @@ class Software:
         if missing:
             names = dict.fromkeys(ray if name in _RAYS_PACKAGES else name for name in missing)
             yield f"{', '.join(names)} is missing; {install} {shlex.join(names)}"
+        elif release(str(own_ray)) < adaptations.OLDEST:
+            needed = "ray[default]>={}.{}".format(*adaptations.OLDEST)
+            yield f"Ray {own_ray} has no authentication; {install} '{needed}'"
         elif heads_ray and own_ray != heads_ray:
             yield f"Ray is {own_ray} but {heads_ray} on the head; {install} '{ray}'"
         elif head and found.python != head.python:

@@ -7,7 +7,6 @@ import importlib.metadata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ray_slots.config.fleet import MOUNTS_KEY
 from ray_slots.errors import TransientError
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.launcher.checks import hardware, network
@@ -15,7 +14,7 @@ from ray_slots.launcher.checks.findings import HERE, Finding, on_each, verdict
 from ray_slots.launcher.checks.images import Images
 from ray_slots.launcher.checks.software import Software
 from ray_slots.model.nodes import Node
-from ray_slots.ray_compat import adaptations, installed, ray_launcher
+from ray_slots.ray_compat import adaptations, ray_launcher
 
 
 def autoscaler_notice(head: Node) -> str | None:
@@ -50,12 +49,10 @@ class Checks:
         return [name for name in self._fleet.reachable() if name in self._fleet.spec.hosts]
 
     def credentials(self) -> Iterator[Finding]:
-        version = importlib.metadata.version("ray")
-        mounted = ray_launcher.TOKEN_PATH in self._config["provider"].get(MOUNTS_KEY, {})
-        if not (installed.launches_with_token(version) or mounted):
+        if self._config.get("auth_mode") == "disabled":
             text = (
-                f"`ray up` of Ray {version} turns on no token authentication, so whoever can reach"
-                " the hosts' ports can run code on them; use Ray 2.61, or a trusted network"
+                "with `auth_mode: disabled`, whoever can reach the hosts' ports can run code on"
+                " them; remove that key"
             )
             yield Finding(HERE, "authentication", "warning", text)
         if self._fleet.spec.cloud.credentials_type == "credentials_token":
@@ -100,7 +97,7 @@ class Checks:
         findings = list(self._software.check([*bare, *self._images.usable]))
         ray, head = self.heads_ray(), self._fleet.spec.head
         for each in adaptations.ALL:
-            if each.name in ray.obstacles and not each.is_speedup:
+            if each.name in ray.obstacles and not (each.is_speedup or each.is_optional):
                 text = (
                     f"Ray {ray.version} differs from what ray-slots knows, so `{each.name}` may not"
                     f" work ({ray.obstacles[each.name]}). {each.reason} Upgrade ray-slots, or use"

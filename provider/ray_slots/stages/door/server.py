@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-import hmac
-import ipaddress
 import socket
 import time
 
 from aiohttp import web
 
-from ray_slots.model.spec import FleetSpec, Http
-from ray_slots.ray_compat import serve
-from ray_slots.stages.door import measures, relay
+from ray_slots.model.spec import FleetSpec
+from ray_slots.stages.door import access, measures, proxy
 from ray_slots.stages.door.lanes import Lanes, Unavailable
 from ray_slots.system import log, ports
 from ray_slots.system.runtime import REAL
 
 _CLIENT_LEFT = 499
+_SERVES_PORT = 8000
+_MOVE_ONE = (
+    "Ray Serve's default port is 8000 too. To use both, give Serve another in its `http_options`,"
+    " or change `provider.http.listen`"
+)
 
 
 def find_route(routes: dict[str, str], target: str) -> tuple[str, str] | None:
@@ -34,11 +36,8 @@ def _refusal(status: int, text: str, **headers: str) -> web.Response:
     return web.Response(status=status, text=f"ray-slots: {text}\n", headers=named)
 
 
-def _addresses(http: Http) -> set[tuple[str, int]]:
-    if http.port != serve.PORT or http.ip != "0.0.0.0":
-        return {(http.ip, http.port)}
-    # To listen on every address at once would leave none for Ray Serve.
-    return {(ip, http.port) for ip in ports.own_addresses()}
+def serve_notices(fleet: FleetSpec) -> list[str]:
+    return [_MOVE_ONE] if fleet.routes and fleet.http.port == _SERVES_PORT else []
 
 
 class Door:
@@ -47,7 +46,7 @@ class Door:
         self._lanes = lanes
         self._loop: asyncio.AbstractEventLoop | None = None
         self._listeners: dict[tuple[str, int], asyncio.AbstractServer] = {}
-        self._parts: tuple[web.Server, relay.Relay] | None = None
+        self._parts: tuple[web.Server, proxy.Proxy] | None = None
 
     def configure(self, fleet: FleetSpec, token: str) -> None:
         """From any thread. Requests in flight go on, also on an address that is closed."""
@@ -61,8 +60,8 @@ class Door:
 
     async def _configure(self, fleet: FleetSpec, token: str) -> None:
         self._fleet, self._routes, self._token = fleet, fleet.routes, token
-        self._parts = self._parts or (self._make_server(), relay.Relay())
-        wanted = _addresses(fleet.http) if fleet.routes else set()
+        self._parts = self._parts or (self._make_server(), proxy.Proxy())
+        wanted = {(fleet.http.ip, fleet.http.port)} if fleet.routes else set()
         for address in self._listeners.keys() - wanted:
             self._listeners.pop(address).close()
         self.url, trouble = f"http://{ports.join_address(fleet.http.ip, fleet.http.port)}", ""
@@ -77,6 +76,7 @@ class Door:
                     f"the head cannot listen on {ports.join_address(*address)} ({why}); free that"
                     " address, or change `provider.http.listen`"
                 )
+                trouble = ". ".join([trouble, *serve_notices(fleet)])
         self.trouble = trouble
 
     def _make_server(self) -> web.Server:
@@ -85,19 +85,16 @@ class Door:
             handler_cancellation=True,  # A client that leaves closes its service's connection.
             access_log=None,
             auto_decompress=False,
-            max_line_size=relay.LONGEST_HEADER,
-            max_field_size=relay.LONGEST_HEADER,
+            max_line_size=proxy.LONGEST_HEADER,
+            max_field_size=proxy.LONGEST_HEADER,
         )
 
     async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        found = find_route(self._routes, request.raw_path)
-        if not found and (reply := await self._offer_to_serve(request)) is not None:
-            return reply
-        if not self._is_allowed(request):
-            text = "send the token, as `Authorization: Bearer TOKEN`"
-            return _refusal(401, text, WWW_Authenticate="Bearer")
-        if not found:
-            return _refusal(404, f"no stage is here; the routes are {', '.join(self._routes)}")
+        if (refusal := self._refuse_access(request)) is not None:
+            return refusal
+        if not (found := find_route(self._routes, request.raw_path)):
+            text = f"no stage is here; the routes are {', '.join(self._routes)}"
+            return _refusal(404, ". ".join([text, *serve_notices(self._fleet)]))
         stage, status, began = self._routes[found[0]], _CLIENT_LEFT, time.monotonic()
         try:
             reply = await self._serve(request, stage, *found)
@@ -111,18 +108,21 @@ class Door:
             measures.REQUESTS.labels(stage, status).inc()
             measures.SECONDS.labels(stage).observe(time.monotonic() - began)
 
-    def _is_allowed(self, request: web.BaseRequest) -> bool:
-        if not self._fleet.http.token_file:
-            return True
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        matches = hmac.compare_digest(given.strip().encode(errors="replace"), self._token.encode())
-        return bool(self._token) and scheme.lower() == "bearer" and matches
+    def _refuse_access(self, request: web.BaseRequest) -> web.Response | None:
+        http = self._fleet.http
+        if http.token_file and not access.has_token(request.headers, self._token):
+            text = "send the token, as `Authorization: Bearer TOKEN`"
+            return _refusal(401, text, WWW_Authenticate="Bearer")
+        if http.token_file or http.is_open or access.is_from_this_machine(request.headers):
+            return None
+        text = "the request's Host or Origin is not local; to allow that, give `provider.http` a"
+        return _refusal(403, f"{text} `token_file`, or `auth: none`")
 
     async def _serve(
         self, request: web.BaseRequest, stage: str, route: str, target: str
     ) -> web.StreamResponse:
         assert self._parts
-        fleet, lane, headers = self._fleet, self._lanes[stage], relay.passed_on(request.headers)
+        fleet, lane, headers = self._fleet, self._lanes[stage], proxy.passed_on(request.headers)
         if fleet.http.token_file:
             headers.popall("Authorization")
         headers.add("X-Forwarded-For", request.remote or "")
@@ -138,31 +138,15 @@ class Door:
                     return _refusal(503, f"{stage} is unavailable: {cause}", Retry_After="1")
                 refused, where = False, f"the {stage} on {member.report.slot}"
                 try:
-                    return await self._parts[1].forward(
-                        request, headers, member.report.address, target
-                    )
-                except relay.NotSent as cause:
+                    url, secret = f"http://{member.report.address}{target}", member.report.secret
+                    return await self._parts[1].forward(request, headers, url, secret)
+                except proxy.NotSent as cause:
                     refused = True
                     log.note(f"{where} has not taken a request: {cause}")
                     if time.monotonic() > deadline:
                         return _refusal(503, f"{where} takes no connection", Retry_After="1")
-                except relay.Broken as cause:
+                except proxy.Broken as cause:
                     log.note(text := f"{where} may have acted on a request, but failed: {cause}")
                     return _refusal(502, text)
                 finally:
                     lane.release(member, refused)
-
-    async def _offer_to_serve(self, request: web.BaseRequest) -> web.StreamResponse | None:
-        """Ray Serve has stepped aside for us, so what would have reached it still has to."""
-        assert self._parts
-        ip, port = request.get_extra_info("sockname", ("0.0.0.0", 0))[:2]
-        is_for_serve = port == serve.PORT and ipaddress.ip_address(ip).is_loopback
-        if not is_for_serve or ip == serve.ASIDE or not request.raw_path.startswith("/"):
-            return None
-        address, headers = ports.join_address(serve.ASIDE, port), relay.passed_on(request.headers)
-        try:
-            return await self._parts[1].forward(request, headers, address, request.raw_path)
-        except relay.NotSent:
-            return None
-        except relay.Broken as cause:
-            return _refusal(502, f"Ray Serve has not answered: {cause}")

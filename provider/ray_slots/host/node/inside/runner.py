@@ -7,12 +7,14 @@ import os
 import select
 import signal
 import socket
+from dataclasses import replace
 
 from ray_slots.host.node import folder
 from ray_slots.host.node.inside import survey
 from ray_slots.host.node.work import OwnWork
 from ray_slots.model.nodes import Node, Recipe
 from ray_slots.protocol import contained, control, records
+from ray_slots.protocol.codec import encode
 from ray_slots.protocol.control import Done
 from ray_slots.protocol.messages import Handlers
 from ray_slots.protocol.paths import host_dir
@@ -30,6 +32,8 @@ def run(request: contained.Begin, lifeline: socket.socket) -> None:
     os.environ[control.WAY_OUT] = spec.path(contained.SUPERVISOR_SOCKET)
     try:
         runner = _Runner(request)
+    except survey.LacksGpus as error:
+        return control.send(lifeline, encode(contained.Begun(str(error))))
     except (HostError, OSError) as error:
         return control.send(lifeline, {"error": str(error)})
     control.send(lifeline, {})
@@ -41,6 +45,7 @@ class _Runner:
         self._spec = spec = survey.fitted(request.spec, request.host_shm)
         self._temp_dir = request.temp_dir
         self._has_ray = False
+        self._had_gpus = bool(spec.gpus) and not survey.is_denied_gpus()
         store.write_private(spec.path("spec.json"), records.dumps(spec))
         folder.write_shell(spec, on_host=False)
         self._work = OwnWork(spec)
@@ -78,13 +83,16 @@ class _Runner:
         handlers = Handlers()
         handlers.add(contained.Execute, execute)
         handlers.add(control.OpenTerminal, open_terminal)
-        handlers.add(contained.Check, self._work.check)
+        handlers.add(contained.Check, self._check)
         handlers.add(contained.EndRay, self._end_ray)
         handlers.add(control.Retype, self._retype)
         handlers.add(control.Started, self._started)
         handlers.add(control.AutoscalerFailed, self._autoscaler_failed)
         handlers.add(control.TempFolder, self._temp_folder)
         call.answer(handlers)
+
+    def _check(self) -> contained.Pulse:
+        return replace(self._work.check(), has_lost_gpus=self._had_gpus and survey.is_denied_gpus())
 
     def _retype(self, node: Node, recipe: Recipe) -> Done:
         self._spec = folder.retype(self._spec, node, recipe, on_host=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -16,6 +17,21 @@ from ray_slots.protocol.codec import encode
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.questions import Inside
 from ray_slots.system.errors import HostError
+
+_CONTROL_DEVICE = "/dev/nvidiactl"
+
+
+class LacksGpus(HostError):
+    pass
+
+
+def is_denied_gpus() -> bool:
+    """As after systemd has made the container's device rules anew. This opens no GPU."""
+    try:
+        os.close(os.open(_CONTROL_DEVICE, os.O_RDONLY))
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
 
 
 def _readings(env: Mapping[str, str], likely: int = 0) -> Iterator[Gpu]:
@@ -33,7 +49,7 @@ def _as_seen_here(gpu: Gpu, spec: NodeSpec) -> Gpu:
                 return replace(gpu, index=found.index)
     except NoAnswer as error:
         why = str(error)
-    raise HostError(containers.lacks_gpus(spec.launch.order.container, [str(gpu.index)], why))
+    raise LacksGpus(containers.lacks_gpus(spec.launch.order.container, [str(gpu.index)], why))
 
 
 def fitted(spec: NodeSpec, host_shm: int) -> NodeSpec:

@@ -11,6 +11,7 @@ import importlib
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -21,8 +22,16 @@ from ray_slots.host.preload import provide
 from ray_slots.protocol.codec import encode
 from ray_slots.protocol.node_shell import NodeSpec, own_spec
 from ray_slots.protocol.paths import host_dir
-from ray_slots.ray_compat import adaptations, env_agent, installed, ray_node, variables, workers
-from ray_slots.system import log, store
+from ray_slots.ray_compat import (
+    adaptations,
+    agents,
+    gcs_storage,
+    installed,
+    ray_node,
+    variables,
+    workers,
+)
+from ray_slots.system import log, ports, store
 from ray_slots.system.errors import HostError
 
 
@@ -58,21 +67,32 @@ class _Starter:
             return spares.process  # Ray only keeps it in a list.
         if role == "raylet" and self._stand_in:
             command = ray_node.with_program(command, workers.COMMAND_FLAG, self._stand_in)
-            command = env_agent.in_command(command)
+        if role == "raylet":
+            command = agents.in_command(command)
+            agents.announce_port(command, spec.node.ports["agent_http"])
         if role == "raylet" and self._spares:
             self._hand_to_gate(self._spares, command, options)
         locks = self._pass_gate()
         if role == "raylet":
-            # Ray gives the agents 15 s, which a busy host or a slow disk can spend on imports.
-            if not spec.is_head and (spares := self._make_spares()):
-                command = spares.raylet(command)
             options = gate.as_launched(spec.launch, {**options, "args": command})
             command = options.pop("args")
             options["pass_fds"] = locks  # Even with its supervisor dead, its GPUs stay claimed.
+        if role != "gcs_server" and options.get("env"):
+            options["env"] = gcs_storage.without(options["env"], self._spec.node.directory)
         process = popen(command, **options)
-        env = options.get("env") if role == "autoscaler" else None
+        env = options.get("env") if role in ("autoscaler", "gcs_server") else None
         gate.report(spec.scope, role, process.pid, command, env)
+        if role == "raylet" and spec.is_head:
+            self._await_agent(process)
         return process
+
+    def _await_agent(self, raylet: subprocess.Popen[bytes]) -> None:
+        """A job that follows `ray up` at once needs it."""
+        deadline = time.monotonic() + self._spec.settings.timing.start_timeout_s
+        while raylet.poll() is None and time.monotonic() < deadline:
+            if ports.listeners(self._spec.node.ports["agent_http"]):
+                return
+            time.sleep(0.1)
 
     def _make_spares(self) -> Spares | None:
         if adaptations.SPARES.is_on() and adaptations.SPARES.applies():
@@ -107,6 +127,8 @@ def hook(parameters: Any, head: bool) -> None:
         module, _, name = user_hook.rpartition(".")
         getattr(importlib.import_module(module), name)(parameters, head)
     ray_node.correct(parameters, os.environ.pop(TEMP_FOLDER), spec.node.ports.get("client"))
+    if spec.is_head:
+        gcs_storage.turn_on(spec.node.directory)
     if spec.gpus:
         installed.name_accelerator([gpu.name for gpu in spec.gpus])
     store.write_private(spec.path("python"), os.fsencode(sys.executable))

@@ -11,10 +11,10 @@ import shutil
 import sys
 
 from ray_slots.host.node import folder
-from ray_slots.protocol import control
-from ray_slots.protocol.node_shell import NodeSpec, own_spec
+from ray_slots.protocol import control, records
+from ray_slots.protocol.node_shell import HEADS_START, NodeSpec, RayStart, own_spec
 from ray_slots.protocol.paths import AUTOSCALER_FILE, host_dir
-from ray_slots.ray_compat import adaptations, ray_node, variables
+from ray_slots.ray_compat import adaptations, oom, ray_node, variables
 from ray_slots.system import procs, store
 from ray_slots.system.errors import HostError
 from ray_slots.system.ports import join_address
@@ -79,6 +79,7 @@ def start_arguments(spec: NodeSpec, given: list[str], temp_folder: str) -> list[
 
 def _start_environment(spec: NodeSpec) -> dict[str, str]:
     env = variables.for_ray_start(os.environ)
+    env.update(oom.for_ray_start(env, spec.is_head))
     env[USER_HOOK] = env.get(variables.START_HOOK, "")
     env[variables.START_HOOK] = "ray_slots.host.node.start.hook.hook"
     env[procs.STARTED_BY_RAY] = spec.scope
@@ -128,6 +129,10 @@ def main() -> None:
     script = _real_ray(program)
     with open(script, "rb") as file:
         python = re.fullmatch(rb"#!(/\S*/python[\d.]*)\n", file.readline(4096))
+    command = [script, *arguments]
     if python and verb in ("start", "drain-node") and adaptations.LEAN_START.is_on():
-        os.execve(python[1], [python[1], "-c", ray_node.LEAN_RAY, script, *arguments], env)
-    os.execve(script, ["ray", *arguments], env)
+        command = [os.fsdecode(python[1]), "-c", ray_node.LEAN_RAY, *command]
+    if spec.is_head and TEMP_FOLDER in env:
+        start = RayStart(tuple(command), env, os.getcwd())
+        store.write_private(spec.path(HEADS_START), records.dumps(start))
+    os.execve(command[0], command, env)

@@ -10,7 +10,7 @@ import sys
 
 from ray_slots.host.node.start import handover
 from ray_slots.host.node.start.spare import Spare
-from ray_slots.ray_compat import ray_node, spares, workers
+from ray_slots.ray_compat import agents, ray_node, spares, workers
 from ray_slots.system import store
 
 
@@ -18,7 +18,7 @@ class Spares:
     """Made in `ray start`. By then the spares are ready, or there will be none."""
 
     def __init__(self, directory: str, log_path: str) -> None:
-        self._scripts = {role: handover.install(directory, role) for role in spares.AGENTS}
+        self._scripts = {role: handover.install(directory, role) for role in agents.AGENTS}
         folder = workers.folder()
         run = (
             f"import sys; sys.path[0] = {folder!r};"
@@ -36,7 +36,7 @@ class Spares:
 
     def raylet(self, command: list[str]) -> list[str]:
         for role, script in self._scripts.items():
-            command = ray_node.with_program(command, spares.AGENTS[role][0], script)
+            command = ray_node.with_program(command, agents.AGENTS[role][0], script)
         return command
 
 

@@ -8,13 +8,17 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
-from types import SimpleNamespace
+from typing import Any
 
 import aiohttp
 from aiohttp import web
+from aiohttp.client_proto import ResponseHandler
 from multidict import CIMultiDict
 from yarl import URL
+
+from ray_slots.stages import relay
 
 LONGEST_HEADER = 2**16
 _CONNECT_S = 5
@@ -34,22 +38,29 @@ class Broken(Exception):
 
 @dataclass
 class _Attempt:
+    secret: str  # Of the instance's relay, if it has one.
     has_connected: bool = False
+
+
+_attempt: ContextVar[_Attempt] = ContextVar("attempt")
+
+
+class _Connector(aiohttp.BaseConnector):
+    async def _create_connection(self, request: Any, *rest: Any) -> ResponseHandler:
+        attempt = _attempt.get()
+        if attempt.has_connected:  # aiohttp would send a GET or a PUT again.
+            raise Broken("it closed the connection without an answer")
+        connecting = relay.connect(request.url.host, request.url.port, attempt.secret)
+        connection = await asyncio.wait_for(connecting, _CONNECT_S)
+        attempt.has_connected = True
+        _, handler = await self._loop.create_connection(self._factory, sock=connection)
+        return handler
 
 
 def passed_on(headers: Mapping[str, str]) -> CIMultiDict[str]:
     named = {each.strip().lower() for each in headers.get("Connection", "").split(",")}
     own = _PER_HOP | named - {"content-length"}
     return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in own)
-
-
-async def _before_connecting(_: object, context: SimpleNamespace, __: object) -> None:
-    if context.trace_request_ctx.has_connected:  # aiohttp would send a GET or a PUT again.
-        raise Broken("it closed the connection without an answer")
-
-
-async def _after_connecting(_: object, context: SimpleNamespace, __: object) -> None:
-    context.trace_request_ctx.has_connected = True
 
 
 async def _body(request: web.BaseRequest) -> AsyncIterator[bytes]:
@@ -59,38 +70,33 @@ async def _body(request: web.BaseRequest) -> AsyncIterator[bytes]:
         yield chunk
 
 
-class Relay:
+class Proxy:
     """Make this in the door's thread."""
 
     def __init__(self) -> None:
-        tracing = aiohttp.TraceConfig()
-        tracing.on_connection_create_start.append(_before_connecting)
-        tracing.on_connection_create_end.append(_after_connecting)
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_S),
+            connector=_Connector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-            trace_configs=[tracing],
             max_line_size=LONGEST_HEADER,
             max_field_size=LONGEST_HEADER,
         )
 
     async def forward(
-        self, request: web.BaseRequest, headers: Mapping[str, str], address: str, target: str
+        self, request: web.BaseRequest, headers: Mapping[str, str], url: str, secret: str
     ) -> web.StreamResponse:
-        attempt = _Attempt()
+        _attempt.set(attempt := _Attempt(secret))
         try:
             answer = await self._session.request(
                 request.method,
-                URL(f"http://{address}{target}", encoded=True),
+                URL(url, encoded=True),
                 headers=headers,
                 data=_body(request) if request.body_exists else None,
                 allow_redirects=False,
-                trace_request_ctx=attempt,  # type: ignore[arg-type,unused-ignore]
             )
-        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+        except (aiohttp.ClientError, OSError, asyncio.TimeoutError) as error:
             raise (Broken if attempt.has_connected else NotSent)(str(error)) from None
         try:
             return await _send_back(request, answer)

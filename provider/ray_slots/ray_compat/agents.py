@@ -1,0 +1,95 @@
+"""A raylet's two agents, and a program that runs either with what has to be mended in it.
+
+The agent's script is the program's first argument.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import runpy
+import subprocess
+import sys
+from typing import Any
+
+from ray_slots.ray_compat import adaptations, ray_node, session
+from ray_slots.system import store
+
+# The raylet's flag for each one's command, and its script.
+AGENTS = {
+    "dashboard_agent": ("--dashboard_agent_command=", "dashboard/agent.py"),
+    "runtime_env_agent": ("--runtime_env_agent_command=", "_private/runtime_env/agent/main.py"),
+}
+
+
+def mend(role: str) -> None:
+    if role == "runtime_env_agent":
+        if adaptations.PRELOAD.applies():
+            _unpack_once()
+    elif adaptations.QUIET_AGENT.applies():
+        _keep_off_gpus()
+        _accept_a_drain()
+
+
+def _unpack_once() -> None:
+    """If two runtime_envs want the same `working_dir` at once, the agent unpacks it for the first,
+    and then deletes it and unpacks it again for the second. A fresh worker is too slow to have
+    entered the folder by then. A forked one would be left in a folder that no longer exists."""
+    module = vars(importlib.import_module("ray._private.runtime_env.working_dir"))
+    download, under_way = module["download_and_unpack_package"], list[str]()
+
+    async def once(uri: str, *arguments: Any, **options: Any) -> Any:
+        if uri in under_way:
+            options.pop("overwrite", None)
+        under_way.append(uri)
+        try:
+            return await download(uri, *arguments, **options)
+        finally:
+            under_way.remove(uri)
+
+    module["download_and_unpack_package"] = once
+
+
+def _keep_off_gpus() -> None:
+    """Each node's agent would open every GPU of the host, every few seconds. That blocks the reset
+    of one, and a driver that crashes on one would end the nodes of all."""
+    module = importlib.import_module("ray.dashboard.modules.reporter.gpu_providers")
+    module.NvidiaGpuProvider.is_available = lambda _: False
+    module.NvidiaGpuProvider._initialize = lambda _: False
+
+
+def _accept_a_drain() -> None:
+    """An agent that outlives its raylet tells drivers of a crash, unless it was SIGTERM."""
+    module = vars(importlib.import_module("ray._private.process_watcher"))
+    report = module["report_raylet_error_logs"]
+
+    def unless_in_order(log_folder: str, *rest: Any) -> None:
+        said = store.tail(os.path.join(log_folder, session.RAYLET_LOG), 2**17)
+        if not session.shut_down_in_order(said.decode(errors="replace")):
+            report(log_folder, *rest)
+
+    module["report_raylet_error_logs"] = unless_in_order
+
+
+def in_command(raylet: list[str]) -> list[str]:
+    """The raylet's command, with this program before each agent's script."""
+    for flag, _ in AGENTS.values():
+        plain = f"{flag}{sys.executable} -u "
+        ours = f"{plain}{subprocess.list2cmdline([os.path.abspath(__file__)])} "
+        raylet = [word.replace(plain, ours, 1) for word in raylet]
+    return raylet
+
+
+def announce_port(raylet: list[str], port: int) -> None:
+    """For the dashboard agent. Its raylet would exit unless it did so itself within 15 s."""
+    if adaptations.AGENT_PORT.applies():
+        given, core = ray_node.flags(raylet), importlib.import_module("ray._raylet")
+        name = core.DASHBOARD_AGENT_LISTEN_PORT_NAME
+        core.persist_port(given["--session_dir"], given["--node_id"], name, port)
+
+
+if __name__ == "__main__":
+    del sys.argv[0]
+    sys.path[0] = os.path.dirname(sys.argv[0])
+    mend(next(role for role, (_, script) in AGENTS.items() if sys.argv[0].endswith(script)))
+    runpy.run_path(sys.argv[0], run_name="__main__")
