@@ -1,5 +1,6 @@
 """Hosts that are network, PID and mount namespaces, on a bridge with no route out."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -74,6 +75,18 @@ class Machine:
             *self.enter,
         )
         return ip
+
+    def set_cable(self, is_in):
+        """Out, packets are lost both ways, and neither end's own interface changes."""
+        _shell(f"ip link set host{self.number} {'master lan' if is_in else 'nomaster'}")
+
+    @contextlib.contextmanager
+    def cut_off(self):
+        self.set_cable(False)
+        try:
+            yield
+        finally:
+            self.set_cable(True)
 
     def close(self):
         self._outer.kill()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from testbed import snoop
 from testbed.cluster import Cluster
 from testbed.gpus import Gpus
 from testbed.relay import Relay
@@ -185,6 +186,20 @@ def bed(request):
 def shared_bed(request):
     with _bed(request) as bed:
         yield bed
+
+
+@pytest.fixture
+def secret():
+    """For `env`. The test fails if it, or any that is added to `others`, is on a command line."""
+
+    class Secret(str):
+        others = []
+
+    made = Secret(f"hf_{os.urandom(12).hex()}")
+    with snoop.command_lines() as lines:
+        yield made
+    assert any("--login" in line for line in lines) and any("raylet" in line for line in lines)
+    assert [line for line in lines for each in (made, *made.others) if each in line] == []
 
 
 @pytest.fixture

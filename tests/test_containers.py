@@ -48,7 +48,7 @@ def attach(cluster, typed):
     os.close(theirs)
 
 
-def test_the_main_job_over_ssh_with_two_images_whose_users_are_not_ours(bed):
+def test_the_main_job_over_ssh_with_two_images_whose_users_are_not_ours(bed, secret):
     need_root()
     make_lan()
     server, gpus = bed.sshd(port=22, start=False), bed.gpus(2)
@@ -59,8 +59,8 @@ def test_the_main_job_over_ssh_with_two_images_whose_users_are_not_ours(bed):
     server.start()
     (app := bed.folder / "app").mkdir()
     (app / "model.txt").write_text("v1")
-    (secret := bed.folder / "secret").write_text("s3")
-    secret.chmod(0o600)
+    (key := bed.folder / "secret").write_text("s3")
+    key.chmod(0o600)
     subprocess.run(["chown", "-R", str(UID), server.home], check=True)
     subprocess.run(["chmod", "-R", "a+rwX", gpus.folder], check=True)
     bed.folder.chmod(0o755)
@@ -75,24 +75,27 @@ def test_the_main_job_over_ssh_with_two_images_whose_users_are_not_ours(bed):
             "transformer": {"docker": {"worker_image": docker.image("big", bed.prefix, uid=0)}}
         },
         "idle_timeout_minutes": 0.03,
-        "file_mounts": {"~/app": str(app), "/opt/new/key": str(secret)},
+        "file_mounts": {"~/app": str(app), "/opt/new/key": str(key)},
         "initialization_commands": ["echo init >> ~/ran"],
         "setup_commands": ["echo setup $(cat ~/app/model.txt) >> ~/ran"],
         "worker_setup_commands": ["echo worker >> ~/ran"],
         "head_start_ray_commands": LEAN_HEAD,
     }
     stages = {"encoder": {"command": "python -m http.server -d /etc $RAY_SLOTS_PORT"}}
-    more = {"env": gpus.env, "check_gpus": True, "temp_dir": "/var/tmp/scratch", "stages": stages}
+    env = {**gpus.env, "HF_TOKEN": str(secret)}
+    more = {"env": env, "check_gpus": True, "temp_dir": "/var/tmp/scratch", "stages": stages}
     cluster = bed.cluster(
         hosts, top, warm_slots_per_host=1, preload={"transformer": "wave"}, **more
     )
-    cluster.up()
+    assert secret not in cluster.cli("doctor") + cluster.up()
+    secret.others.append((cluster.home / ".ray/auth_token").read_text().strip())
     (heads,) = docker.containers()
     assert docker("inspect", "--format={{.HostConfig.Runtime}}", heads) == "nvidia"
 
     first = cluster.drive(on("transformer"))
     assert (first["uid"], first["CUDA_VISIBLE_DEVICES"], first["OUTER"]) == (0, "1", USER)
     assert first["files"] == ["big", "setup v1\nworker\n", "v1", "s3"]
+    assert first["HF_TOKEN"] == secret
     until(lambda: cluster.slots()["b/1"]["warm"], what=cluster.story)
     until(lambda: cluster.status()["preloads"][-1]["state"] == "ready", what=cluster.story)
     second = cluster.drive(on("transformer"))
@@ -112,7 +115,7 @@ def test_the_main_job_over_ssh_with_two_images_whose_users_are_not_ours(bed):
     assert f"as {UID}\n" in cluster.ray("exec", "--run-env=host", "echo as $(id -u)")
 
     attach(cluster, b"echo $(tty) $(stat -c '%u %a' /opt/new/key) > app/seen; exit\n")
-    cluster.ray("rsync-up", secret, "~/app/")
+    cluster.ray("rsync-up", key, "~/app/")
     cluster.ray("rsync-down", "~/app", bed.folder / "back")
     assert sorted(os.listdir(back := bed.folder / "back/app")) == ["model.txt", "secret", "seen"]
     assert (back / "seen").read_text() == "/dev/pts/0 1000 600\n"

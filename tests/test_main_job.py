@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from testbed import snoop
 from testbed.cluster import LEAN_HEAD
 from testbed.system import alive, environment, find, until
 
@@ -14,6 +15,9 @@ TASK = """
     env = {"env_vars": {"MINE": "$HOME${NOT_SET}"}}
     result(ray.get(parent.options(**on("transformer"), runtime_env=env).remote()))
 """
+
+
+WITHOUT_TOKEN = "RAY_AUTH_TOKEN=wrong RAY_NUM_REDIS_GET_RETRIES=1 ray status"
 
 
 def started(cluster):
@@ -28,9 +32,9 @@ def app(folder):
     return str(folder)
 
 
-@pytest.mark.contract("quick-teardown", "warm-nodes", "preload")
+@pytest.mark.contract("quick-teardown", "warm-nodes", "preload", "private-cache")
 @pytest.mark.parametrize("way", ["usual", "no speed-ups", "oldest Ray"])
-def test_a_task_starts_just_its_slot_which_stops_when_idle_and_is_reused(bed, way):
+def test_a_task_starts_just_its_slot_which_stops_when_idle_and_is_reused(bed, secret, way):
     is_plain = way == "no speed-ups"
     if way == "oldest Ray":
         bed.use(environment("conda/3.10"))
@@ -52,9 +56,11 @@ def test_a_task_starts_just_its_slot_which_stops_when_idle_and_is_reused(bed, wa
     }
     off = ["all"] if is_plain else []
     preload = {"transformer": "wave"} if way != "usual" else {}
-    cluster = bed.cluster(hosts, top, warm_slots_per_host=1, speedups_off=off, preload=preload)
+    more = {"speedups_off": off, "preload": preload, "env": {"HF_TOKEN": str(secret)}}
+    cluster = bed.cluster(hosts, top, warm_slots_per_host=1, **more)
     impostor = bed.named_process("raylet")
-    cluster.up()
+    said = cluster.cli("doctor") + cluster.up()
+    secret.others.append(token := (cluster.home / ".ray/auth_token").read_text().strip())
     assert cluster.run("ray", "--version").split()[-1].startswith("2.52.") == (way == "oldest Ray")
 
     # Warming runs no setup command, so until one real launch has run them nothing is warm.
@@ -62,6 +68,8 @@ def test_a_task_starts_just_its_slot_which_stops_when_idle_and_is_reused(bed, wa
     first = cluster.drive(TASK)
     assert (first["RAY_SLOTS_SLOT"], first["CUDA_VISIBLE_DEVICES"]) == ("b/0", "0")
     assert (first["_RAY_SLOTS_SPEEDUPS"] == "") == is_plain
+    assert (first["HF_TOKEN"], first["RAY_AUTH_MODE"]) == (secret, "token")
+    assert "Authentication" in cluster.ray("exec", WITHOUT_TOKEN, code=1)
     cluster.await_slot("b/0", state="cached", warm=not is_plain)
     assert not alive(first["pid"])
     warm = cluster.records()["b/0"]["warm"]
@@ -77,6 +85,10 @@ def test_a_task_starts_just_its_slot_which_stops_when_idle_and_is_reused(bed, wa
     assert (b.home / "ran").read_text() == "init\nsetup v1\nworker 0\n"
     assert sorted(os.listdir(b.home / "app")) == [".skip", "model.txt"]
     assert "$ echo worker" in cluster.cli("logs", "b/0")
+    said += cluster.story() + cluster.cli("logs", "b/0") + cluster.cli("logs", "head")
+    assert secret not in said and token not in said
+    assert snoop.open_files_with(secret, bed.folder) == [cluster.path]
+    assert snoop.open_files_with(token, bed.folder) == []
     assert f"remaining after {5 if is_plain else 0} second" in cluster.down()
     cluster.await_no_processes()
     assert alive(impostor) and not find(bed.folder, "sudo-was-called")

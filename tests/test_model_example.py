@@ -1,5 +1,8 @@
 """The README's example, with a real model."""
 
+import select
+import socket
+
 import pytest
 import yaml
 
@@ -43,16 +46,13 @@ def test_forks_answer_as_a_fresh_python_does(cluster, variables):
     assert len(answer) > 3 and f"{answer} (" in printed and served == f"{answer}\n"
 
 
-@pytest.mark.contract("serve-address")
-def test_a_serve_application_with_default_settings_shares_the_address(cluster):
-    cluster.drive("""
-        from ray import serve
-        on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.01}}
-        @serve.deployment(ray_actor_options=on_head)
-        def hello(request): return f"hello from {request.url.path}"
-        serve.run(hello.bind())
-        result(1)
-    """)
+def test_the_default_door_serves_this_machine_alone_and_passes_nothing_else_on(cluster):
     client = door.Client(8000)
-    assert client.text("/mine") == (200, "hello from /mine")
-    assert client.text("/ask", "GET")[0] == 501  # From our service, which takes only POST.
+    with socket.create_server(("127.0.0.3", 8000)) as bystander:
+        status, text = client.text("/mine", headers={"Authorization": "Bearer mine"})
+        assert status == 404 and "give Serve another in its `http_options`" in text
+        assert not select.select([bystander], [], [], 0)[0]
+    for header in ({"Host": "rebound.example:8000"}, {"Origin": "https://page.example"}):
+        assert client.text("/ask", "POST", "hello", header)[0] == 403
+    local = {"Origin": "http://localhost:3000"}
+    assert client.text("/ask", "GET", headers=local)[0] == 501  # Our service takes only POST.

@@ -92,7 +92,8 @@ class RayProcesses:
         tree = procs.Tree()
         started = {each: role for each, role in self._started.copy().items() if procs.alive(each)}
         helpers = [each.pid for each, role in started.items() if role != "raylet"]
-        below = tree.below([os.getpid()], self._scope)
+        # Without the raylet, whose command names its agents.
+        below = tree.below([os.getpid()], self._scope) - started.keys()
         agents = {each for each in below if ray_node.is_agent(procs.command_line(each))}
         helpers += [each.pid for each in agents]
         return {*started, *agents, *tree.below(helpers, self._scope)}
