@@ -35,6 +35,7 @@ from testbed.system import Unavailable, alive, kill, private_network, until
 
 SLOTS = ["a/0", "a/1", "b/2", "b/3"]
 KEPT = ["a/4", "b/5"]
+SMALL = {"memory": "600MiB", "object_store_memory": "100MiB"}
 PACE_S = 0.2
 NOBODY = 65534
 JUDGE = """
@@ -52,8 +53,12 @@ work = ray.remote(max_retries=-1)(lambda: subprocess.call(["sh", JUDGE]) and 0)
 asked = []
 kept = [keep_busy("kept", name) for name in "ab"]
 result([each["pid"] for each in kept])
+greedy = ray.remote(max_retries=0, **on("x"))(lambda: [b"x" * 800 * 2**20, time.sleep(60)] and 0)
 for line in sys.stdin:
-    asked.append(work.options(**on(line.strip())).remote())
+    if line == "greedy\\n":
+        greedy.remote()
+    else:
+        asked.append(work.options(**on(line.strip())).remote())
 done = len(ray.get(asked, timeout=150))
 group = ray.util.placement_group([{"GPU": 1}] * 4)
 ray.get(group.ready(), timeout=120)
@@ -76,13 +81,16 @@ class Chaos:
             stack.callback(subprocess.run, ["umount", "--lazy", state])
         self.relay = Relay(servers[1].port)
         hosts = {
-            "a": servers[0].host({"gpus": "0-1", "types": "x"}, {"gpus": 4, "types": "kept"}),
+            "a": servers[0].host(
+                {"gpus": "0-1", "types": "x", **SMALL}, {"gpus": 4, "types": "kept"}
+            ),
             "b": servers[1].host(
-                {"gpus": "2-3", "types": ["y", "x"]}, {"gpus": 5, "types": "kept"}
+                {"gpus": "2-3", "types": ["y", "x"], **SMALL}, {"gpus": 5, "types": "kept"}
             ),
         }
         hosts["b"]["address"] = f"{servers[1].user}@127.0.0.1:{self.relay.port}"
-        shared = {"check_gpus": True, "env": self.gpus.env, "terminate_grace_s": 0.5}
+        env = {**self.gpus.env, "RAY_memory_usage_threshold": "0.01"}  # The host is always short.
+        shared = {"check_gpus": True, "env": env, "terminate_grace_s": 0.5}
         top = {"idle_timeout_minutes": 0.02, "auth": {"ssh_private_key": str(key)}}
         self.cluster = Cluster(folder, hosts, top, **shared)
         stack.callback(self.cluster.destroy)
@@ -177,6 +185,18 @@ class Chaos:
     def kill_autoscaler(self):
         kill(self.cluster.pids("autoscaler/v2/monitor.py"))
 
+    def kill_gcs(self):
+        kill(self.cluster.pids("gcs/gcs_server"))
+
+    def overfill_a_slot(self):
+        print("greedy", file=self.driver.stdin, flush=True)
+
+    def degrade_gpu(self):
+        gpu = self.random.randrange(6)
+        self.briefly(
+            lambda: self.gpus.set(gpu, recovery=4), lambda: self.gpus.set(gpu, recovery="")
+        )
+
     def stall_supervisor(self):
         pids = self.pick(self.cluster.pids("host.node.guard"))
         self.briefly(lambda: kill(pids, signal.SIGSTOP), lambda: kill(pids, signal.SIGCONT))
@@ -206,7 +226,7 @@ class Chaos:
         self.briefly(lambda: self.gpus.set(gpu, hang=1), lambda: self.gpus.set(gpu, hang=0), 15)
 
     def raise_harmless_xid(self):
-        self.gpus.raise_xid(self.random.randrange(6), self.random.choice([31, 63, 94]))
+        self.gpus.raise_xid(self.random.randrange(6), self.random.choice([31, 63, 94, 145, 163]))
 
     def restart_autoscaler_on_a_bad_link(self):
         is_frozen = self.random.random() < 0.5
@@ -297,6 +317,9 @@ class Chaos:
         raise_harmless_xid: 1.5,
         look_from_elsewhere: 1.5,
         fill_disk: 1,
+        overfill_a_slot: 1,
+        degrade_gpu: 1,
+        kill_gcs: 0.5,
         up_again: 0.5,
         interrupt_up: 0.5,
         kill_autoscaler: 0.5,
@@ -356,6 +379,9 @@ class Chaos:
                 re.sub(r"\d+(\.\d+)?", "N", e["cause"])[:90]
                 for e in events
                 if e["target"] == "stopping"
+            ),
+            "out_of_memory": collections.Counter(
+                e["slot"] for e in events if e["cause"].startswith("out of memory")
             ),
             "booked_twice": self.lines("violations"),
             "stray_processes": list(self.cluster.processes().values()),

@@ -97,6 +97,7 @@ class Vm:
 class Compute:
     def __init__(self):
         self.vms, self.calls, self.violations, self.preempted = {}, [], [], False
+        self.maintenance = "NONE"
         # By method: an HTTP status, "scope", "hang up" (after acting), or an operation's error.
         self.faults = collections.defaultdict(list)
         self.token_scopes, self._operations = [], {}
@@ -201,6 +202,9 @@ def _handler(compute):
                 if self.path == "/computeMetadata/v1/instance/preempted":
                     assert self.headers["Metadata-Flavor"] == "Google"
                     status, text = 200, str(compute.preempted).upper()
+                elif self.path == "/computeMetadata/v1/instance/maintenance-event":
+                    assert self.headers["Metadata-Flavor"] == "Google"
+                    status, text = 200, compute.maintenance
                 elif self.path == "/token":
                     assertion = dict(urllib.parse.parse_qsl(body.decode()))["assertion"]
                     compute.token_scopes.append(jwt.decode(assertion, verify=False)["scope"])

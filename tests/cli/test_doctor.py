@@ -1,16 +1,12 @@
 """`doctor` and `init`, against real hosts."""
 
-import importlib.metadata
 import json
 import socket
 import subprocess
 import sys
 
-import pytest
 import yaml
-from click.testing import CliRunner
 
-from ray_slots.cli.main import main
 from testbed.system import find
 
 ONE = {"gpus": 0, "types": "t"}
@@ -27,8 +23,8 @@ def test_doctor_names_each_failure_with_its_fix(bed):
     subprocess.run(
         [sys.executable, "-m", "venv", "--without-pip", bed.folder / "empty"], check=True
     )
-    (bed.folder / "old/ray-2.9.0.dist-info").mkdir(parents=True)
-    (bed.folder / "old/ray-2.9.0.dist-info/METADATA").write_text("Name: ray\nVersion: 2.9.0\n")
+    (bed.folder / "old/ray-2.53.0.dist-info").mkdir(parents=True)
+    (bed.folder / "old/ray-2.53.0.dist-info/METADATA").write_text("Name: ray\nVersion: 2.53.0\n")
     for port in (31000, 31020, 31040):
         bed.callback(socket.create_server(("", port)).close)
     hosts = {
@@ -51,7 +47,7 @@ def test_doctor_names_each_failure_with_its_fix(bed):
         ("old", "software"),
         ("crowded", "ports"),
     }
-    assert found["old", "software"]["text"].startswith("Ray is 2.9.0 but ")
+    assert found["old", "software"]["text"].startswith("Ray is 2.53.0 but ")
     assert "empty/bin/python -m pip install 'ray[default]==" in found["bare", "software"]["text"]
     assert {found[host, "ssh from head"]["text"] for host in ("good", "openssh")} == {"connected"}
     assert not find(head.folder, "private/*")
@@ -103,12 +99,14 @@ def test_doctor_knows_a_hosts_own_cuda_visible_devices(bed):
     assert "leaves no GPU" in found["none", "gpus"]
 
 
-@pytest.mark.parametrize(("version", "warned"), [("2.59.0", True), ("2.61.0", False)])
-def test_doctor_says_when_ray_up_would_use_no_token(bed, monkeypatch, version, warned):
-    cluster = bed.cluster({"localhost": {"slots": [ONE]}})
-    monkeypatch.setattr(importlib.metadata, "version", lambda _: version)
-    report = json.loads(CliRunner().invoke(main, ["doctor", str(cluster.path), "--json"]).stdout)
-    assert any("no token authentication" in each["text"] for each in report["checks"]) is warned
+def test_doctor_refuses_a_ray_without_authentication(bed):
+    (fake := bed.folder / "site/ray-2.51.1.dist-info").mkdir(parents=True)
+    (fake / "METADATA").write_text("Name: ray\nVersion: 2.51.1\n")
+    hosts = {"localhost": {"slots": [{"gpus": 0, "types": "t"}]}}
+    cluster = bed.cluster(hosts, env={"PYTHONPATH": str(fake.parent)})
+    checks = json.loads(cluster.cli("doctor", "--json", code=1))["checks"]
+    (text,) = (each["text"] for each in checks if each["level"] == "failure")
+    assert "Ray 2.51.1 has no authentication" in text and "ray[default]>=2.52" in text
 
 
 def test_doctor_tries_googles_credentials_on_the_head(bed):

@@ -167,6 +167,16 @@ def test_a_preemption_notice_drains_every_slot(bed, cloud, notice_s, deadline_s)
     assert provider.await_state("one/1", "cordoned").available is False
 
 
+def test_a_maintenance_notice_drains_every_slot_until_it_is_called_off(bed, cloud):
+    provider = fleet(bed, cloud, hosts={"one": cloud.host("one", bed.sshd(start=False))})
+    provider.start("t")
+    cloud.maintenance = "TERMINATE_ON_HOST_MAINTENANCE"
+    assert "maintenance, and work has 3300 s" in provider.await_state("one/0", "draining").reason
+    provider.await_state("one/1", "cordoned")
+    cloud.maintenance = "NONE"
+    provider.await_state("one/1", "free")
+
+
 def test_a_missing_client_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "googleapiclient", None)
     with pytest.raises(SlotsError, match="pip install google-api-python-client"):

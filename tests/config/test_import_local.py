@@ -80,6 +80,17 @@ def test_counts_of_machines_become_counts_of_slots(convert, counts, least, most)
     assert new.config["max_workers"] == most and "Changed: max_workers" in notes
 
 
+def test_a_lone_machine_keeps_its_minimum_and_its_resources(convert):
+    new, notes = convert(
+        provider={"type": "local", "head_ip": "localhost", "worker_ips": []},
+        min_workers=2,
+        worker_start_ray_commands=["ray start --resources='{\"licence\":1}'"],
+    )
+    entry = new.config["available_node_types"]["worker"]
+    assert (entry["min_workers"], entry["resources"]["licence"]) == (1, 1)
+    assert "Changed: min_workers: 1 " in notes and "only 1 are sure" in notes
+
+
 def test_all_that_is_changed_or_left_out_is_listed(convert):
     new, notes = convert(
         cluster_name="my lab",

@@ -83,3 +83,33 @@ def test_all_means_the_gpus_that_cuda_would_show(variable, indices):
 def test_an_index_among_different_models_is_ambiguous(order, is_clear):
     facts = host("T4", "A100", visible_devices="0", device_order=order)["a"]
     assert (visibility.problem(facts) is None) is is_clear
+
+
+def test_what_preloads_may_take_is_not_shared_out():
+    def shared_out(**provider):
+        fleet = cluster.complete(written({"gpus": "0-1", "types": "t"}, **provider)).fleet
+        found = slots.fleet_slots(fleet, host("Tesla T4", "Tesla T4"))["a"]
+        return sum(slot.memory + slot.object_store_memory for slot in found) // GIB
+
+    assert shared_out(preload_memory="40GiB") == 400
+    assert shared_out(preload={"t": "torch"}) == 300
+    assert shared_out(preload={"t": "torch"}, preload_memory="40GiB") == 360
+
+
+@pytest.mark.parametrize(
+    ("command", "resources", "labels"),
+    [
+        ("ray start --resources='{\"licence\": 1}'", {"licence": 1}, {}),
+        ("ray start --resources '{\"a\": 0.5}' --num-cpus=16", {"a": 0.5, "CPU": 16}, {}),
+        ("ray start --labels=rack=r1,row=2", {}, {"rack": "r1", "row": "2"}),
+        ('ray start --labels=\'{"rack": "r1"}\'', {}, {"rack": "r1"}),
+        ('ray start --resources="$MINE" --num-cpus=$(nproc)', {}, {}),
+        ("test -e x && ray start --resources='{\"a\": 1}' || ray start", {}, {}),
+    ],
+)
+def test_a_type_has_what_its_start_command_advertises(command, resources, labels):
+    plain = cluster.complete(written()).config["available_node_types"]["t"]
+    config = cluster.complete(written(top={"worker_start_ray_commands": [command]})).config
+    entry = config["available_node_types"]["t"]
+    assert entry["resources"] == {**plain["resources"], **resources}
+    assert entry["labels"] == {**plain["labels"], **labels}

@@ -1,6 +1,8 @@
 """Nodes in real containers, without Ray in them."""
 
 import concurrent.futures
+import json
+import os
 import signal
 import threading
 from dataclasses import replace
@@ -8,6 +10,7 @@ from dataclasses import replace
 import pytest
 
 from ray_slots.errors import Refused
+from ray_slots.host.container import arguments
 from ray_slots.host.container import engine as engines
 from ray_slots.model.containers import Container
 from ray_slots.model.spec import HostSettings
@@ -139,6 +142,64 @@ def test_a_gpu_has_the_index_that_it_has_in_the_container(bed, engine):
     more.show(2, compute={(pid := stubborn(provider, node)): 500})
     reason = watcher.await_state("localhost/2", "busy").reason
     assert "sleep" in reason and str(pid) in reason
+
+
+def deniable(bed, engine):
+    """GPUs, a container that has them, and a file whose mode can take them away as systemd does."""
+    gpus, device = bed.gpus(2), bed.folder / "nvidiactl"
+    gpus.folder.chmod(0o777)
+    device.touch(0o644)
+    options = (
+        f"{engine.container.options} -v {gpus.folder}:{gpus.folder} -v {device}:/dev/nvidiactl"
+    )
+
+    def deny():
+        """A mount keeps the old file, so only a new container has the new one."""
+        (fresh := bed.folder / "fresh").touch(0o644)
+        with device.open() as old:
+            fresh.replace(device)
+            os.fchmod(old.fileno(), 0)
+
+    return provider_for(bed, engine, gpus), replace(engine.container, options=options), deny
+
+
+def test_a_container_that_has_lost_its_gpus_is_replaced_for_its_next_node(bed, engine):
+    provider, container, deny = deniable(bed, engine)
+    provider.terminate_node(provider.start_in("localhost/0", container))
+    provider.await_state("localhost/0", "cached")
+    (old,) = engine.containers()
+    deny()
+    node = provider.start_in("localhost/0", container)
+    assert provider.shell(node, "echo $CUDA_VISIBLE_DEVICES") == "0"
+    assert len(now := engine.containers("--all")) == 1 and now != [old]
+
+
+def test_a_node_without_work_leaves_a_container_that_has_lost_its_gpus(bed, engine):
+    provider, container, deny = deniable(bed, engine)
+    node = provider.start_in("localhost/0", container)
+    deny()
+    assert "its container has lost its GPUs" in end_of(provider, node)
+    assert provider.shell(provider.start_in("localhost/1", container), "echo up") == "up"
+
+
+@pytest.mark.parametrize("engine", [Podman], indirect=True)
+def test_podman_gets_the_gpus_that_cdi_lists_and_no_limit_on_threads(bed, engine, monkeypatch):
+    provider_for(bed, engine).start_in("localhost/0", engine.container)
+    assert int(engine("inspect", "--format={{.HostConfig.PidsLimit}}", *engine.containers())) <= 0
+    monkeypatch.setattr(engines, "_CDI_FOLDERS", [str(bed.folder)])
+    podman = engines.Engine("podman", settings := HostSettings("test", "localhost"))
+    assert "nvidia" not in arguments.for_run(podman, engine.container, settings, ())
+    (bed.folder / "nvidia.json").write_text(json.dumps({"kind": "nvidia.com/gpu"}))
+    assert "--device=nvidia.com/gpu=all" in arguments.for_run(
+        podman, engine.container, settings, ()
+    )
+
+
+def test_docker_without_the_runtime_is_asked_for_gpus_if_the_toolkits_hook_is_there(bed, engine):
+    docker = engines.Engine("docker", HostSettings("test", "localhost", env=engine.env))
+    assert docker.gpu_offers() == (False, False, False)
+    (bed.home / "bin/nvidia-container-runtime-hook").touch(0o755)
+    assert docker.gpu_offers() == (False, False, True)
 
 
 def test_a_call_that_is_cut_short_has_not_failed_though_its_shell_outlives_it(monkeypatch):

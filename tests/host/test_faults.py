@@ -17,8 +17,10 @@ import ray_slots
 from ray_slots.errors import SlotsError
 from ray_slots.model.nodes import Launch, Recipe, make_node_id
 from ray_slots.protocol import calls
-from testbed.direct import ESCAPE, TYPE, guard_and_supervisor
+from testbed.direct import ESCAPE, TYPE, Direct, guard_and_supervisor
+from testbed.namespaces import make_lan
 from testbed.system import alive, kill, need_root, program, until
+from testbed.workstation import UID, USER, Workstation
 
 ONE = {"gpus": 0, "types": "t"}
 SLOT = "localhost/0"
@@ -200,14 +202,53 @@ def test_on_a_broken_disk_nodes_still_end_and_none_starts(bed, trouble):
     else:
         subprocess.run(["mount", "-o", "remount,ro", disk], check=True)
     provider.terminate_node(node)
-    provider.await_state(SLOT, "cached")
+    assert f"{disk} is {trouble}" in provider.await_state(SLOT, "quarantined").reason
     assert not alive(escaped)
-    with pytest.raises(NodeLaunchException, match="cannot keep its records"):
+    with pytest.raises(NodeLaunchException, match="set `state_dir`"):
         provider.create_node({}, {TYPE: "t"}, 1)
     until(lambda: not bed.processes(RAY_SLOTS_SCOPE=""))
     subprocess.run(["mount", "-o", "remount,rw,size=16m", disk], check=True)
     provider.await_state(SLOT, "cached")
     assert provider.is_running(provider.start("t"))
+
+
+def test_with_temp_dir_full_no_node_starts_and_the_slot_says_why(bed):
+    need_root()
+    (disk := bed.folder / "scratch").mkdir()
+    subprocess.run([program("mount"), "-t", "tmpfs", "-o", "size=64k", "x", disk], check=True)
+    bed.callback(subprocess.run, ["umount", "--lazy", disk])
+    provider = bed.provider(ONE, temp_dir=str(disk / "yet/to/be"))
+    with pytest.raises(NodeLaunchException, match=r"scratch/yet/to/be is full .* set `temp_dir`"):
+        provider.create_node({}, {TYPE: "t"}, 1)
+    subprocess.run(["mount", "-o", "remount,size=64m", disk], check=True)
+    provider.await_state(SLOT, "free")
+
+
+def test_folders_that_another_user_has_made_first_cost_nothing(bed):
+    need_root()
+    make_lan()
+    server = bed.sshd(port=22, start=False)
+    bed.callback((machine := Workstation(bed.folder, server.home)).close)
+    server.prefix, server.address, server.user = machine.enter, machine.ip, USER
+    subprocess.run(["chown", "-R", str(UID), server.home], check=True)
+    bed.folder.chmod(0o755)
+    machine.run(f"for top in /tmp /var/tmp; do mkdir $top/ray-slots-{UID} $top/ray-slots-00; done")
+    host = {"address": server.start().host()["address"], "slots": [ONE]}
+    block = {k: v for k, v in bed.block(hosts={"a": host}).items() if k != "state_dir"}
+    bed.callback((first := Direct(block, "test")).close)
+    node = first.start("t")
+    assert first.shell(node, "echo $RAY_SLOTS_NODE_DIR").startswith("/tmp/ray-slots-01/")
+    machine.run(f"rmdir /tmp/ray-slots-{UID} /var/tmp/ray-slots-{UID} /var/tmp/ray-slots-00")
+    bed.callback((later := Direct(block, "test")).end_everything)
+    assert later.non_terminated_nodes({}) == [node]
+
+
+def test_a_cordon_outlasts_the_cleaning_of_var_tmp(bed):
+    bed.provider(ONE, tidy=False).cordon(SLOT)
+    (marks := bed.folder / "state/gpus").joinpath("unneeded").touch()
+    rule = f"e {marks} - - - 0\n"
+    subprocess.run([program("systemd-tmpfiles"), "--clean", "-"], input=rule, text=True, check=True)
+    assert os.listdir(marks) == ["0.json"]
 
 
 def test_two_unix_users_race_for_the_same_gpus(bed):

@@ -9,6 +9,7 @@ import pytest
 import yaml
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 
+from ray_slots.protocol import calls
 from testbed.direct import TYPE
 from testbed.system import alive, until
 
@@ -171,6 +172,58 @@ def test_an_xid_blames_its_own_mig_instance_unless_it_is_ignored(bed):
     assert until(lambda: provider.status(second).fault).why == "GPU 0 reported XID 48"
     gpus.raise_xid(0, 79)
     assert until(lambda: provider.status(first).fault).why == "GPU 0 reported XID 79"
+
+
+def test_the_drivers_recovery_action_decides_where_it_has_one(bed):
+    gpus = bed.gpus(2)
+    for index in range(2):
+        gpus.set(index, recovery=0)
+    provider = bed.provider(TWO, gpus=gpus)
+    nodes = provider.start("t", 2)
+    until(lambda: gpus.watchers(0) and gpus.watchers(1))
+    gpus.raise_xid(0, 48)
+    gpus.set(1, recovery=1)
+    gpus.raise_xid(1, 154)
+    assert "GPU 1 needs a reset" in until(lambda: provider.status("localhost/1").fault).why
+    until(lambda: "XID 48" in provider.call("localhost", calls.HostLog(None)).text)
+    provider.terminate_nodes(nodes)
+    provider.await_state("localhost/0", "cached")
+    provider.await_state("localhost/1", "quarantined")
+    gpus.set(1, recovery=0)
+    provider.await_state("localhost/1", "cached")
+
+
+def test_a_cards_ecc_count_is_not_held_against_its_mig_instances(bed):
+    gpus = bed.gpus(1)
+    slots = [f"localhost/{uuid[:12]}" for uuid in gpus.split(0, 2)]
+    gpus.set(0, ecc=1)
+    provider = bed.provider({"gpus": "all", "types": "t"}, gpus=gpus)
+    provider.start("t", 2)
+    until(lambda: gpus.watchers(0) == 2)
+    gpus.raise_xid(0, 13)  # Each watcher then reads its GPU, and after that hears the next.
+    gpus.raise_xid(0, 31)
+    until(lambda: provider.call("localhost", calls.HostLog(None)).text.count("XID 31") == 2)
+    assert [provider.status(slot).fault for slot in slots] == [None, None]
+
+
+@pytest.mark.parametrize("holder", ["cluster rival", "trainer"])
+def test_a_drain_waits_for_whoever_has_the_gpu_and_names_them(bed, holder):
+    gpus = bed.gpus(1)
+    slots = [{"gpus": 0, "types": "t"}]
+    cluster = bed.cluster({"localhost": {"slots": slots}}, check_gpus=True, env=gpus.env)
+    rival = bed.provider(*slots, gpus=gpus, cluster="rival")
+    if holder == "trainer":
+        gpus.show(0, compute={bed.named_process(holder): 100})
+    else:
+        rival.start("t")
+    assert holder in cluster.cli("drain", "localhost/0", "--wait", "--deadline", 0, code=1)
+    slot = cluster.slots()["localhost/0"]
+    assert slot["state"] == "cordoned" and holder in slot["reason"]
+    with cluster.start("ray-slots", "drain", cluster.path, "localhost/0", "--wait") as drain:
+        assert holder in next(line for line in drain.stdout if "Waiting, as" in line)
+        gpus.show(0)
+        rival.terminate_nodes(rival.non_terminated_nodes({}))
+        assert drain.wait(120) == 0
 
 
 def test_a_cordoned_idle_gpu_is_let_go_so_that_it_can_be_reset(bed, stays):

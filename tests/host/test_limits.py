@@ -63,3 +63,23 @@ def test_whom_systemd_kills_at_logout(tmp_path, files, killed):
     write(tmp_path, files)
     users = [user for user in ("root", "ml", "ops") if logind.kills_at_logout(user, str(tmp_path))]
     assert users == killed.split()
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "memory.max": 1000,
+            "memory.current": 990,
+            "memory.stat": "active_file 4\ninactive_file 6",
+        },
+        {
+            "memory.limit_in_bytes": 1000,
+            "memory.usage_in_bytes": 990,
+            "memory.stat": "active_file 0\ntotal_active_file 4\ntotal_inactive_file 6",
+        },
+    ],
+)
+def test_a_control_group_can_be_short_of_memory_on_a_machine_that_is_not(tmp_path, files):
+    write(tmp_path, files)
+    assert limits.memory_use([str(tmp_path)]) == (980, 1000)

@@ -18,8 +18,9 @@ def running(shared_bed):
     gpus = shared_bed.gpus(3)
     hosts = {"localhost": {"slots": [{"gpus": 2, "types": "small"}]}}
     top = {"idle_timeout_minutes": 0.03, "head_start_ray_commands": LEAN_HEAD}
-    cluster = shared_bed.cluster(hosts, top, check_gpus=True, env=gpus.env)
-    cluster.gpus = gpus
+    env = {**gpus.env, "NVML_STANDIN_OPENS": str(opens := shared_bed.folder / "opens")}
+    cluster = shared_bed.cluster(hosts, top, check_gpus=True, env=env, terminate_grace_s=10)
+    cluster.gpus, cluster.opens = gpus, opens
     cluster.up()
     return cluster
 
@@ -137,6 +138,44 @@ def test_the_spares_become_the_agents_or_else_are_done_without(cluster, number):
     until(lambda: not any(map(alive, spares)))
 
 
+@pytest.mark.contract("quiet-agent")
+def test_a_node_leaves_other_gpus_closed_and_goes_without_alarming_its_driver(cluster):
+    warm_node(cluster, SLOT)
+    seen = cluster.drive("""
+        actor = Holder.options(**on("small")).remote()
+        node = ray.get(actor.run.remote(lambda: ray.get_runtime_context().get_node_id()))
+        def agents():
+            import psutil
+            time.sleep(6)  # The dashboard agent reports every five seconds.
+            return [p.pid for p in psutil.process_iter() if p.name().startswith("ray::Dashboard")]
+        result(ray.get(actor.run.remote(agents)))
+        ray.kill(actor)
+        while any(each["NodeID"] == node and each["Alive"] for each in ray.nodes()): time.sleep(0.1)
+        time.sleep(3)  # For its agents' last words.
+    """)
+    assert "Raylet is terminated" not in cluster.output
+    openers = {int(line.split()[1]) for line in cluster.opens.read_text().splitlines()}
+    assert seen and openers and not openers.intersection(seen)
+
+
+def test_work_gets_its_grace_period_when_its_node_is_ended(cluster):
+    saved = cluster.folder / "saved"
+    script = f"trap 'sleep 1.5; touch {saved}; exit' TERM; echo; while :; do sleep 0.1; done"
+    cluster.drive(f"""
+        import subprocess
+        def start():
+            options = {{"stdout": subprocess.PIPE, "start_new_session": True}}
+            sys.kept = subprocess.Popen(["bash", "-c", {script!r}], **options)
+            sys.kept.stdout.readline()
+        fresh = {{"env_vars": {{"LC_NUMERIC": "C"}}}}  # So that it is the raylet's own child.
+        options = {{"name": "saver", "lifetime": "detached", "runtime_env": fresh, **on("small")}}
+        result(ray.get(Holder.options(**options).remote().run.remote(start)))
+    """)
+    cluster.cli("drain", SLOT, "--deadline", 0, "--wait")
+    cluster.cli("uncordon", SLOT)
+    assert saved.exists()
+
+
 def test_a_killed_raylets_detached_child_is_gone_before_the_slot_is_reused(cluster):
     assert cluster.drive(
         """
@@ -155,11 +194,12 @@ def test_a_killed_raylets_detached_child_is_gone_before_the_slot_is_reused(clust
 def test_with_the_head_gone_for_good_running_and_warm_slots_free_themselves(bed):
     hosts = {"localhost": {"slots": [{"gpus": "0-1", "types": "t"}]}}
     # At this interval, only an early tick can start the node.
-    env = {"RAY_gcs_rpc_server_reconnect_timeout_s": 10, "AUTOSCALER_UPDATE_INTERVAL_S": 3600}
-    cluster = bed.cluster(hosts, {"head_start_ray_commands": LEAN_HEAD}, env=env)
+    more = {"env": {"AUTOSCALER_UPDATE_INTERVAL_S": 3600}, "unreachable_timeout_s": 10}
+    cluster = bed.cluster(hosts, {"head_start_ray_commands": LEAN_HEAD}, **more)
     cluster.up()
     cluster.await_slot("localhost/1", warm=True)
     cluster.drive("result(keep_busy('t', 'x'))")
+    kill(guard_and_supervisor(cluster.status()["head"]["node_id"]))
     kill(cluster.processes(RAY_SLOTS_TYPE="head"))
     until(lambda: not cluster.processes(), 120, cluster.processes)
     assert not cluster.in_state("starting", "running", "draining", "stopping")

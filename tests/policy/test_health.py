@@ -53,3 +53,23 @@ def test_only_xids_that_need_an_operator_are_faults():
     assert faults(13, 31, 32, 43, 45, 63, 68, 92, 94, 109) == []
     assert faults(48, 62, 64, 74, 79, 95, 119, 120, 999) == [48, 62, 64, 74, 79, 95, 119, 120, 999]
     assert faults(48, 79, xids=(48,)) == [79]
+    assert faults(*range(144, 151), 154, *range(162, 166)) == []
+
+
+@pytest.mark.parametrize(
+    ("action", "ecc_errors", "kind", "evicts"),
+    [
+        (None, 1, "ecc", True),
+        (0, 1, None, False),
+        (1, 0, "reset", True),
+        (2, 0, "reset", True),
+        (3, 0, "reset", True),
+        (4, 1, "degraded", False),
+        (99, 0, "degraded", False),
+    ],
+)
+def test_where_the_driver_states_a_recovery_action_that_decides(action, ecc_errors, kind, evicts):
+    gpu = Gpu(0, ecc_errors=ecc_errors, recovery_action=action)
+    found, why = health.fault(gpu, 0) or (None, "")
+    assert (found, health.is_confirmed(Hold(found, why, "", 0))) == (kind, evicts)
+    assert health.blames(gpu, 48, None, Tolerance()) == (action is None)

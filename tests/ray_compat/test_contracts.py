@@ -24,10 +24,12 @@ def test_every_adaptation_applies_and_has_a_contract_test():
     assert adaptations.obstacles() == {}
 
 
-def test_on_the_oldest_ray_only_the_imports_of_ray_itself_are_not_done_ahead():
+def test_what_the_oldest_ray_does_without():
     code = "from ray_slots.ray_compat import adaptations; print(*adaptations.obstacles())"
     python = environment("conda/3.10") / "bin/python"
     assert subprocess.check_output([python, "-c", code], text=True).split() == [
+        "gcs-storage",
+        "agent-port",
         "spares",
         "preload-ray",
         "lazy-arrow",

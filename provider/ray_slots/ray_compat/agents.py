@@ -23,12 +23,12 @@ AGENTS = {
 
 
 def mend(role: str) -> None:
-    if role == "runtime_env_agent":
-        if adaptations.PRELOAD.applies():
-            _unpack_once()
-    elif adaptations.QUIET_AGENT.applies():
-        _keep_off_gpus()
+    if adaptations.QUIET_AGENT.applies():
         _accept_a_drain()
+        if role == "dashboard_agent":
+            _keep_off_gpus()
+    if role == "runtime_env_agent" and adaptations.PRELOAD.applies():
+        _unpack_once()
 
 
 def _unpack_once() -> None:
