@@ -80,6 +80,11 @@ class Machine:
         """Out, packets are lost both ways, and neither end's own interface changes."""
         _shell(f"ip link set host{self.number} {'master lan' if is_in else 'nomaster'}")
 
+    def lose_packets_to(self, ip, are_lost):
+        """In that direction alone, by sending them to a card that nobody has."""
+        change = "replace lladdr 02:00:00:00:00:01" if are_lost else "del"
+        _shell(f"ip neigh {change} to {ip} dev eth0", *self.enter)
+
     @contextlib.contextmanager
     def cut_off(self):
         self.set_cable(False)

@@ -67,11 +67,7 @@ def private_network():
 
 @contextlib.contextmanager
 def heavy_turn():
-    """One test at a time starts many Pythons at once.
-
-    A head's raylet dies unless its agents have imported Ray within 15 s. On two cores they have
-    not, if several dashboards are loading their dozen processes at that moment.
-    """
+    """One test at a time starts many Pythons at once, so that the others' deadlines hold."""
     with open(__file__) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

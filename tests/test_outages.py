@@ -178,6 +178,17 @@ def test_a_plain_ray_up_starts_afresh(cluster):
     assert not any("head" in each for each in cluster.status()["notices"])
 
 
+def test_only_a_plain_ray_up_gives_the_head_a_new_env_and_timeout(cluster):
+    cluster.config["provider"]["unreachable_timeout_s"] = 200
+    cluster.config["provider"]["hosts"]["localhost"]["env"] = {"CUDA_VISIBLE_DEVICES": 7}
+    cluster.save()
+    assert "changes `unreachable_timeout_s`" in cluster.up("--no-restart", code=1)
+    cluster.up()
+    seen = cluster.drive("result(here())")
+    assert seen["CUDA_VISIBLE_DEVICES"] == "7"
+    assert seen["RAY_gcs_rpc_server_reconnect_timeout_s"] == "330"
+
+
 def test_on_a_ray_that_cannot_store_its_state_the_head_comes_back_empty_and_says_so(bed):
     bed.use(environment("conda/3.10"))
     slots = [{"gpus": 0, "types": "t"}, {"gpus": 1, "types": "web"}]

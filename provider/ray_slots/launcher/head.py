@@ -10,7 +10,14 @@ from ray_slots.fleet import addresses
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.model.containers import Order
 from ray_slots.model.nodes import HEAD, Launch, make_node_id
+from ray_slots.model.spec import FleetSpec
 from ray_slots.protocol import calls
+from ray_slots.protocol.codec import digest
+
+
+def fingerprint(fleet: FleetSpec) -> str:
+    """Of what a head is given when it is claimed, such as `env`, and keeps from then on."""
+    return digest(fleet.hosts[fleet.head].settings)
 
 
 def claim(fleet: Fleet, node_type: str, tags: dict[str, str], ports: dict[str, int]) -> str:
@@ -25,6 +32,7 @@ def claim(fleet: Fleet, node_type: str, tags: dict[str, str], ports: dict[str, i
     node_id = make_node_id(replace(slot, name=slot.host), HEAD, runtime.token(5))
     ip = addresses.node_ip(fleet, slot.host)
     launch = Launch(node_id, slot, node_type, ip, runtime.token(8), tags, wanted_ports=ports)
+    launch = replace(launch, fingerprint=fingerprint(fleet.spec))
     if container := fleet.spec.containers.get(HEAD):  # It is started later, by `Up`.
         launch = replace(launch, order=Order(container))
 

@@ -27,6 +27,8 @@ def require_possible(
     reasons += [f"it removes the type `{name}`" for name in old_types if name not in types]
     if bool(fleet.containers) != bool(previous.fleet.containers):
         reasons.append(f"it {'adds' if fleet.containers else 'removes'} the `docker` section")
+    if _unreachable_s(fleet) != _unreachable_s(previous.fleet):
+        reasons.append("it changes `unreachable_timeout_s`, which Ray reads only as it starts")
     reasons += _moved_hosts(previous, fleet, facts)
     if previous.reader < READER:
         newer = unknown_to_first_release(fleet, facts, config)
@@ -36,6 +38,10 @@ def require_possible(
             f"the running autoscaler cannot take this file: {'; '.join(reasons)}. Nothing has"
             " changed. Run `ray up` without --no-restart, which ends the running work"
         )
+
+
+def _unreachable_s(fleet: FleetSpec) -> float:
+    return fleet.hosts[fleet.head].settings.timing.unreachable_s
 
 
 def _moved_hosts(previous: Plan, fleet: FleetSpec, facts: dict[str, Facts]) -> Iterator[str]:

@@ -124,9 +124,10 @@ class LauncherNodes(Nodes):
         self.close()
 
 
-def _must_be_replaced(head: Node, fleet: FleetSpec) -> bool:
-    if not head.ray_up:  # As an interrupted `ray up` leaves it. It is no use even to --no-restart.
+def _must_be_replaced(node: Node, fleet: FleetSpec) -> bool:
+    if not node.ray_up:  # As an interrupted `ray up` leaves it. It is no use even to --no-restart.
         return True
-    # Ray would start again in the same node, and so with the release that made that node.
-    differs = head.code != bundle.version() or bool(head.image) != bool(fleet.containers)
-    return differs and ray_launcher.restarts_ray()
+    # Ray would start again in the same node, and so with the release and settings that made it.
+    made_with = node.code, node.fingerprint, bool(node.image)
+    wanted = bundle.version(), head.fingerprint(fleet), bool(fleet.containers)
+    return made_with != wanted and ray_launcher.restarts_ray()

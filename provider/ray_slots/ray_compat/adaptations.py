@@ -120,7 +120,13 @@ LAUNCHER_COMMANDS = _add(
 PRIVATE_CACHE = _add(
     "private-cache",
     "Ray caches the cluster file, with its secrets, where every user could read it.",
-    {"autoscaler/_private/commands.py": ["def _bootstrap_config", 'open(cache_key, "w")']},
+    {
+        "autoscaler/_private/commands.py": [
+            "def _bootstrap_config",
+            "no_config_cache",
+            'open(cache_key, "w")',
+        ]
+    },
 )
 
 # Ray's autoscaler: `ray_autoscaler.py` and `cluster_state.py`.

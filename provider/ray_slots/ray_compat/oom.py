@@ -30,7 +30,7 @@ def for_ray_start(env: Mapping[str, str], is_head: bool) -> dict[str, str]:
     # With Ray's 1000, the kernel would kill every worker before whatever has filled the host.
     chosen = {"RAY_worker_oom_score_adjustment": env.get("RAY_worker_oom_score_adjustment", "0")}
     if is_head or env.get(_PERIOD) == "0":
-        return {**chosen, _PERIOD: "0"}
+        return {**chosen, _PERIOD: "0", _USERS_THRESHOLD: ""}
     return {
         **chosen,
         _USERS_THRESHOLD: env.get(_THRESHOLD) or _USUAL,
@@ -39,9 +39,9 @@ def for_ray_start(env: Mapping[str, str], is_head: bool) -> dict[str, str]:
     }
 
 
-def threshold(raylet: procs.Process) -> float | None:
+def threshold(raylets_env: Mapping[str, str]) -> float | None:
     """The part of its memory above which the host is short. None if nothing is to be killed."""
-    given = procs.variable(raylet.pid, _USERS_THRESHOLD)
+    given = raylets_env.get(_USERS_THRESHOLD)
     return float(given) if given else None
 
 

@@ -94,10 +94,11 @@ def keep_config_cache_private() -> None:
     It writes into a file that is there, and takes one without a version for out of date.
     """
     for frame in _launcher_frames():
-        if frame.f_code.co_name == "_bootstrap_config" and not frame.f_locals["no_config_cache"]:
+        path = frame.f_code.co_name == "_bootstrap_config" and frame.f_locals.get("cache_key")
+        if path and not frame.f_locals.get("no_config_cache"):
             with (
                 contextlib.suppress(FileExistsError),  # Another `ray` command has made it.
-                open(frame.f_locals["cache_key"], "x", opener=store.open_private) as file,
+                open(path, "x", opener=store.open_private) as file,
             ):
                 file.write("{}")
 

@@ -54,10 +54,10 @@ class MemoryWatch:
         self._claim: socket.socket | None = None
         self._short_since = math.inf
 
-    def run(self, raylet: procs.Process) -> None:
+    def run(self, raylet: procs.Process, threshold: float) -> None:
         """For as long as the raylet lives."""
-        threshold, groups = oom.threshold(raylet), limits.limited_groups()
-        while threshold and procs.alive(raylet):
+        groups = limits.limited_groups()
+        while procs.alive(raylet):
             use = limits.memory_use(groups)
             headroom = int(threshold * use.total) - use.used
             if headroom >= 0:

@@ -14,7 +14,7 @@ from ray_slots.host.node.head_recovery import HeadRecovery
 from ray_slots.host.node.memory import MemoryWatch
 from ray_slots.host.state import temp_folder
 from ray_slots.protocol.node_shell import NodeSpec, RayStart
-from ray_slots.ray_compat import gcs_storage, ray_node, session
+from ray_slots.ray_compat import gcs_storage, oom, ray_node, session
 from ray_slots.system import procs, store
 from ray_slots.system.runtime import REAL
 
@@ -44,9 +44,9 @@ class RayProcesses:
             elif role == "gcs_server" and env and not self._recovery:
                 gcs = RayStart(tuple(command), env)
                 self._recovery = HeadRecovery(self._spec, self._children, gcs, self._news.append)
-            elif role == "raylet" and not self._spec.is_head:
+            elif role == "raylet" and env and (threshold := oom.threshold(env)):
                 watch = MemoryWatch(self._spec, self._children, self.daemons, self._news.append)
-                REAL.spawn("watching the node's memory", watch.run, self._by_role[role])
+                REAL.spawn("watching the node's memory", watch.run, self._by_role[role], threshold)
 
     def take_news(self) -> tuple[str, ...]:
         return tuple(self._news.popleft() for _ in range(len(self._news)))

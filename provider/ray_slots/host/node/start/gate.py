@@ -91,7 +91,7 @@ def main() -> None:
     was, locks = decode(Launch, orders.launch), await_locks(orders.scope)
     raylet = as_launched(was, orders.raylet)
     process = subprocess.Popen(**raylet, pass_fds=locks)
-    report(orders.scope, "raylet", process.pid, raylet["args"])
+    report(orders.scope, "raylet", process.pid, raylet["args"], raylet["env"])
     monitor = subprocess.Popen(**orders.log_monitor)
     report(orders.scope, "log_monitor", monitor.pid, orders.log_monitor["args"])
     while process.poll() is None:

@@ -80,8 +80,7 @@ class _Starter:
         if role != "gcs_server" and options.get("env"):
             options["env"] = gcs_storage.without(options["env"], self._spec.node.directory)
         process = popen(command, **options)
-        env = options.get("env") if role in ("autoscaler", "gcs_server") else None
-        gate.report(spec.scope, role, process.pid, command, env)
+        gate.report(spec.scope, role, process.pid, command, options.get("env"))
         if role == "raylet" and spec.is_head:
             self._await_agent(process)
         return process
