@@ -2,7 +2,17 @@
 
 from pathlib import Path
 
-from benchmarks import chart, containers, fleet_size, latency, links, model, runner, speedups
+from benchmarks import (
+    chart,
+    containers,
+    fleet_size,
+    latency,
+    links,
+    model,
+    outages,
+    runner,
+    speedups,
+)
 
 SECTIONS = {
     "model": model.measure,
@@ -14,11 +24,13 @@ SECTIONS = {
     "size": fleet_size.measure,
     "copy": links.copy,
     "silence": links.silence,
+    "storage": outages.storage,
+    "cut": outages.cut,
 }
 parser = runner.parser(__doc__, SECTIONS, samples=9)
 parser.add_argument("--chart", metavar="OUT.svg", help="draw the launch times")
 options = parser.parse_args()
-usual = [each for each in SECTIONS if each != "speedups"]
+usual = [each for each in SECTIONS if each not in ("speedups", "cut")]
 result = runner.run(SECTIONS, options.only or usual, options)
 if options.chart:
     Path(options.chart).write_text(chart.draw(result["figures"]))

@@ -25,6 +25,11 @@ TARGETS = [
     ("copy 1 GB: paramiko, s", "copy 1 GB: rsync, s", "<=", 1.5),
     ("copy 1 GB: openssh, s", "copy 1 GB: rsync, s", "<=", 1.5),
     ("status: 1000 silent, s", "status: 1 silent, s", "<=", 1.5),
+    ("GCS killed: calls lost", None, "<=", 0),
+    *(
+        (f"cut {way}: calls lost", None, "<=", 0)
+        for way in ("both ways", "head to worker", "worker to head")
+    ),
     ("memory: running slot, MB", None, "<=", 25),
     ("memory: host, MB", None, "<=", 60),
     ("memory: warm slot, MB", None, "<=", 160),

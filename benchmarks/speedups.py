@@ -22,7 +22,7 @@ FIGURES = {
 }
 
 
-def _launches(rig, count, is_warm):
+def launches(rig, count, is_warm):
     rig.cluster.up()
     for _ in range(count + 1):
         rig.await_workers(0)
@@ -52,7 +52,7 @@ def measure(count):
             if figure == "ray down":
                 values = list(_downs(rig, min(count, 3)))
             else:  # A driver's first task is slow, whatever is on.
-                values = list(_launches(rig, count, "warm-nodes" not in off))[1:]
+                values = list(launches(rig, count, "warm-nodes" not in off))[1:]
             label = f"without {name}" if name else "all on"
             samples[f"{figure}, {label}, s"] = values
             print(figure, label, [round(each, 2) for each in values], file=sys.stderr)
