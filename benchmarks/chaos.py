@@ -180,7 +180,7 @@ class Chaos:
         )
 
     def kill_host_program(self):
-        kill(self.pick(self.cluster.pids("ray-slots-host")))
+        kill(self.pick(self.cluster.pids("ray-slots: host")))
 
     def kill_autoscaler(self):
         kill(self.cluster.pids("autoscaler/v2/monitor.py"))
@@ -198,7 +198,7 @@ class Chaos:
         )
 
     def stall_supervisor(self):
-        pids = self.pick(self.cluster.pids("host.node.guard"))
+        pids = self.pick(self.cluster.pids("ray-slots: guard") + self.cluster.pids("ray-slots: supervisor"))
         self.briefly(lambda: kill(pids, signal.SIGSTOP), lambda: kill(pids, signal.SIGCONT))
 
     def cut_link(self):

@@ -47,7 +47,7 @@ for line in sys.stdin:
 EIGHT = [{"num_gpus": 1, "resources": {t: 1}} for t in ["encoder", "decoder"] + ["transformer"] * 6]
 
 
-_OWN_MARKS = (" -I -S ", " -IS ", "bash -p ", "ray-slots: adopter")
+_OWN_MARKS = ("ray-slots: ", " -IS ")
 
 
 @functools.cache

@@ -59,12 +59,12 @@ def sample(head, host):
     parts = {
         "head: autoscaler": _use(pids("autoscaler/v2/monitor.py", on_head)),
         "head: guard, supervisor, host program": _use(
-            pids("host.node.guard", on_head) + pids("ray-slots-host", on_head)
+            pids("ray-slots: guard", on_head) + pids("ray-slots: supervisor", on_head) + pids("ray-slots: host", on_head)
         ),
         "head: Ray's GCS": _use(pids("gcs/gcs_server", on_head)),
         "head: state_dir": _disk(head.folder / "state"),
         "head: Ray's folder": _disk(json.loads(record.read_text())["node"]["directory"]),
-        "host: host program": _use(pids("ray-slots-host", on_host)),
+        "host: host program": _use(pids("ray-slots: host", on_host)),
         "host: state_dir": _disk(host.folder / "state"),
         "host: processes": {"count": len(processes(**on_host))},
         "host: node folders": {"count": len(list(host.folder.glob("temp/*")))},

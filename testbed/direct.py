@@ -88,7 +88,7 @@ def guard_and_supervisor(node_id):
     pids = [
         pid
         for pid, line in processes(RAY_SLOTS_SCOPE="").items()
-        if "host.node.guard" in line and mark in _environ(pid)
+        if line.startswith(("ray-slots: guard", "ray-slots: supervisor")) and mark in _environ(pid)
     ]
     return sorted(pids, key=lambda pid: parent(pid) in pids)
 

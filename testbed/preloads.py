@@ -15,7 +15,7 @@ from ray_slots.model.spec import HostSettings
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.paths import host_dir
 from ray_slots.ray_compat.adaptations import SPEEDUPS_ON
-from ray_slots.system import procs, store
+from ray_slots.system import envvars, procs, programs, store
 from testbed.cluster import Process
 from testbed.system import PATIENCE_S, until
 
@@ -41,7 +41,7 @@ class Preloads:
             "HOME": str(bed.home),
             "LANG": "C.UTF-8",
             "PATH": f"{bed.prefix}/bin:/usr/bin:/bin",
-            "PYTHONPATH": f"{self.library}:{procs.CODE_DIR}",
+            "PYTHONPATH": f"{self.library}:{programs.CODE_DIR}",
             "CUDA_VISIBLE_DEVICES": "0",
             SPEEDUPS_ON: "preload,preload-ray" if with_ray else "preload",
         }
@@ -89,7 +89,7 @@ class Preloads:
     def start(self, script, *arguments, name="t", forked=True, env=(), command=None, **options):
         """`python FILE`, as a node's service would run it."""
         path = self.write("program.py", _SCRIPT + textwrap.dedent(script), self.work)
-        own = {procs.SCOPE: self.scope, "RAY_SLOTS_NODE_DIR": self._spec.node.directory}
+        own = {envvars.SCOPE: self.scope, "RAY_SLOTS_NODE_DIR": self._spec.node.directory}
         given = {**self.env, **own, "RAY_SLOTS_TYPE": name, **dict(env)}
         if forked:
             given["PATH"] = f"{self._spec.path(procs.STAND_INS)}:{given['PATH']}"

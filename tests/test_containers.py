@@ -160,7 +160,7 @@ def test_a_new_image_takes_effect_at_ray_up_and_a_killed_container_is_replaced(b
     assert cluster.drive(on("t"))["files"] == ["new", "setup\n"]
     assert len(docker.containers("--all")) == 2
 
-    kill(cluster.pids("host.node.guard", RAY_SLOTS_SCOPE=""))
+    kill(cluster.pids("ray-slots: guard") + cluster.pids("ray-slots: supervisor"))
     cluster.down()
     assert docker.containers("--all") == []
     cluster.await_no_processes()

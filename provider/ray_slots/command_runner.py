@@ -13,7 +13,7 @@ from ray.autoscaler.command_runner import CommandRunnerInterface
 
 from ray_slots.config import shell
 from ray_slots.errors import SlotsError
-from ray_slots.fleet import remote, sync
+from ray_slots.fleet import releases, remote, sync
 from ray_slots.fleet.nodes import Nodes
 from ray_slots.launcher.teardown import Teardown
 from ray_slots.launcher.up import Up
@@ -23,6 +23,7 @@ from ray_slots.protocol import calls, node_shell, paths
 from ray_slots.ray_compat import ray_launcher, variables
 from ray_slots.retry import _retry
 from ray_slots.system import bash
+from ray_slots.system.programs import Program
 
 _CLAIM_S = 900.0
 
@@ -61,6 +62,8 @@ class SlotCommandRunner(CommandRunnerInterface):
         shutdown_after_run: bool = False,
     ) -> Any:
         view = self._node()
+        if cmd != "ray stop":  # Which is how `ray down` begins.
+            releases.require_ours(view.node)
         connection = self._fleet.connections[view.host]
         is_head = view.slot == self._fleet.spec.head_slot
         is_chore = ray_launcher.is_chore(cmd or "", self._is_syncing)
@@ -122,7 +125,7 @@ class SlotCommandRunner(CommandRunnerInterface):
         ends_cluster = text.endswith(ray_launcher.STOP)
         text = text.removesuffix(ray_launcher.STOP)
         # Under --tmux or --screen the command outlives us, so the head has to end the cluster.
-        text = text.replace(ray_launcher.STOP, f"; {node_shell.self_stop(view.node)}")
+        text = text.replace(ray_launcher.STOP, f"; {node_shell.in_rays_python(Program.SELF_STOP)}")
         if ray_launcher.POWER_OFF in text:
             raise SlotsError(
                 f"`{ray_launcher.POWER_OFF}` would power off a shared host; use `ray down`"
@@ -150,6 +153,7 @@ class SlotCommandRunner(CommandRunnerInterface):
     def _copy(self, source: str, target: str, options: dict[str, Any], up: bool) -> None:
         rules = options.get("rsync_exclude") or [], options.get("rsync_filter") or []
         view = self._node()
+        releases.require_ours(view.node)
         connection, container = self._fleet.connections[view.host], view.node.container
         if view.node.image and self._is_syncing:  # `run_init` copies them in.
             target, container = sync.staged(connection, paths.HEADS_FILES, target), ""

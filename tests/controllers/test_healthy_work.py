@@ -79,7 +79,7 @@ def test_a_driver_that_stalls_or_cannot_be_loaded_evicts_nothing(cluster, stays,
     cluster.gpus.set(0, **{trouble: 1})
     try:
         if trouble == "unloaded":  # As after an upgrade of its packages, to each new reader.
-            kill(cluster.pids("host.devices.nvml_reader"))
+            kill(cluster.pids("ray-slots: nvml-reader"))
         time.sleep(12)
         logged = "GPU 0 did not answer" if trouble == "hang" else "GPU 0 cannot be read"
         until(lambda: logged in cluster.cli("logs", "localhost"), what=cluster.story)

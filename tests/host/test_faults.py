@@ -96,7 +96,7 @@ def test_a_start_command_is_not_blamed_if_ray_has_given_its_node_back(bed, reaso
 def test_nodes_outlive_the_host_program(bed):
     provider = bed.provider(ONE)
     node = provider.start("t")
-    kill(pid for pid, line in bed.processes().items() if "ray-slots-host" in line)
+    kill(pid for pid, line in bed.processes().items() if "ray-slots: host" in line)
     provider.set_node_tags(node, {"after": "yes"})
     assert provider.non_terminated_nodes({"after": "yes"}) == [node]
 

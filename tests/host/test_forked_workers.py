@@ -173,7 +173,7 @@ def test_status_shows_the_preloads_and_new_code_from_ray_up_is_loaded(cluster):
         ("localhost", kind, "ready", ["weights"]) for kind in "ab"
     ]
     assert all(2**25 < each["memory"] < 2**29 for each in shown)
-    before, source = cluster.pids("preload.keeper"), cluster.folder / "app/weights.py"
+    before, source = cluster.pids("ray-slots: preload-keeper"), cluster.folder / "app/weights.py"
     source.write_text(WEIGHTS + "NEW = True\n")
     cluster.up("--no-restart")
     until(lambda: not any(map(alive, before)), what=cluster.story)

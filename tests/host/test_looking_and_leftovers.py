@@ -57,7 +57,7 @@ def test_a_node_stays_listed_while_its_record_is_locked_or_cannot_be_rebuilt(bed
         os.close(lock)
     kill(supervisor := guard_and_supervisor(node)[1:], signal.SIGSTOP)
     record.write_text("{")
-    kill(pid for pid, line in bed.processes().items() if "ray-slots-host" in line)
+    kill(pid for pid, line in bed.processes().items() if "ray-slots: host" in line)
     until(lambda: "not answering" in provider.status(SLOT).reason)
     assert provider.is_running(node)
     kill(supervisor, signal.SIGCONT)

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from ray_slots.system import procs
+from ray_slots.system import envvars, procs
 from testbed.direct import ESCAPE
 from testbed.preloads import Preloads
 from testbed.system import alive, kill, parent, processes, program, until
@@ -155,7 +155,7 @@ def started(process):
 
 
 def end_node(rig, grace_s=0):
-    return procs.end(lambda: procs.Tree().marked(procs.SCOPE, rig.scope, rig.scope), grace_s)
+    return procs.end(lambda: procs.Tree().marked(envvars.SCOPE, rig.scope, rig.scope), grace_s)
 
 
 def test_signals_reach_the_fork_and_its_orphans_stay_the_nodes(ready):

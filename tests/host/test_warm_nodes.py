@@ -65,7 +65,7 @@ def test_a_warm_slot_has_no_lock_and_no_raylet_and_is_what_gets_used(cluster, sh
 @pytest.mark.contract("gpu-names")
 def test_a_useless_warm_node_takes_no_work_and_the_launch_goes_cold(cluster, number):
     warm = warm_node(cluster, SLOT)
-    waiting = cluster.pids("host.node.start.gate", RAY_SLOTS_NODE_ID=warm)
+    waiting = cluster.pids("ray-slots: gate", RAY_SLOTS_NODE_ID=warm)
     kill(guard_and_supervisor(warm)[1:], number)
     cluster.gpus.set(0, lost=1)  # Left to itself, every `ray start` would ask for this GPU's name.
     assert task(cluster, "small")["RAY_SLOTS_SLOT"] == SLOT

@@ -12,7 +12,7 @@ from ray_slots.cli import output
 from ray_slots.cli.hosts import connected, slots_of
 from ray_slots.config import file
 from ray_slots.errors import SlotsError
-from ray_slots.fleet import remote
+from ray_slots.fleet import releases, remote
 from ray_slots.fleet.connection import Connection
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.model.nodes import HEAD, SlotStatus
@@ -49,6 +49,9 @@ def drain(path: str, target: str, reason: str, deadline_s: float, wait: bool) ->
     why, who = reason or _NO_REASON, signature()
     cause = f"drained by {who}, with a deadline of {deadline_s:g} s ({why})"
     with _changing(path, target) as (fleet, host, slots):
+        for slot, status in fleet.cache.slots(host.host.name):
+            if slot.name in slots and status.node:
+                releases.require_ours(status.node)
         host.insist(calls.Cordon(slots, why, who))
         host.insist(calls.Drain(slots, deadline_s, cause))
         if wait:
@@ -88,8 +91,7 @@ def instance(path: str, as_json: bool, operation: str, *arguments: str | None) -
         head = fleet.head_node()
         if not head or not head.node.ray_up:
             raise SlotsError(f"the cluster is not running; start it with `ray up {path}`")
-        if operation == "restart" and head.node.protocol < calls.PROTOCOL:
-            raise SlotsError(f"the cluster runs an older ray-slots; `ray up {path}` replaces it")
+        releases.require_ours(head.node)
         with output.progress(f"Asking the head to {operation}"):
             value = remote.ask_stages(link, head, operation, *filter(None, arguments))
     if as_json:

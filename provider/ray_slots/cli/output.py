@@ -69,7 +69,6 @@ def gibibytes(size: int | None) -> str:
 
 
 def vitals(instance: Mapping[str, Any]) -> list[object]:
-    """The cells under `VITALS`. The head of an older release does not give them."""
-    age_s, requests = instance.get("age_s"), instance.get("requests")
-    age = "-" if age_s is None else datetime.timedelta(seconds=int(max(0, age_s)))
-    return [instance.get("version", "-"), age, "-" if requests is None else requests]
+    """The cells under `VITALS`."""
+    age, requests = datetime.timedelta(seconds=int(max(0, instance["age_s"]))), instance["requests"]
+    return [instance["version"], age, "-" if requests is None else requests]

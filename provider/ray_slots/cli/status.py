@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import shlex
 import sys
 import time
 from typing import Any, TypeVar
@@ -18,7 +17,7 @@ from ray_slots.cli.hosts import connected
 from ray_slots.cli.inspect import gpu_list
 from ray_slots.config import file
 from ray_slots.errors import SlotsError
-from ray_slots.fleet import remote
+from ray_slots.fleet import releases, remote
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.launcher.checks.suite import autoscaler_notice
 from ray_slots.model.hardware import Gpu
@@ -29,17 +28,11 @@ from ray_slots.policy.power import reason_to_stay_on
 from ray_slots.protocol import calls, node_shell, paths, stages
 from ray_slots.protocol.messages import Request
 from ray_slots.system import ports
+from ray_slots.system.programs import Program
 from ray_slots.system.runtime import REAL
 
 R = TypeVar("R")
 _REFRESH_S = 1.0
-_DEMAND = """
-import json, os, time
-from ray_slots.ray_private import waiting_demand
-for demand in waiting_demand(os.environ["RAY_ADDRESS"]):
-    print(json.dumps(demand), flush=True)
-    time.sleep(1)
-"""
 
 
 class _View:
@@ -73,10 +66,11 @@ class _View:
                 with contextlib.suppress(ValueError):  # A line of Ray's own.
                     self.demand = json.loads(line)
 
-        text = f"{node_shell.RAYS_PYTHON} -c {shlex.quote(_DEMAND)} 2>/dev/null"
+        text = f"{node_shell.in_rays_python(Program.DEMAND_REPORT)} 2>/dev/null"
         while True:
             with contextlib.suppress(SlotsError):  # The host is shown as unreachable.
-                if (head := self._fleet.head_node()) and head.node.ray_up:
+                head = self._fleet.head_node()
+                if head and head.node.ray_up and releases.is_ours(head.node):
                     remote.run(self._fleet.connections[head.host].link(), head, text, output=hear)
             self.demand = None
             time.sleep(2 * _REFRESH_S)

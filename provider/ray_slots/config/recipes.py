@@ -17,6 +17,7 @@ from ray_slots.model.preloads import RAY_ALONE, Preload
 from ray_slots.protocol.codec import digest
 from ray_slots.protocol.plan import Plan
 from ray_slots.ray_compat import adaptations, variables
+from ray_slots.system import envvars
 
 _SHARES = ("CPU", "GPU", "memory", "object_store_memory")  # A node gets its slot's real ones.
 
@@ -133,7 +134,7 @@ class Recipes:
         resources.update(self.plan.written_resources.get(node_type, {}))
         env = variables.identity(node_id, node_type)
         env["RAY_AUTH_MODE"] = "token" if self.token else "disabled"
-        env[adaptations.SPEEDUPS_ON] = ",".join(self.plan.speedups)
+        env[envvars.SPEEDUPS] = ",".join(self.plan.speedups)
         if self.plan.v1:
             resources[variables.V1_NODE_RESOURCE] = node_number(node_id)
         labels = {**node_types.labels(slot, node_type), **entry["labels"]}

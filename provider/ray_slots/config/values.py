@@ -10,6 +10,7 @@ import re
 from typing import Any
 
 from ray_slots.ray_compat import adaptations
+from ray_slots.system import envvars
 
 MOST_GPU_INDEX = 1023
 MOST_SLOTS = 65536
@@ -176,7 +177,7 @@ def env(value: Any) -> dict[str, str]:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
             start = re.sub(r"(?s)([=:\s]).*", r"\1...", key)  # The rest may be a secret.
             raise ValueError(f"{shown(start)} is not a variable's name; write `NAME: value`")
-        if key == "CUDA_DEVICE_ORDER" or key.startswith("RAY_SLOTS_"):
+        if key == "CUDA_DEVICE_ORDER" or key.startswith(envvars.PREFIX):
             raise ValueError(f"{key} is set for each node from its slot; remove it")
         if not isinstance(item, (str, int, float, type(None))) or "\0" in str(item):
             raise ValueError(f"{key} must be text without NUL characters; put it in quotes")

@@ -152,9 +152,7 @@ class Connection:
         link = Link(host.name, channel, self._hear, self.runtime)
         try:
             ask_shell = host.counts_gpus and not access.from_head  # The plan has the count.
-            self.facts = link.call(
-                calls.Open(calls.PROTOCOL, host.settings, ask_shell, access.read_only)
-            )
+            self.facts = link.call(calls.Open(host.settings, ask_shell, access.read_only))
             slots = tuple(self._slots_for(host.name, self.facts))
             link.call(calls.Watch(slots, self.vm.spot_notice_s if self.vm else 0))
         except BaseException:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shlex
 import socket
 import sys
 import termios
@@ -20,6 +19,7 @@ from ray_slots.model.nodes import NodeView
 from ray_slots.protocol import calls, node_shell
 from ray_slots.system.bash import exports
 from ray_slots.system.procs import readable
+from ray_slots.system.programs import Program
 from ray_slots.system.runtime import REAL
 from ray_slots.transport.link import Link
 
@@ -153,7 +153,7 @@ def forwarded(connection: Connection, ports: list[tuple[int, int]]) -> Iterator[
 def ask_stages(link: Link, head: NodeView, *words: str) -> Any:
     """The answer of `stages/command.py`."""
     printed = bytearray()
-    text = f"{node_shell.STAGES_COMMAND} {shlex.join(words)}"
+    text = node_shell.in_rays_python(Program.STAGE_COMMAND, *words)
     if code := run(link, head, text, output=printed.extend):
         raise SlotsError(f"`{words[0]}` exited with {code} on the head; see the output above")
     reply = json.loads(next(x for x in reversed(printed.splitlines()) if x.startswith(b'{"')))

@@ -107,7 +107,7 @@ def main(state_dir: str, version: str) -> None:
     os.umask(umask)
     sys.path.insert(0, code_dir)
     _say(ready=True)
-    importlib.import_module("ray_slots.host.agent.server").main(state_dir)
+    importlib.import_module("ray_slots.system.programs").run("HOST", state_dir)
 
 
 def _keep(code_dir: str) -> bool:

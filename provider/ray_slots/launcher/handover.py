@@ -19,7 +19,7 @@ from ray_slots.model.nodes import Node
 from ray_slots.model.route import Route
 from ray_slots.model.spec import HostSpec
 from ray_slots.protocol import calls, paths, records
-from ray_slots.protocol.plan import READER, Plan, read_view
+from ray_slots.protocol.plan import Plan, read_view
 from ray_slots.ray_compat import adaptations, ray_launcher
 
 
@@ -103,7 +103,6 @@ class Handover:
             },
             retired=retired,
             speedups=tuple(name for name, reason in reasons.items() if not reason),
-            reader=kept.reader if kept else READER,
             edition=self._edition,
         )
 

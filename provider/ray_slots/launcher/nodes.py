@@ -55,11 +55,8 @@ class LauncherNodes(Nodes):
 
     def matching(self, tag_filters: dict[str, str]) -> list[str]:
         wants_head = tag_filters.get(TAG_RAY_NODE_KIND) == NODE_KIND_HEAD
-        if tag_filters and ray_launcher.in_older_ray_down():
-            found = self.for_teardown(tag_filters)
-            if wants_head and not found:  # Such a Ray has no last step of its own.
-                self.clean_up()
-            return found
+        if tag_filters and ray_launcher.in_ray_down():
+            return self.for_teardown(tag_filters)
         if wants_head:  # Each of Ray's commands begins by asking for the head.
             self.up = self._down = None
             self._await_heads_host()

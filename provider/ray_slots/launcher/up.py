@@ -13,7 +13,7 @@ from ray.autoscaler.tags import TAG_RAY_RUNTIME_CONFIG
 from ray_slots.config import cluster, file
 from ray_slots.config.fleet import MOUNTS_KEY, WRITTEN_KEY
 from ray_slots.errors import ConfigError, SlotsError
-from ray_slots.fleet import remote
+from ray_slots.fleet import releases, remote
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.launcher import live_change
 from ray_slots.launcher.checks.findings import Finding, report
@@ -24,8 +24,8 @@ from ray_slots.model.containers import Order
 from ray_slots.model.nodes import HEAD, Node, NodeView, node_number
 from ray_slots.protocol import calls
 from ray_slots.protocol.plan import Plan
-from ray_slots.ray_compat import adaptations, ray_launcher, variables
-from ray_slots.system import bash
+from ray_slots.ray_compat import ray_launcher, variables
+from ray_slots.system import bash, envvars
 
 _ENTER_S = 7200.0  # The host has deadlines of its own, for the pull and for each step.
 _REPORT_S = 20.0  # For a busy host to say that Ray is up. After that, a new head is taken down.
@@ -51,6 +51,8 @@ class Up:
         """Before any file is copied or command run: refuse what cannot work."""
         fleet, config = self._fleet, self._config
         with self._rolled_back():
+            if not self._restarts and (head := fleet.head_node()):
+                releases.require_ours(head.node)
             if launched := file.launched():  # Ray has dropped any top-level `min_workers`.
                 config["provider"][WRITTEN_KEY] = launched.config["provider"][WRITTEN_KEY]
             handover = self._handover = Handover(fleet, config, self._restarts, self._edition)
@@ -61,7 +63,7 @@ class Up:
                 raise ConfigError(mistakes)
             if not self._restarts:
                 facts = handover.facts()
-                live_change.require_possible(handover.previous, fleet.spec, facts, types, config)
+                live_change.require_possible(handover.previous, fleet.spec, facts, types)
             report(checks.images())
             if fleet.spec.containers and not self.new_head:  # A move to another ends its work.
                 report([each for each in checks.software() if each.level == "failure"])
@@ -105,7 +107,7 @@ class Up:
         plan = self.publish()
         number = node_number(head.id) if plan.v1 else None
         fixed = variables.for_head(given, number)
-        fixed[adaptations.SPEEDUPS_ON] = ",".join(plan.speedups)
+        fixed[envvars.SPEEDUPS] = ",".join(plan.speedups)
         # The user's own `env` or start commands override these.
         defaults = variables.head_defaults(plan.speedups, plan.token_auth)
         return bash.defaults(defaults) + bash.exports(fixed)

@@ -101,7 +101,7 @@ class Node:
     claimed_at: float = 0
     up_at: float = 0
     # Of the release that started it, which its processes run for as long as it lives:
-    protocol: int = 1
+    release: str = "0.1.0"  # That one did not record it.
     code: str = ""  # The name of its copy of the package.
     autoscaler_error: str = ""  # On a head, for as long as its autoscaler keeps failing.
     image: str = ""  # Of a node that runs in a container,

@@ -17,7 +17,6 @@ from ray_slots.model.spec import HostSettings
 from ray_slots.protocol.control import Entered
 from ray_slots.protocol.messages import Request
 
-PROTOCOL = 2
 R = TypeVar("R")
 
 
@@ -50,7 +49,6 @@ class Answer:
 
 @dataclass(frozen=True)
 class Open(Request[Facts]):
-    protocol: int
     settings: HostSettings
     ask_shell: bool
     read_only: bool

@@ -1,7 +1,7 @@
 """Requests to a node's supervisor, over a socket that only the same user may talk to.
 
-A node outlives the release that started it, so these names and fields never change. An older
-supervisor refuses a request that it does not know.
+A node outlives the release that started it, and a later one has to be able to end it. So the
+framing, `Describe`, `Stop` and `StopRay` never change.
 """
 
 from __future__ import annotations
@@ -21,11 +21,10 @@ from ray_slots.model.nodes import Node, Recipe, token_of
 from ray_slots.protocol import wire
 from ray_slots.protocol.codec import decode, encode
 from ray_slots.protocol.messages import Handlers, Request, name_of, read_reply
-from ray_slots.system import locks, log, procs, store
+from ray_slots.system import envvars, locks, log, store
 from ray_slots.system.errors import HostError
 from ray_slots.system.runtime import REAL
 
-WAY_OUT = "_RAY_SLOTS_SUPERVISOR"  # In a container: the path of the supervisor's socket.
 _MOST_DESCRIPTORS = 200
 R = TypeVar("R")
 
@@ -246,8 +245,8 @@ def receive(connection: socket.socket) -> tuple[Any, list[int]]:
 
 def connect(scope: str, timeout_s: float | None) -> socket.socket:
     """To a node's supervisor, or to the socket that `scope` is the path of."""
-    is_own = scope == os.environ.get(procs.SCOPE)
-    path = scope if scope.startswith("/") else is_own and os.environ.get(WAY_OUT)
+    is_own = scope == os.environ.get(envvars.SCOPE)
+    path = scope if scope.startswith("/") else is_own and os.environ.get(envvars.SUPERVISOR_SOCKET)
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.settimeout(timeout_s)

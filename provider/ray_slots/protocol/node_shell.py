@@ -11,29 +11,20 @@ from ray_slots.model.hardware import Gpu
 from ray_slots.model.nodes import Launch, Node, is_head
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol import paths, records
-from ray_slots.system import procs
+from ray_slots.system import envvars
 from ray_slots.system.bash import login_command
+from ray_slots.system.programs import Program
 
-NODE_DIR = "RAY_SLOTS_NODE_DIR"
-TYPE = "RAY_SLOTS_TYPE"
-PLAN = "RAY_SLOTS_PLAN"
-DIRECT = "RAY_SLOTS_DIRECT"  # Set for a host program that was started without SSH.
 # The variables that tell one node of a host from another, other than its GPUs and Ray's own.
 PER_NODE = (
-    *(NODE_DIR, TYPE, "RAY_SLOTS_SLOT", "RAY_SLOTS_RANK", "RAY_SLOTS_NODE_ID"),
-    *(procs.SCOPE, procs.STARTED_BY_RAY, "TMUX_TMPDIR", "RAY_AUTH_TOKEN_PATH"),
-    "_RAY_SLOTS_SUPERVISOR",
+    *(envvars.NODE_DIR, envvars.TYPE, envvars.SLOT, envvars.RANK, envvars.NODE_ID),
+    *(envvars.SCOPE, envvars.STARTED_BY_RAY, "TMUX_TMPDIR", "RAY_AUTH_TOKEN_PATH"),
+    envvars.SUPERVISOR_SOCKET,
 )
 # In a node's shell, this before any way of naming `ray` keeps that command to the node.
-# A node of the first release has no such variable, and must not run the command without it.
-SHIM = '"${_ray_slots_shim[@]?this node is from an older ray-slots; write plain ray}"'
-# The Python that Ray runs with on a node, as a shell word. The start hook notes it.
-RAYS_PYTHON = f'"$(cat "${NODE_DIR}/python")"'
-# Programs for a head, which may be running an earlier release.
-STAGES_COMMAND = f"{RAYS_PYTHON} -m ray_slots.stages.command"
-_SELF_STOP = {1: "ray_slots.fleet.self_stop", 2: "ray_slots.launcher.self_stop"}
+SHIM = '"${_ray_slots_shim[@]?this is not the shell of a node}"'
 # The `ray` that started a node. Only its start commands may have had that on their PATH.
-STARTED_RAY = f'{SHIM} "$(cat "${NODE_DIR}/ray")"'
+STARTED_RAY = f'{SHIM} "$(cat "${envvars.NODE_DIR}/ray")"'
 
 
 HEADS_START = "start.json"  # In the head's folder: its `RayStart`.
@@ -90,14 +81,14 @@ def shared_path(path: str, folder: str) -> str:
     return os.pathsep.join(kept)
 
 
-def self_stop(head: Node) -> str:
-    """The command that ends the cluster from its own head."""
-    return f"{RAYS_PYTHON} -m {_SELF_STOP[head.protocol]}"
+def in_rays_python(program: Program, *given: str) -> str:
+    """Shell text for a node. The start hook has noted which Python that is."""
+    return f'"$(cat "${envvars.NODE_DIR}/python")" {shlex.join([*program.arguments, *given])}'
 
 
 def own_spec() -> NodeSpec:
     """The node that this process belongs to."""
-    spec = records.load(NodeSpec, os.path.join(os.environ.get(NODE_DIR, ""), "spec.json"))
+    spec = records.load(NodeSpec, os.path.join(os.environ.get(envvars.NODE_DIR, ""), "spec.json"))
     if spec is None:
         sys.exit("ray-slots: this shell's node has ended; start a new one with `ray attach`")
     return spec

@@ -16,7 +16,6 @@ from ray_slots.protocol.codec import decode
 from ray_slots.system.errors import HostError
 
 PLAN_KEY = "_plan"  # In the autoscaler's `provider` block, in place of the fleet.
-READER = 2
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,6 @@ class Plan:
     written_limits: dict[str, int] = field(default_factory=dict)  # Before the cap at the slots.
     retired: tuple[HostSpec, ...] = ()
     speedups: tuple[str, ...] = ()  # Those that the file allows, and that suit the head's Ray.
-    reader: int = 1  # Which release's autoscaler reads it. That one ignores what it does not know.
     edition: str = ""  # New at each `ray up`.
 
     @property

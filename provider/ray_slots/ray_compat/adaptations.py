@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ray_slots.ray_compat.package import installed_version, package_folder, release
+from ray_slots.system import envvars
 
 Release = tuple[int, int]
 OLDEST, NEWEST = (2, 52), (2, 61)  # Those that have been tested. An earlier one has no token.
 NEWEST_TESTED = f"{NEWEST[0]}.{NEWEST[1]}"
-SPEEDUPS_ON = "_RAY_SLOTS_SPEEDUPS"  # In a node's environment: their names, with commas between.
 EVERY = "all"  # In `speedups_off`.
 
 
@@ -47,7 +47,7 @@ class Adaptation:
 
     def is_on(self) -> bool:
         """For a speed-up, in a process of a node: whether `ray up` chose it."""
-        return self.name in os.environ.get(SPEEDUPS_ON, "").split(",")
+        return self.name in os.environ.get(envvars.SPEEDUPS, "").split(",")
 
     def is_off_in(self, speedups_off: Collection[str]) -> bool:
         return self.name in speedups_off or EVERY in speedups_off

@@ -16,10 +16,9 @@ import signal
 import time
 from collections.abc import Callable, Mapping
 
-from ray_slots.system import procs, store
+from ray_slots.system import envvars, procs, store
 
 _THRESHOLD, _PERIOD = "RAY_memory_usage_threshold", "RAY_memory_monitor_refresh_ms"
-_USERS_THRESHOLD = "_RAY_SLOTS_MEMORY_THRESHOLD"
 _USUAL = "0.95"
 _PATIENCE_S = 1.5
 _SYSCALL, _SEIZE, _INTERRUPT, _MARK_SYSCALLS, _ANY_THREAD = 24, 0x4206, 0x4207, 1, 0x40000000
@@ -30,10 +29,10 @@ def for_ray_start(env: Mapping[str, str], is_head: bool) -> dict[str, str]:
     # With Ray's 1000, the kernel would kill every worker before whatever has filled the host.
     chosen = {"RAY_worker_oom_score_adjustment": env.get("RAY_worker_oom_score_adjustment", "0")}
     if is_head or env.get(_PERIOD) == "0":
-        return {**chosen, _PERIOD: "0", _USERS_THRESHOLD: ""}
+        return {**chosen, _PERIOD: "0", envvars.MEMORY_THRESHOLD: ""}
     return {
         **chosen,
-        _USERS_THRESHOLD: env.get(_THRESHOLD) or _USUAL,
+        envvars.MEMORY_THRESHOLD: env.get(_THRESHOLD) or _USUAL,
         _THRESHOLD: "0.99999",
         "RAY_max_kill_memory_buffer_bytes": "0",  # One worker at a time.
     }
@@ -41,7 +40,7 @@ def for_ray_start(env: Mapping[str, str], is_head: bool) -> dict[str, str]:
 
 def threshold(raylets_env: Mapping[str, str]) -> float | None:
     """The part of its memory above which the host is short. None if nothing is to be killed."""
-    given = raylets_env.get(_USERS_THRESHOLD)
+    given = raylets_env.get(envvars.MEMORY_THRESHOLD)
     return float(given) if given else None
 
 

@@ -103,8 +103,8 @@ def keep_config_cache_private() -> None:
                 file.write("{}")
 
 
-def in_older_ray_down() -> bool:
-    """Before Ray had `nodes_for_teardown`, `ray down` asked for the nodes that are running."""
+def in_ray_down() -> bool:
+    """Ray 2.52 has no `nodes_for_teardown`, so `ray down` asks for the nodes that are running."""
     return any(frame.f_code.co_name == "remaining_nodes" for frame in _launcher_frames())
 
 

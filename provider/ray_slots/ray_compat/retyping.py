@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from ray_slots.model.nodes import Launch
 from ray_slots.ray_compat import variables
+from ray_slots.system import envvars
 
 _RESOURCES, _LABELS = "--static_resource_list=", "--labels="
 _OF_THE_SLOT = ("accelerator_type:", "ray.io/")  # Ray finds these itself, whatever the type.
@@ -16,7 +17,7 @@ T = TypeVar("T")
 
 def environment(launch: Launch) -> dict[str, str]:
     assert launch.recipe
-    own = {"RAY_SLOTS_TYPE": launch.type, "RAY_SLOTS_NODE_ID": launch.node_id}
+    own = {envvars.TYPE: launch.type, envvars.NODE_ID: launch.node_id}
     offered = variables.offering(launch.recipe.resources, launch.recipe.labels)
     return {**own, **variables.identity(launch.node_id, launch.type), **offered}
 

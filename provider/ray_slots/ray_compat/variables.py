@@ -9,6 +9,7 @@ from typing import Any
 
 from ray_slots.model.spec import Timing
 from ray_slots.ray_compat import adaptations
+from ray_slots.system import envvars
 
 START_HOOK = "RAY_START_HOOK"
 V1_NODE_RESOURCE = "NODE_ID_AS_RESOURCE"  # By which autoscaler v1 tells nodes apart.
@@ -16,7 +17,7 @@ _RESOURCES = "RAY_OVERRIDE_RESOURCES"
 _LABELS = "RAY_OVERRIDE_LABELS"
 _ID, _TYPE = "RAY_CLOUD_INSTANCE_ID", "RAY_NODE_TYPE_NAME"
 PER_NODE = (_ID, _TYPE, _RESOURCES, _LABELS)
-OF_TYPE = (*PER_NODE, "RAY_SLOTS_TYPE", "RAY_SLOTS_NODE_ID")  # What changes with a node's type.
+OF_TYPE = (*PER_NODE, envvars.TYPE, envvars.NODE_ID)  # What changes with a node's type.
 _QUICK_TICKS = {
     "AUTOSCALER_UPDATE_INTERVAL_S": "1",
     "RAY_gcs_pull_resource_loads_period_milliseconds": "100",

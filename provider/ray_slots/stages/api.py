@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 import logging
 import time
@@ -18,6 +17,7 @@ logger = logging.getLogger("ray_slots")
 NAMESPACE = "ray-slots"
 CONTROLLER = "stages"
 POOL_CACHE_S = 0.25
+_READS = ("ready", "ready_after_rollout")  # Safe to repeat if the controller restarts.
 _pools: dict[str, tuple[float, list[Instance]]] = {}
 _turns: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
@@ -33,10 +33,6 @@ class Instance:
     requests: int | None = field(default=None, compare=False)  # In flight, if it has a route.
 
 
-class _Older(RuntimeError):
-    pass
-
-
 def ask(method: str, *arguments: object) -> Any:
     if not ray.is_initialized():
         raise RuntimeError('this process is not connected; call ray.init(address="auto") first')
@@ -46,10 +42,7 @@ def ask(method: str, *arguments: object) -> Any:
         raise ValueError(
             "this cluster has no stage types; add `provider.stages` and run `ray up --no-restart`"
         ) from None
-    # Reading is safe to repeat if the controller restarts; a change is not.
-    if not hasattr(controller, method):
-        raise _Older("the cluster runs an older ray-slots; `ray up` replaces it")
-    call = getattr(controller, method).options(max_task_retries=3 * method.startswith("ready"))
+    call = getattr(controller, method).options(max_task_retries=3 if method in _READS else 0)
     try:
         return ray.get(call.remote(*arguments))
     except RayTaskError as error:
@@ -91,8 +84,7 @@ def pick_instance(type: str) -> str:
     if not pool or time.monotonic() - read_at > POOL_CACHE_S:
         read_at, pool = _pools[type] = time.monotonic(), list_instances(type)
     if not pool:
-        with contextlib.suppress(_Older):  # It has no rollouts.
-            pool = ask("ready_after_rollout", type)
+        pool = ask("ready_after_rollout", type)
     if not pool:
         raise RuntimeError(f"no {type} instance is ready; create one, or give the stage `scale`")
     return pool[next(_turns[type]) % len(pool)].address

@@ -1,4 +1,4 @@
-"""`python -m ray_slots.stages.command`: what the launcher's machine runs on the head."""
+"""A program for the head, through which the launcher's machine reaches the stage controller."""
 
 from __future__ import annotations
 
@@ -50,7 +50,3 @@ def main() -> None:
     except (RuntimeError, ValueError) as error:
         reply = {"error": str(error)}
     print("\n" + json.dumps(reply))
-
-
-if __name__ == "__main__":
-    main()

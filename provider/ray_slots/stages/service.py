@@ -17,10 +17,9 @@ from ray_slots.model.spec import Stage
 from ray_slots.protocol import node_shell
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.stages.relay import Relay
-from ray_slots.system import ports, procs, store
+from ray_slots.system import envvars, ports, procs, store
 from ray_slots.system.runtime import REAL, Task
 
-_MARK = "RAY_SLOTS_PROCESS"
 _PORT_CLOSE_S = 10
 _LOOK_S = 0.02
 _ANSWER_S = 5
@@ -37,9 +36,9 @@ class Service:
         self.ready_port = stage.ready_base_port + rank if stage.ready_base_port else self.port
         self.env = {
             **os.environ,
-            "RAY_SLOTS_INSTANCE": instance_id,
-            "RAY_SLOTS_PORT": str(self.port),
-            "RAY_SLOTS_READY_PORT": str(self.ready_port),
+            envvars.INSTANCE: instance_id,
+            envvars.PORT: str(self.port),
+            envvars.READY_PORT: str(self.ready_port),
         }
         self.address = ""
         self.secret = ""  # What its relay wants, if it has one.
@@ -90,7 +89,7 @@ class Service:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env={**self.env, _MARK: f"{self._id}/{role}"},
+            env={**self.env, envvars.STAGE_PROCESS: f"{self._id}/{role}"},
             start_new_session=True,
         )
         spoke = threading.Event()
@@ -187,5 +186,8 @@ class Service:
 
     def _end(self, role: str, grace_s: float) -> None:
         if process := self._processes.pop(role, None):
-            procs.end(procs.tracker(_MARK, f"{self._id}/{role}", self._spec.scope), grace_s)
+            procs.end(
+                procs.tracker(envvars.STAGE_PROCESS, f"{self._id}/{role}", self._spec.scope),
+                grace_s,
+            )
             process.poll()

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from prometheus_client.parser import text_string_to_metric_families
 
 from ray_slots.model.spec import Stage
-from ray_slots.system import log
+from ray_slots.system import envvars, log
 
 _TIMEOUT_S = 3
 
@@ -69,4 +69,4 @@ def _output(stage: Stage, env: Mapping[str, str]) -> bytes:
 def is_shared(stage: Stage) -> bool:
     """Whether the queue can be read while the stage has no instance."""
     source = stage.queue_url or stage.queue_command
-    return bool(source) and "RAY_SLOTS_" not in source
+    return bool(source) and envvars.PREFIX not in source

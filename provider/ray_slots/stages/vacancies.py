@@ -9,17 +9,17 @@ from collections.abc import Collection
 import ray
 
 from ray_slots.policy import vacancy
-from ray_slots.protocol import node_shell, paths
+from ray_slots.protocol import paths
 from ray_slots.protocol import plan as plans
 from ray_slots.stages import instance
-from ray_slots.system import store
+from ray_slots.system import envvars, store
 
 _RETURN_S = 120.0  # A slot that has not come back by then is not waited for.
 
 
 class Vacancies:
     def __init__(self) -> None:
-        self._path = os.environ[node_shell.PLAN]
+        self._path = os.environ[envvars.PLAN]
         self._read: tuple[int, plans.Plan] | None = None
         self._seen = b"", plans.View()
         self._given_back: dict[str, tuple[str, float]] = {}  # By slot: the node, and when.

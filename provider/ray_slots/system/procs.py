@@ -8,19 +8,15 @@ import os
 import re
 import select
 import signal
-import sys
 import time
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from ray_slots.system import store
+from ray_slots.system import programs, store
+from ray_slots.system.envvars import FORKED, SCOPE
 
-SCOPE = "RAY_SLOTS_SCOPE"  # In the environment of everything that a node starts.
-STARTED_BY_RAY = "RAY_SLOTS_RAY"
-FORKED = "_RAY_SLOTS_FORKED"  # A node's scope, on a preload's fork and on that one's adopter.
-ADOPTER = "ray-slots: adopter"  # Its title.
+ADOPTER = "adopter"  # Its name.
 STAND_INS = "stand-ins"  # The folder, in a node's, of the programs that ask for a fork.
-CODE_DIR = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # The same on x86-64, Arm and POWER.
 _DAEMON_GRACE_S = 0.3
@@ -33,16 +29,6 @@ class Process(NamedTuple):
 
     pid: int
     started: int
-
-
-def python_arguments(module: str) -> list[str]:
-    """To run one of our modules, untouched by the user's Python settings."""
-    code = f"import sys; sys.path.insert(0, {CODE_DIR!r}); from {module} import main; main()"
-    return ["-I", "-S", "-c", code]
-
-
-def python_command(module: str) -> list[str]:
-    return [sys.executable, *python_arguments(module)]
 
 
 def readable(descriptor: int, timeout_s: float | None) -> bool:
@@ -171,10 +157,10 @@ def tracker(
     return find
 
 
-def _attends_a_fork(process: Process) -> bool:
+def attends_a_fork(process: Process) -> bool:
     """A stand-in or an adopter. Each ends by itself after the fork, which gets its own signals."""
     line = words(process.pid, "cmdline")
-    return line[:1] == [ADOPTER] or (
+    return line[:1] == [programs.TITLE_PREFIX + ADOPTER] or (
         line[1:2] == ["-IS"] and f"/{STAND_INS}/" in "".join(line[2:3])
     )
 
@@ -232,7 +218,7 @@ def end(
     # A process that forks and exits during a scan can hide from it, so look twice.
     while left := find() or find():
         now = time.monotonic()
-        attendants = set(filter(_attends_a_fork, left))
+        attendants = set(filter(attends_a_fork, left))
         working = {process for process in left - attendants if process not in daemons}
         if not working:
             kill_at = min(kill_at, now + _DAEMON_GRACE_S)

@@ -12,16 +12,16 @@ from pathlib import Path
 
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol.codec import digest
-from ray_slots.system import bash
+from ray_slots.system import bash, envvars
 
 MARK = "ray-slots-boot:"  # Begins each line of `host/boot.py`.
 _PACKAGE = Path(__file__).parent.parent
 _BINDING = "ray_slots/_pynvml.py"
-_RUN_BOOT = "import os; exec(os.environ.pop('RAY_SLOTS_BOOT'))"
+_RUN_BOOT = f"import os; exec(os.environ.pop('{envvars.BOOT_SOURCE}'))"
 _SCRIPT = """{{
 {find_python} ||
 {{ echo; echo {no_python}; exit 1; }}
-RAY_SLOTS_BOOT={boot} exec "$python" {arguments}
+{variable}={boot} exec "$python" {arguments}
 }}
 """
 
@@ -54,7 +54,7 @@ def boot_source() -> str:
 
 
 def arguments(settings: HostSettings) -> list[str]:
-    return ["-I", "-S", "-c", _RUN_BOOT, "ray-slots-host", MARK, settings.state_dir, version()]
+    return ["-I", "-S", "-c", _RUN_BOOT, "host", MARK, settings.state_dir, version()]
 
 
 def remote_script(settings: HostSettings) -> bytes:
@@ -63,6 +63,7 @@ def remote_script(settings: HostSettings) -> bytes:
     return _SCRIPT.format(
         find_python=bash.find_python(settings.activate),
         no_python=shlex.quote(MARK + json.dumps({"error": remedy})),
+        variable=envvars.BOOT_SOURCE,
         boot=shlex.quote(boot_source()),
         arguments=shlex.join(arguments(settings)),
     ).encode()

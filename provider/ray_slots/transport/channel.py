@@ -16,6 +16,7 @@ from typing import Protocol
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol import control, node_shell
 from ray_slots.protocol.node_shell import NodeSpec
+from ray_slots.system import envvars
 from ray_slots.transport import bundle
 
 
@@ -38,7 +39,7 @@ SILENCE_S = 10.0  # The host program speaks every two seconds.
 
 def contained_head(from_head: bool) -> NodeSpec | None:
     """The head that this process belongs to, if that is in a container."""
-    return node_shell.own_spec() if from_head and control.WAY_OUT in os.environ else None
+    return node_shell.own_spec() if from_head and envvars.SUPERVISOR_SOCKET in os.environ else None
 
 
 class ProcessChannel:
@@ -109,13 +110,13 @@ class DirectChannel(ProcessChannel):
         elif from_head:
             # Workers beside the head get the environment that the head itself was given,
             # not the autoscaler's, which says that it is the head.
-            path = os.path.join(os.environ[node_shell.NODE_DIR], "environ")
+            path = os.path.join(os.environ[envvars.NODE_DIR], "environ")
             with open(path, "rb") as file:
                 env = dict(
                     os.fsdecode(pair).partition("=")[::2] for pair in file.read().split(b"\0")
                 )
         else:
-            env = {**os.environ, node_shell.DIRECT: os.path.dirname(sys.executable)}
+            env = {**os.environ, envvars.LAUNCHERS_BIN: os.path.dirname(sys.executable)}
             env.pop("SSH_CONNECTION", None)  # That is how the user got here, not how we did.
         command = [python, *bundle.arguments(settings)]
-        super().__init__(command, {**env, "RAY_SLOTS_BOOT": bundle.boot_source()}, contained)
+        super().__init__(command, {**env, envvars.BOOT_SOURCE: bundle.boot_source()}, contained)

@@ -25,8 +25,9 @@ from ray_slots.protocol.codec import digest, encode
 from ray_slots.protocol.messages import Request, name_of
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.paths import host_dir
-from ray_slots.system import locks, log, ports, procs, store
+from ray_slots.system import envvars, locks, log, ports, procs, store
 from ray_slots.system.errors import HostError
+from ray_slots.system.programs import Program
 from ray_slots.system.runtime import Runtime
 from ray_slots.system.users import user_name
 
@@ -150,11 +151,11 @@ class Machine:
             "gpus": gpus,
         }
         result = subprocess.run(
-            procs.python_command("ray_slots.host.node.guard"),
+            Program.GUARD.command,
             input=json.dumps(handed).encode(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
-            env={**os.environ, procs.SCOPE: spec.scope},
+            env={**os.environ, envvars.SCOPE: spec.scope},
             pass_fds=[*reserved, *gpus],
             start_new_session=True,
             timeout=_START_S,
@@ -181,7 +182,7 @@ class Machine:
 
     def sweep(self, scope: str, grace_s: float) -> bool:
         """End a node without its supervisor's help. True once nothing of it is left."""
-        if procs.end(procs.tracker(procs.SCOPE, scope, scope), grace_s):
+        if procs.end(procs.tracker(envvars.SCOPE, scope, scope), grace_s):
             return False
         deadline = time.monotonic() + 1  # A dead process's descriptors close a moment later.
         while f"node/{scope}" in locks.held():

@@ -21,8 +21,9 @@ from ray_slots.model.spec import HostSettings
 from ray_slots.protocol.codec import decode
 from ray_slots.protocol.contained import Probe, Said
 from ray_slots.protocol.questions import Inside, Installed, Python, Reached
-from ray_slots.system import bash, locks, procs, store
+from ray_slots.system import bash, envvars, locks, programs, store
 from ray_slots.system.errors import HostError
+from ray_slots.system.programs import Program
 from ray_slots.system.users import user_name
 
 _MARK = "ray-slots-probe:"
@@ -68,7 +69,7 @@ def _ask_shell(
     command, given = bash.script_from_input(f"{script}eval {shlex.quote(text)}", given)
     try:
         if python and container:
-            command = ["sh", "-c", f'{folder.IMAGES_PATH}=$PATH exec "$@"', "sh", *command]
+            command = ["sh", "-c", f'{envvars.IMAGES_PATH}=$PATH exec "$@"', "sh", *command]
             said = trial.ask(settings, container, python.running, Probe(command, given, timeout_s))
         else:
             said = Said(*bash.output_of(command, given, timeout_s))
@@ -96,7 +97,7 @@ class Probes:
     def _run(self, python: Python, arguments: list[str], given: str = "") -> Any:
         """What that Python reports."""
         settings = replace(self._settings, activate=python.activate or self._settings.activate)
-        way, rest = python.way_in, shlex.join([procs.CODE_DIR, *arguments])
+        way, rest = python.way_in, shlex.join([programs.CODE_DIR, *arguments])
         run = f"{way.wrapper}bash --norc -c {shlex.quote(_RUN_PYTHON)} {way.program} {rest}"
         said = _ask_shell(settings, f"{way.steps}\n{run}", python.patience_s, given, python)
         return json.loads(said.splitlines()[0])
@@ -105,7 +106,7 @@ class Probes:
         return decode(Installed, self._run(python, ["-c", _VERSIONS, _MARK, *packages]))
 
     def reach(self, request_path: str, python: Python) -> Reached:
-        arguments = ["-m", "ray_slots.launcher.checks.reach", _MARK]
+        arguments = [*Program.REACH_CHECK.arguments, _MARK]
         return decode(Reached, self._run(python, arguments, store.text(request_path)))
 
     def try_image(self, container: Container, reads_gpus: bool) -> Inside | None:

@@ -101,11 +101,7 @@ class Agent:
             self._publish()
         self._send(answer)
 
-    def _open(
-        self, protocol: int, settings: HostSettings, ask_shell: bool, read_only: bool
-    ) -> Facts:
-        if protocol != calls.PROTOCOL:
-            raise HostError(f"the host speaks protocol {calls.PROTOCOL}, not {protocol}")
+    def _open(self, settings: HostSettings, ask_shell: bool, read_only: bool) -> Facts:
         settings = replace(settings, state_dir=self._state_dir)
         machine = self._make_machine(settings)
         if not read_only:

@@ -7,6 +7,7 @@ import os
 import subprocess
 from dataclasses import replace
 
+import ray_slots
 from ray_slots.host.agent.condition import GpuCondition, Verdict
 from ray_slots.host.agent.machine import Census, Machine
 from ray_slots.host.agent.recovery import Recovery
@@ -17,10 +18,10 @@ from ray_slots.model.lifecycle import LIVE, READY, State
 from ray_slots.model.nodes import Launch, Node, Slot, SlotStatus
 from ray_slots.model.spec import HostSettings
 from ray_slots.policy import health
-from ray_slots.protocol import calls, control
+from ray_slots.protocol import control
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.records import Record
-from ray_slots.system import log, ports, procs
+from ray_slots.system import log, ports, programs
 from ray_slots.system.errors import HostError
 
 _REFUSAL_S = 10.0
@@ -195,8 +196,8 @@ class SlotManager:
             launch.tags,
             self._keys(),
             reused=record.cached_type == launch.type,
-            protocol=calls.PROTOCOL,
-            code=os.path.basename(procs.CODE_DIR),
+            release=ray_slots.__version__,
+            code=os.path.basename(programs.CODE_DIR),
             claimed_at=self._runtime.wall_time(),
             image=launch.order.container.image if launch.order else "",
         )

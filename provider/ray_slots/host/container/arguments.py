@@ -13,7 +13,8 @@ from ray_slots.model.spec import HostSettings
 from ray_slots.policy import containers
 from ray_slots.protocol.codec import digest
 from ray_slots.protocol.paths import host_dir
-from ray_slots.system import bash, procs
+from ray_slots.system import bash, envvars, programs
+from ray_slots.system.programs import Program
 
 _LEAST_SHM = 64 * 2**20
 _NO_PYTHON = "the image has no Python 3.9 or later; use one that has Ray, or set `activate`"
@@ -29,8 +30,8 @@ def for_run(
 ) -> str:
     """The options, as shell text. The user's come last, so that theirs count."""
     words = [f"--label={owner_label(settings)}", f"--label=ray-slots.cluster={settings.cluster}"]
-    words += ["--env=LC_ALL=C.UTF-8", "--env=LANG=C.UTF-8", f"--env={procs.SCOPE}=container"]
-    words += [f"--volume={procs.CODE_DIR}:{procs.CODE_DIR}:ro"]
+    words += ["--env=LC_ALL=C.UTF-8", "--env=LANG=C.UTF-8", f"--env={envvars.SCOPE}=container"]
+    words += [f"--volume={programs.CODE_DIR}:{programs.CODE_DIR}:ro"]
     words += [f"--volume={folder}:{folder}" for folder in mounts]
 
     def is_given(flags: str) -> bool:
@@ -49,8 +50,8 @@ def for_run(
     return f"{shlex.join(words)} {container.options}"
 
 
-def in_python(settings: HostSettings, module: str, *given: str) -> list[str]:
-    """A command for a container, which runs one of our modules with the image's Python."""
-    run = shlex.join([*procs.python_arguments(module), *given])
+def in_python(settings: HostSettings, program: Program, *given: str) -> list[str]:
+    """A command for a container, which runs one of our programs with the image's Python."""
+    run = shlex.join([*program.isolated_arguments, *given])
     fail = f"{{ echo {shlex.quote(_NO_PYTHON)} >&2; exit 1; }}"
     return ["bash", "-c", f'{bash.find_python(settings.activate)} || {fail}\nexec "$python" {run}']

@@ -16,15 +16,15 @@ from typing import IO, NamedTuple
 
 from ray_slots.model.spec import HostSettings
 from ray_slots.policy.containers import Offers
-from ray_slots.system import bash, procs, store
+from ray_slots.system import bash, envvars, procs, store
 from ray_slots.system.errors import HostError
+from ray_slots.system.programs import Program
 from ray_slots.system.runtime import REAL
 from ray_slots.system.users import user_name
 
 CALL_S = 120.0
 PULL_S = 2700.0  # Ray gives up on a node after an hour.
 _CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
-_MARK = "_RAY_SLOTS_ENGINE_CALL"
 _STATUS = re.compile(r"\nray-slots-status:(\d+)\n")
 _DOWNLOADING = re.compile(r"Pulling fs layer|Copying blob")
 
@@ -63,9 +63,9 @@ class Engine:
         script = f"{bash.exports(self._settings.env)}(eval {shlex.quote(f'{self.name} {text}')})"
         script += "\nprintf '\\nray-slots-status:%s\\n' $?"
         command, given = bash.script_from_input(script, given)
-        env = {**os.environ, _MARK: REAL.token(8)}
+        env = {**os.environ, envvars.ENGINE_CALL: REAL.token(8)}
         if outlives:
-            command, env[procs.SCOPE] = [*procs.python_command(__name__), *command], "container"
+            command, env[envvars.SCOPE] = [*Program.ENGINE_CALL.command, *command], "container"
         with _file(given) as stdin, _file() as out, _file() as err:
             process = subprocess.Popen(
                 command, stdin=stdin, stdout=out, stderr=err, env=env, start_new_session=True
@@ -74,7 +74,14 @@ class Engine:
             while process.poll() is None and not _STATUS.search(_text(out)):
                 if time.monotonic() > deadline or enough(_text(out) + _text(err)):
                     cut_short = True
-                    procs.end(procs.tracker(_MARK, env[_MARK], env.get(procs.SCOPE, "")), 0)
+                    procs.end(
+                        procs.tracker(
+                            envvars.ENGINE_CALL,
+                            env[envvars.ENGINE_CALL],
+                            env.get(envvars.SCOPE, ""),
+                        ),
+                        0,
+                    )
                 time.sleep(0.02)
             said, code, *_ = (*_STATUS.split(_text(out)), None)
             if cut_short and code != "0":

@@ -20,10 +20,10 @@ from ray_slots.model.containers import Container, Order
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol import control, paths, records
 from ray_slots.protocol.codec import digest
-from ray_slots.system import log, procs, store
+from ray_slots.system import log, programs, store
 from ray_slots.system.errors import HostError
+from ray_slots.system.programs import Program
 
-_RESIDENT = "ray_slots.host.node.inside.resident"
 _TURN_S = 5 * CALL_S
 _ENGINES = ("docker", "podman")
 
@@ -128,7 +128,7 @@ class Instances:
     def _name(self, container: Container, image_id: str) -> str:
         """Whatever would make another container makes another name."""
         settings, alike = self._settings, replace(container, pulls=True)
-        made_of = alike, image_id, shares.mounted(settings), settings.check_gpus, procs.CODE_DIR
+        made_of = alike, image_id, shares.mounted(settings), settings.check_gpus, programs.CODE_DIR
         hashes = (digest(*made_of, number)[:10] for number in itertools.count())
         names = (f"{container.name}-{settings.cluster}-{each}" for each in hashes)
         return next(name for name in names if not os.path.exists(self._retired_mark(name)))
@@ -159,7 +159,7 @@ class Instances:
                     )
                     given = self.socket(name), *shares.mounted(settings)
                     command = shlex.join(
-                        [image_id, *arguments.in_python(settings, _RESIDENT, *given)]
+                        [image_id, *arguments.in_python(settings, Program.RESIDENT, *given)]
                     )
                     engine.call(f"run --detach --name={name} {options} {command}", outlives=True)
                 self._await_resident(engine, name)

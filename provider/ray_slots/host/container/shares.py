@@ -14,7 +14,7 @@ from ray_slots.host.boot import Unsafe, private_dir, users_folder
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol.codec import digest
 from ray_slots.protocol.paths import host_dir
-from ray_slots.system import procs, store
+from ray_slots.system import programs, store
 from ray_slots.system.errors import HostError
 
 # What a node's processes use of the cluster's folder. The head's keys are not among it.
@@ -65,7 +65,7 @@ def open_up(settings: HostSettings) -> None:
 
 def open_code() -> None:
     """Containers get it read-only."""
-    for folder, _, names in os.walk(procs.CODE_DIR):
+    for folder, _, names in os.walk(programs.CODE_DIR):
         os.chmod(folder, 0o755)
         for name in names:
             with contextlib.suppress(FileNotFoundError):  # Python was writing its bytecode.

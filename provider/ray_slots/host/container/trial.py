@@ -14,10 +14,10 @@ from ray_slots.protocol import contained, control
 from ray_slots.protocol.codec import decode
 from ray_slots.protocol.questions import Inside
 from ray_slots.system.errors import HostError
+from ray_slots.system.programs import Program
 from ray_slots.system.runtime import REAL
 
 _TRY_PULL_S = 20.0
-_SURVEY = "ray_slots.host.node.inside.survey"
 
 
 def run(
@@ -56,7 +56,9 @@ def survey(settings: HostSettings, container: Container, reads_gpus: bool) -> In
     if (container.pulls or not is_here) and not engine.try_pull(container.image, _TRY_PULL_S):
         return None
     request = json.dumps([reads_gpus, settings.env])
-    said = run(settings, container, arguments.in_python(settings, _SURVEY), request, CALL_S)
+    said = run(
+        settings, container, arguments.in_python(settings, Program.IMAGE_SURVEY), request, CALL_S
+    )
     _, is_marked, found = said.out.partition("ray-slots-survey:")
     if not is_marked:
         raise HostError(

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from ray_slots.model.hardware import Gpu
 from ray_slots.protocol.codec import decode
 from ray_slots.system import procs
+from ray_slots.system.programs import Program
 
 CALL_DEADLINE_S = 5.0
 _FIRST_CALL_DEADLINE_S = 30.0  # Without persistence mode the driver first wakes every GPU.
@@ -73,7 +74,7 @@ class Nvml:
             raise NoAnswer("is no longer watched")
         try:
             self._process = subprocess.Popen(
-                procs.python_command("ray_slots.host.devices.nvml_reader"),
+                Program.NVML_READER.command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,  # It sends its errors as replies.

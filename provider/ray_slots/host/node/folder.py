@@ -12,17 +12,17 @@ from ray_slots.model.nodes import Node, Recipe
 from ray_slots.model.spec import HostSettings
 from ray_slots.policy import visibility
 from ray_slots.protocol import node_shell, records
-from ray_slots.protocol.node_shell import DIRECT, NODE_DIR, PLAN, NodeSpec
+from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.paths import PLAN_FILE, TOKEN_FILE, host_dir
 from ray_slots.ray_compat import variables
-from ray_slots.system import procs, store
+from ray_slots.system import envvars, programs, store
 from ray_slots.system.bash import defaults, exports
 from ray_slots.system.ports import join_address
+from ray_slots.system.programs import Program
 
-IMAGES_PATH = "_RAY_SLOTS_IMAGE_PATH"
 # Debian's /etc/profile drops what a Dockerfile's ENV has put on the PATH.
 _KEEP_IMAGES_PATH = f"""
-IFS=: read -ra _dirs <<< "${IMAGES_PATH}"; _lost=
+IFS=: read -ra _dirs <<< "${envvars.IMAGES_PATH}"; _lost=
 for _dir in "${{_dirs[@]}}"; do [[ :$PATH: == *:"$_dir":* ]] || _lost+=$_dir:; done
 PATH=$_lost$PATH
 """
@@ -33,9 +33,9 @@ def activation(settings: HostSettings, env: Mapping[str, str], in_container: boo
     text = ""
     if in_container:
         text += _KEEP_IMAGES_PATH
-    elif os.environ.get(DIRECT):
+    elif os.environ.get(envvars.LAUNCHERS_BIN):
         # Without SSH the user expects the Python that ran `ray up`, which a login shell forgets.
-        text += f"export PATH={shlex.quote(os.environ[DIRECT])}:$PATH\n"
+        text += f"export PATH={shlex.quote(os.environ[envvars.LAUNCHERS_BIN])}:$PATH\n"
     return f"{text}{exports(env)}eval {shlex.quote(settings.activate or ':')} >&2\n"
 
 
@@ -67,14 +67,14 @@ def write_shell(spec: NodeSpec, on_host: bool) -> None:
     folder, settings = node_shell.shell_folder(spec, on_host), spec.settings
     if on_host and spec.launch.order:
         settings = replace(settings, activate="")  # It is for where Ray runs.
-    shim = shlex.join(procs.python_command("ray_slots.host.node.start.shim"))
+    shim = shlex.join(Program.RAY_SHIM.command)
     script = defaults(variables.patience(settings.timing))
     if spec.is_head:  # Setup may build for the host's GPUs, and the host's workers rely on it.
         script += f'[ "$_is_setup" = 1 ] || export {VISIBLE_GPUS}=\n'
     script += activation(settings, {**settings.env, **spec.launch.slot.env}, not on_host)
     script += "_activated=$?\n"
     script += f"{exports(_environment(spec))}_ray_slots_shim=({shim})\n"
-    script += f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(procs.CODE_DIR)}\n'
+    script += f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(programs.CODE_DIR)}\n'
     # The function outlives `conda activate`, which hides the script; other shells see the script.
     script += f"export PATH={folder}/bin:$PATH\n"
     script += f'unalias ray 2>/dev/null\nfunction ray {{ {shim} ray "$@"; }}\nexport -f ray\n'
@@ -90,19 +90,19 @@ def write_shell(spec: NodeSpec, on_host: bool) -> None:
 def _environment(spec: NodeSpec) -> dict[str, str]:
     slot, node, recipe = spec.launch.slot, spec.node, spec.launch.recipe
     env = {
-        NODE_DIR: node.directory,
-        "RAY_SLOTS_CLUSTER": spec.settings.cluster,
-        "RAY_SLOTS_HOST": slot.host,
-        "RAY_SLOTS_SLOT": slot.name,
-        node_shell.TYPE: node.type,
-        "RAY_SLOTS_RANK": str(slot.rank),
-        "RAY_SLOTS_NODE_ID": node.id,
-        "RAY_SLOTS_NODE_IP": node.ip,
+        envvars.NODE_DIR: node.directory,
+        envvars.CLUSTER: spec.settings.cluster,
+        envvars.HOST: slot.host,
+        envvars.SLOT: slot.name,
+        envvars.TYPE: node.type,
+        envvars.RANK: str(slot.rank),
+        envvars.NODE_ID: node.id,
+        envvars.NODE_IP: node.ip,
         # A tmux server that the node starts ends with it, so it must not be the user's own.
         "TMUX_TMPDIR": node.directory,
     }
     if spec.is_head:
-        env[PLAN] = os.path.join(host_dir(spec.settings), PLAN_FILE)
+        env[envvars.PLAN] = os.path.join(host_dir(spec.settings), PLAN_FILE)
         env["RAY_ADDRESS"] = join_address(node.ip, node.ports["gcs"])
         env["RAY_API_SERVER_ADDRESS"] = f"http://127.0.0.1:{node.ports['dashboard']}"
         return {**env, "RAY_HEAD_IP": node.ip}

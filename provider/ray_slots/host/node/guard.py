@@ -18,7 +18,7 @@ from ray_slots.host.state.ledger import Ledger
 from ray_slots.protocol.codec import decode
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.paths import host_dir
-from ray_slots.system import log, procs
+from ray_slots.system import log, procs, programs
 
 
 def main() -> None:
@@ -37,8 +37,11 @@ def main() -> None:
     # Locks that arrive later are sent into this pair. In flight they stay held, even unread.
     guard_end, supervisor_end = socket.socketpair()
     procs.become_subreaper()
+    slot = f"{spec.settings.cluster}/{spec.launch.slot.name}"
+    programs.set_name(f"guard {slot}")
     supervisor = os.fork()
     if not supervisor:
+        programs.set_name(f"supervisor {slot}")
         guard_end.close()
         procs.become_subreaper()
         listener = socket.socket(fileno=handed["listener"])

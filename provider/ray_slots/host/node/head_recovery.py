@@ -19,7 +19,8 @@ from ray_slots.policy.head_restart import Scope
 from ray_slots.protocol import node_shell, paths, records
 from ray_slots.protocol.node_shell import NodeSpec, RayStart
 from ray_slots.ray_compat import gcs_storage
-from ray_slots.system import procs, store
+from ray_slots.system import envvars, store
+from ray_slots.system.programs import Program
 from ray_slots.system.runtime import REAL
 
 # The start commands have raised this limit in a shell that has gone.
@@ -112,5 +113,6 @@ class HeadRecovery:
 
     def _boot_stages(self) -> None:
         if json.loads(store.text(self._path(paths.PLAN_FILE)))["fleet"]["stages"]:
-            command = node_shell.command(self._spec, f"{node_shell.STAGES_COMMAND} boot")
-            self._start(command, {**os.environ, procs.STARTED_BY_RAY: self._spec.scope})
+            boot = node_shell.in_rays_python(Program.STAGE_COMMAND, "boot")
+            command = node_shell.command(self._spec, boot)
+            self._start(command, {**os.environ, envvars.STARTED_BY_RAY: self._spec.scope})

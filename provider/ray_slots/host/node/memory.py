@@ -19,7 +19,7 @@ from ray_slots.host.node.children import Children
 from ray_slots.policy import memory as policy
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.ray_compat import oom
-from ray_slots.system import locks, log, procs, store
+from ray_slots.system import envvars, locks, log, procs, store
 from ray_slots.system.runtime import REAL
 
 _RELEASE_S = 5.0  # For a killed process to give its memory back.
@@ -33,7 +33,7 @@ def use_of(process: procs.Process) -> int:
     """Without files, which can be dropped, and without what a fork shares with its preload."""
     found = re.findall(r"(\w+): +(\d+) kB", store.text(f"/proc/{process.pid}/smaps_rollup"))
     sizes = {name: 1024 * int(size) for name, size in found}
-    if procs.variable(process.pid, procs.FORKED):
+    if procs.variable(process.pid, envvars.FORKED):
         return sizes.get("Private_Dirty", 0)
     return sizes.get("Pss", 0) - sizes.get("Pss_File", 0)
 

@@ -15,7 +15,7 @@ from ray_slots.host.node.memory import MemoryWatch
 from ray_slots.host.state import temp_folder
 from ray_slots.protocol.node_shell import NodeSpec, RayStart
 from ray_slots.ray_compat import gcs_storage, oom, ray_node, session
-from ray_slots.system import procs, store
+from ray_slots.system import envvars, procs, store
 from ray_slots.system.runtime import REAL
 
 _VITAL = ("raylet", "gcs_server")
@@ -111,7 +111,7 @@ class RayProcesses:
             self._by_role.clear()
             self.autoscaler = None
         daemons = self.daemons()
-        find = procs.tracker(procs.STARTED_BY_RAY, self._scope, self._scope, daemons)
+        find = procs.tracker(envvars.STARTED_BY_RAY, self._scope, self._scope, daemons)
         procs.end(find, grace_s, daemons, self._log_path)
         self._started = {}
         for path in self._address_files():

@@ -30,7 +30,7 @@ from ray_slots.protocol.control import Done
 from ray_slots.protocol.messages import Handlers
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.ray_compat import ray_node
-from ray_slots.system import log, ports, procs, store
+from ray_slots.system import log, ports, procs, programs, store
 from ray_slots.system.errors import HostError
 from ray_slots.system.runtime import REAL
 
@@ -78,7 +78,7 @@ class Supervisor:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: self._end("its supervisor got SIGTERM"))
         self._on_host.pin()
-        for place in (self._spec.settings.state_dir, self._node.directory, procs.CODE_DIR):
+        for place in (self._spec.settings.state_dir, self._node.directory, programs.CODE_DIR):
             store.keep_from_cleaners(place)
         if self._spec.gpus:
             open_nvml = functools.partial(Nvml, self._spec.settings.env)

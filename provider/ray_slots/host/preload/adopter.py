@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from ray_slots.host.preload import stand_in
 from ray_slots.host.preload.appearance import Appearance
 from ray_slots.protocol import control
-from ray_slots.system import log, procs
+from ray_slots.system import log, procs, programs
 
 _TO_GROUP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL)
 
@@ -35,7 +35,7 @@ def fork_under(appearance: Appearance, unneeded: Iterable[socket.socket]) -> soc
             each.close()
         for number in stand_in.PASSED_ON:
             signal.signal(number, signal.SIG_IGN)
-        appearance.show_title([procs.ADOPTER])
+        programs.set_name(procs.ADOPTER)
         _adopt(child, ours, appearance)
     except Exception:
         log.crash("adopting a fork")

@@ -11,9 +11,8 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ray_slots.system import store
+from ray_slots.system import envvars, store
 
-_ROOM = "_RAY_SLOTS_ROOM"
 _VARIABLES_BYTES, _TITLE_BYTES = 8192, 1024
 
 
@@ -23,7 +22,7 @@ def with_room(command: list[str], env: Mapping[str, str]) -> tuple[list[str], di
     It does not come first: Ray finds its title by going back from the first variable.
     """
     first = dict([next(iter(env.items()))])
-    return [*command, " " * _TITLE_BYTES], {**first, _ROOM: " " * _VARIABLES_BYTES, **env}
+    return [*command, " " * _TITLE_BYTES], {**first, envvars.PADDING: " " * _VARIABLES_BYTES, **env}
 
 
 class Appearance:
@@ -31,22 +30,18 @@ class Appearance:
 
     def __init__(self) -> None:
         fields = store.text("/proc/self/stat").rpartition(")")[2].split()
-        self._title, title_end, variables = map(int, fields[45:48])
-        self._title_bytes = title_end - self._title
-        offset = Path("/proc/self/environ").read_bytes().index(f"\0{_ROOM}=".encode()) + 1
+        variables = int(fields[47])
+        offset = Path("/proc/self/environ").read_bytes().index(f"\0{envvars.PADDING}=".encode()) + 1
         self._variables = variables + offset
-        del os.environ[_ROOM]
+        del os.environ[envvars.PADDING]
 
     def show_variables(self, env: Mapping[str, str]) -> None:
         text = _joined(f"{name}={value}" for name, value in env.items())
-        size = len(_ROOM) + 1 + _VARIABLES_BYTES
+        size = len(envvars.PADDING) + 1 + _VARIABLES_BYTES
         if len(text) >= size:
             raise ValueError("the node's variables are too long")
         ctypes.memmove(self._variables, text.ljust(size, b"\0"), size)
 
-    def show_title(self, words: Iterable[str]) -> None:
-        size = self._title_bytes
-        ctypes.memmove(self._title, _joined(words)[: size - 1].ljust(size, b"\0"), size)
 
 
 def _joined(words: Iterable[str]) -> bytes:

@@ -17,7 +17,7 @@ from ray_slots.host.preload.origins import Origins
 from ray_slots.host.preload.threads import Threads
 from ray_slots.policy import forking
 from ray_slots.ray_compat import adaptations, workers
-from ray_slots.system import log, procs
+from ray_slots.system import envvars, log
 
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"  # Or `torch.cuda.is_available()` initialises CUDA.
 
@@ -54,7 +54,7 @@ class Contents:
         self.reliance = forking.Reliance(
             orders.env, variables.readers, variables.scanners, bool(self.modules)
         )
-        now = {k: v for k, v in os.environ.items() if k not in (_ASK_NVML, procs.SCOPE)}
+        now = {k: v for k, v in os.environ.items() if k not in (_ASK_NVML, envvars.SCOPE)}
         self.set_variables = dict(now.items() - orders.env.items())
         self.unset_variables = orders.env.keys() - now.keys() - {_ASK_NVML}
         gc.collect()

@@ -25,7 +25,7 @@ from ray_slots.host.preload.orders import Unfit
 from ray_slots.policy import forking
 from ray_slots.protocol import control, node_shell
 from ray_slots.ray_compat import workers
-from ray_slots.system import log, procs
+from ray_slots.system import envvars, log, procs, programs
 
 _REQUEST_S = 10
 
@@ -97,20 +97,20 @@ class Fork:
         likeness.take_on(pid)
         given = dict(each.partition("=")[::2] for each in procs.words(pid, "environ") if each)
         _set_environment(given)
-        marks = {name: value for name, value in given.items() if name.startswith("RAY_SLOTS_")}
-        marks[procs.FORKED] = marks[procs.SCOPE]
+        marks = {name: value for name, value in given.items() if name.startswith(envvars.PREFIX)}
+        marks[envvars.FORKED] = marks[envvars.SCOPE]
         self._appearance.show_variables(marks)
-        stand_ins = os.path.join(given[node_shell.NODE_DIR], procs.STAND_INS)
+        stand_ins = os.path.join(given[envvars.NODE_DIR], procs.STAND_INS)
         if is_worker:
             sys.argv = self._as_worker(arguments, stand_ins)
         else:
             likeness.require_plain_streams(pid, streams)
             sys.argv = stand_in.program_of(arguments)
             os.environ["PATH"] = node_shell.shared_path(given["PATH"], stand_ins)
-            self._appearance.show_title([python, *arguments])
+        programs.show_as([python, *arguments])
 
         unsettled = workers.set_for_each_task(os.environ) if is_worker else set()
-        shared = node_shell.shared_path(os.environ.get("PATH", ""), given[node_shell.NODE_DIR])
+        shared = node_shell.shared_path(os.environ.get("PATH", ""), given[envvars.NODE_DIR])
         env = {**os.environ, "PATH": shared}
         env = env if is_worker else contents.without_own_changes(env)
         if reason := forking.obstacle(contents.reliance, env, unsettled):

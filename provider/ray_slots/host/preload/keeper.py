@@ -26,9 +26,9 @@ from ray_slots.model.preloads import Phase, PreloadStatus
 from ray_slots.policy import preloading
 from ray_slots.protocol import control, paths
 from ray_slots.protocol.codec import decode, encode
-from ray_slots.system import log, procs, store
+from ray_slots.system import envvars, log, procs, programs, store
+from ray_slots.system.programs import Program
 
-_LOADED = "from ray_slots.host.preload.loaded import main; main()"
 _LOAD_S = 3600.0
 _STEADY_S = 60.0  # A process that has been ready for this long has not ended "in a row".
 _LOOK_S = {Phase.LOADING: 0.25, Phase.DROPPED: 0.5, Phase.FAILED: 1.0, Phase.READY: 2.0}
@@ -109,8 +109,8 @@ class _Keeper:
     def _load(self) -> None:
         orders, (ours, theirs) = self._orders, socket.socketpair()
         output = store.open_log(os.path.join(orders.host_directory, paths.LOG))
-        env = {**orders.env, procs.SCOPE: self._folder.scope}
-        command, env = appearance.with_room([orders.python, "-c", _LOADED], env)
+        env = {**orders.env, envvars.SCOPE: self._folder.scope}
+        command, env = appearance.with_room([orders.python, *Program.PRELOAD.arguments], env)
         with theirs, open(output, "wb") as file:
             self._process = subprocess.Popen(
                 command,
@@ -188,7 +188,7 @@ def main() -> None:
     log.begin(orders.host_directory, f"preload {orders.preload.name}")
     sys.excepthook = lambda *error: log.crash("keeping the preload", error)
     procs.become_subreaper()
-    store.keep_from_cleaners(procs.CODE_DIR)
+    store.keep_from_cleaners(programs.CODE_DIR)
     # Undo what the node that started us had. Each fork takes on its own node's.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.sched_setaffinity(0, range(os.cpu_count() or 1))

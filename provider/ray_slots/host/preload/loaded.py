@@ -17,7 +17,7 @@ from ray_slots.host.preload.orders import News, Orders, Unfit
 from ray_slots.host.state import preloads
 from ray_slots.protocol import control
 from ray_slots.protocol.codec import decode, encode
-from ray_slots.system import locks, log, procs
+from ray_slots.system import locks, log, procs, programs
 
 _CHECK_S = 30.0
 
@@ -28,6 +28,7 @@ def main() -> None:
     with open(os.devnull) as null:
         os.dup2(null.fileno(), 0)
     orders = decode(Orders, control.receive(keeper)[0])
+    programs.set_name(f"preload {orders.preload.name}")
     log.begin(orders.host_directory, f"preload {orders.preload.name}")
 
     def tell(news: News) -> None:

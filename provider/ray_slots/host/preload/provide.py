@@ -19,7 +19,8 @@ from ray_slots.protocol.codec import digest, encode
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.paths import host_dir
 from ray_slots.ray_compat import variables, workers
-from ray_slots.system import locks, procs, store
+from ray_slots.system import envvars, locks, procs, programs, store
+from ray_slots.system.programs import Program
 
 _COLD_DELAY_S = 5.0  # A launch that somebody is waiting for has the CPUs first.
 _RAY_IMPORT_S = 30.0
@@ -27,7 +28,7 @@ _LONGEST_FIRST_LINE = 127  # Of a script, before Linux 5.1.
 _SCRIPT = """#!{python} -IS
 import sys
 sys.path.insert(0, {code!r})
-from ray_slots.host.preload.stand_in import main
+from {module} import main
 main({python!r}, {sources!r}, {log!r})
 """
 
@@ -71,23 +72,23 @@ def _shared_environment(spec: NodeSpec, node_type: str) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if name not in own}
     env["PATH"] = node_shell.shared_path(env.get("PATH", ""), spec.node.directory)
     if spec.launch.recipe and spec.launch.recipe.preloads[node_type].modules:
-        env[node_shell.TYPE] = node_type
+        env[envvars.TYPE] = node_type
     return {**workers.DEFAULTS, **env}
 
 
 def keep(orders: Orders) -> None:
     """Start a keeper, unless the preload has one for this version."""
     folder = preloads.Folder(orders.host_directory, orders.preload.name)
-    version = digest(orders.preload, orders.python, procs.CODE_DIR)
+    version = digest(orders.preload, orders.python, programs.CODE_DIR)
     if folder.kept_version() == version:
         return
     with folder.appoint(version) as appointment:
         subprocess.run(
-            [*procs.python_command("ray_slots.host.preload.keeper"), str(appointment.fileno())],
+            [*Program.PRELOAD_KEEPER.command, str(appointment.fileno())],
             input=json.dumps(encode(orders)).encode(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env={**orders.env, procs.SCOPE: folder.scope},
+            env={**orders.env, envvars.SCOPE: folder.scope},
             pass_fds=[appointment.fileno()],
             start_new_session=True,
             check=True,
@@ -103,7 +104,13 @@ def write_stand_ins(place: str, spec: NodeSpec, by_type: Mapping[str, Preload]) 
         folder = preloads.Folder(directory, preload.name)
         address = locks.address(folder.scope)
         sources[node_type] = address, folder.last_use, bool(preload.modules)
-    text = _SCRIPT.format(python=python, code=procs.CODE_DIR, sources=sources, log=spec.log_path)
+    text = _SCRIPT.format(
+        python=python,
+        module=Program.STAND_IN.value,
+        code=programs.CODE_DIR,
+        sources=sources,
+        log=spec.log_path,
+    )
     for name in ("python", "python3", "worker"):
         store.write_private(path := os.path.join(place, name), os.fsencode(text))
         os.chmod(path, 0o700)

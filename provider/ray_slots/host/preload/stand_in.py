@@ -12,6 +12,8 @@ import signal
 import socket
 import sys
 
+from ray_slots.system import envvars
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
@@ -27,7 +29,7 @@ _PATIENCE_S = 10
 def main(python: str, sources: dict[str, tuple[bytes, str, bool]], log_path: str) -> NoReturn:
     """`sources` has each type's socket, its note of the last use, and whether it has modules."""
     own_folder, name = os.path.split(sys.argv[0])
-    source = sources.get(os.environ.get("RAY_SLOTS_TYPE", ""))
+    source = sources.get(os.environ.get(envvars.TYPE, ""))
     is_worker, arguments = name == "worker", sys.argv[1:]
     if not is_worker:
         python = _real(name, own_folder)

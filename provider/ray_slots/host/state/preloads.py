@@ -13,7 +13,7 @@ from typing import BinaryIO
 from ray_slots.model.preloads import PreloadStatus
 from ray_slots.protocol import paths, records
 from ray_slots.protocol.codec import digest
-from ray_slots.system import procs, store
+from ray_slots.system import envvars, procs, store
 
 SCOPE_PREFIX = "preload/"
 
@@ -74,5 +74,5 @@ def statuses(host_directory: str) -> tuple[PreloadStatus, ...]:
 def end_all(host_directory: str) -> None:
     """Their forks belong to nodes, and are left alone. Those in containers end with these."""
     for folder in folders(host_directory):
-        procs.end(procs.tracker(procs.SCOPE, folder.scope, folder.scope), grace_s=0)
+        procs.end(procs.tracker(envvars.SCOPE, folder.scope, folder.scope), grace_s=0)
         folder.dismiss()

@@ -11,7 +11,7 @@ import glob
 import os
 from typing import BinaryIO
 
-from ray_slots.system import procs, store
+from ray_slots.system import store
 
 
 def _path(slot_directory: str, scope: str) -> str:
@@ -56,8 +56,4 @@ def abandoned(slot_directory: str) -> list[str]:
 
 
 def is_alive(slot_directory: str, scope: str) -> bool:
-    if os.path.exists(path := _path(slot_directory, scope)):
-        return _is_held(path)
-    # The first release made no such file.
-    marked = (each for each in procs.Tree().all if procs.variable(each.pid, procs.SCOPE) == scope)
-    return any("ray_slots.host.guard" in procs.command_line(each) for each in marked)
+    return _is_held(_path(slot_directory, scope))

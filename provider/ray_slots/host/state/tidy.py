@@ -8,7 +8,7 @@ import os
 import shutil
 import time
 
-from ray_slots.system import log, procs, store
+from ray_slots.system import log, programs, store
 
 _AGE_S = 3600  # Anything newer may belong to a program that is still at work.
 _LEFTOVERS = ("*.tmp", "slots/*/*.tmp", "slots/*/*/*.tmp", "private/*.tmp", "private/trial-*")
@@ -24,12 +24,8 @@ def run(state_dir: str, host_directory: str) -> None:
         for path in (path for pattern in _LEFTOVERS for path in _old(host_directory, pattern)):
             shutil.rmtree(path, ignore_errors=True)
             store.remove(path)
-        if others := set(_old(state_dir, "code/*")) - {procs.CODE_DIR}:
-            # The first release does not lock its code, but its command lines name it.
-            running = "\n".join(map(procs.command_line, procs.Tree().all))
-            for path in others:
-                if os.path.basename(path) not in running:
-                    _remove_unless_locked(path)
+        for path in set(_old(state_dir, "code/*")) - {programs.CODE_DIR}:
+            _remove_unless_locked(path)
 
 
 def _remove_unless_locked(code_dir: str) -> None:

@@ -26,7 +26,8 @@ def _failures(attempt: Callable[[str], object], hosts: Collection[str]) -> dict[
     return dict(zip(hosts, REAL.each(failure, hosts), strict=True))
 
 
-def main(mark: str) -> None:
+def main() -> None:
+    mark = sys.argv[1]
     trial = decode(Trial, json.load(sys.stdin))
 
     def log_in(host: str) -> None:
@@ -38,7 +39,3 @@ def main(mark: str) -> None:
 
     reached = Reached(_failures(log_in, trial.workers), _failures(read_vm, trial.vms))
     print(mark + json.dumps(encode(reached)))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -23,7 +23,7 @@ from ray_slots.host.node.inside import runner
 from ray_slots.host.state import preloads, temp_folder
 from ray_slots.protocol import contained, control, copying
 from ray_slots.protocol.messages import Handlers
-from ray_slots.system import bash, log, procs
+from ray_slots.system import bash, envvars, log, procs, programs
 from ray_slots.system.errors import HostError
 from ray_slots.system.files import Files
 
@@ -124,12 +124,12 @@ class _Resident:
         apart = {each.pid for each in tree.all if _is_from_preload(each.pid)}
         found = tree.below([os.getpid()], None, without={*self._children, *apart})
         scopes = (node.request.spec.scope for node in self._orphaned)
-        return found.union(*(tree.marked(procs.FORKED, scope, scope) for scope in scopes))
+        return found.union(*(tree.marked(envvars.FORKED, scope, scope) for scope in scopes))
 
 
 def _is_from_preload(pid: int) -> bool:
-    scope = procs.variable(pid, procs.SCOPE) or ""
-    return scope.startswith(preloads.SCOPE_PREFIX) or bool(procs.variable(pid, procs.FORKED))
+    scope = procs.variable(pid, envvars.SCOPE) or ""
+    return scope.startswith(preloads.SCOPE_PREFIX) or bool(procs.variable(pid, envvars.FORKED))
 
 
 def _let_go(node: _Node) -> None:
@@ -180,7 +180,7 @@ def _remove_leftovers(share: str) -> None:
 def main() -> None:
     socket_path, cluster_directory, *shares = sys.argv[1:]
     log.begin(cluster_directory, "a container")
-    for folder in (*shares, procs.CODE_DIR):
+    for folder in (*shares, programs.CODE_DIR):
         fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)  # Which keeps cleaners away.
     for share in shares:
         _remove_leftovers(share)

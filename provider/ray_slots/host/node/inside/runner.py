@@ -18,7 +18,7 @@ from ray_slots.protocol.codec import encode
 from ray_slots.protocol.control import Done
 from ray_slots.protocol.messages import Handlers
 from ray_slots.protocol.paths import host_dir
-from ray_slots.system import log, procs, store
+from ray_slots.system import envvars, log, procs, programs, store
 from ray_slots.system.errors import HostError
 from ray_slots.system.runtime import REAL
 
@@ -26,10 +26,11 @@ from ray_slots.system.runtime import REAL
 def run(request: contained.Begin, lifeline: socket.socket) -> None:
     spec = request.spec
     log.begin(host_dir(spec.settings), f"runner of {spec.launch.slot.name}")
+    programs.set_name(f"runner {spec.launch.slot.name}")
     procs.become_subreaper()
-    os.environ[procs.SCOPE] = spec.scope
-    os.environ[folder.IMAGES_PATH] = os.environ.get("PATH", "")
-    os.environ[control.WAY_OUT] = spec.path(contained.SUPERVISOR_SOCKET)
+    os.environ[envvars.SCOPE] = spec.scope
+    os.environ[envvars.IMAGES_PATH] = os.environ.get("PATH", "")
+    os.environ[envvars.SUPERVISOR_SOCKET] = spec.path(contained.SUPERVISOR_SOCKET)
     try:
         runner = _Runner(request)
     except survey.LacksGpus as error:

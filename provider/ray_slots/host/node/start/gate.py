@@ -22,7 +22,7 @@ from ray_slots.protocol import control
 from ray_slots.protocol.codec import decode
 from ray_slots.protocol.node_shell import own_spec
 from ray_slots.ray_compat import retyping
-from ray_slots.system import procs
+from ray_slots.system.programs import Program
 
 _LOOK_S = 0.05
 
@@ -71,7 +71,7 @@ def take_over(orders: Orders) -> NoReturn:
         os.set_inheritable(file.fileno(), True)
         sys.stdout.flush()
         sys.stderr.flush()
-        os.execv(sys.executable, [*procs.python_command(__name__), str(file.fileno())])
+        os.execv(sys.executable, [*Program.GATE.command, str(file.fileno())])
 
 
 def _serves(address: str) -> bool:

@@ -16,7 +16,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ray_slots.host.node.start import gate
-from ray_slots.host.node.start.shim import TEMP_FOLDER, USER_HOOK
 from ray_slots.host.node.start.spares import Spares
 from ray_slots.host.preload import provide
 from ray_slots.protocol.codec import encode
@@ -31,7 +30,7 @@ from ray_slots.ray_compat import (
     variables,
     workers,
 )
-from ray_slots.system import log, ports, store
+from ray_slots.system import envvars, log, ports, store
 from ray_slots.system.errors import HostError
 
 
@@ -118,14 +117,14 @@ class _Starter:
         gate.take_over(gate.Orders(spec.scope, socket, launch, raylet, self._log_monitor))
 
 
-def hook(parameters: Any, head: bool) -> None:
+def main(parameters: Any, head: bool) -> None:
     del os.environ[variables.START_HOOK]
     spec = own_spec()
     log.begin(host_dir(spec.settings), f"`ray start` of {spec.launch.slot.name}")
-    if user_hook := os.environ.pop(USER_HOOK, ""):
+    if user_hook := os.environ.pop(envvars.USERS_START_HOOK, ""):
         module, _, name = user_hook.rpartition(".")
         getattr(importlib.import_module(module), name)(parameters, head)
-    ray_node.correct(parameters, os.environ.pop(TEMP_FOLDER), spec.node.ports.get("client"))
+    ray_node.correct(parameters, os.environ.pop(envvars.TEMP_FOLDER), spec.node.ports.get("client"))
     if spec.is_head:
         gcs_storage.turn_on(spec.node.directory)
     if spec.gpus:

@@ -15,12 +15,11 @@ from ray_slots.protocol import control, records
 from ray_slots.protocol.node_shell import HEADS_START, NodeSpec, RayStart, own_spec
 from ray_slots.protocol.paths import AUTOSCALER_FILE, host_dir
 from ray_slots.ray_compat import adaptations, oom, ray_node, variables
-from ray_slots.system import procs, store
+from ray_slots.system import envvars, programs, store
 from ray_slots.system.errors import HostError
 from ray_slots.system.ports import join_address
+from ray_slots.system.programs import Program
 
-USER_HOOK = "RAY_SLOTS_USER_HOOK"
-TEMP_FOLDER = "_RAY_SLOTS_TEMP_FOLDER"
 _PORT_FLAGS = {
     "node_manager": "node-manager-port",
     "object_manager": "object-manager-port",
@@ -80,11 +79,11 @@ def start_arguments(spec: NodeSpec, given: list[str], temp_folder: str) -> list[
 def _start_environment(spec: NodeSpec) -> dict[str, str]:
     env = variables.for_ray_start(os.environ)
     env.update(oom.for_ray_start(env, spec.is_head))
-    env[USER_HOOK] = env.get(variables.START_HOOK, "")
-    env[variables.START_HOOK] = "ray_slots.host.node.start.hook.hook"
-    env[procs.STARTED_BY_RAY] = spec.scope
-    if procs.CODE_DIR not in env.get("PYTHONPATH", "").split(":"):
-        env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), procs.CODE_DIR]))
+    env[envvars.USERS_START_HOOK] = env.get(variables.START_HOOK, "")
+    env[variables.START_HOOK] = f"{Program.START_HOOK.value}.main"
+    env[envvars.STARTED_BY_RAY] = spec.scope
+    if programs.CODE_DIR not in env.get("PYTHONPATH", "").split(":"):
+        env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), programs.CODE_DIR]))
     if spec.is_head:
         chosen = spec.node.ports
         env.update(
@@ -124,7 +123,7 @@ def main() -> None:
     elif verb == "start":
         temp_folder = _temp_folder(spec, rest)
         arguments = [*arguments[: place + 1], *start_arguments(spec, rest, temp_folder)]
-        env = {**_start_environment(spec), TEMP_FOLDER: temp_folder}
+        env = {**_start_environment(spec), envvars.TEMP_FOLDER: temp_folder}
         store.write_private(spec.path("ray"), os.fsencode(os.path.abspath(_real_ray(program))))
     script = _real_ray(program)
     with open(script, "rb") as file:
@@ -132,7 +131,7 @@ def main() -> None:
     command = [script, *arguments]
     if python and verb in ("start", "drain-node") and adaptations.LEAN_START.is_on():
         command = [os.fsdecode(python[1]), "-c", ray_node.LEAN_RAY, *command]
-    if spec.is_head and TEMP_FOLDER in env:
+    if spec.is_head and envvars.TEMP_FOLDER in env:
         start = RayStart(tuple(command), env, os.getcwd())
         store.write_private(spec.path(HEADS_START), records.dumps(start))
     os.execve(command[0], command, env)

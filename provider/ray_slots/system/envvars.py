@@ -1,0 +1,42 @@
+"""Every environment variable of ours."""
+
+PREFIX = "RAY_SLOTS_"
+
+# For users, on every node:
+CLUSTER = "RAY_SLOTS_CLUSTER"
+HOST = "RAY_SLOTS_HOST"
+SLOT = "RAY_SLOTS_SLOT"
+TYPE = "RAY_SLOTS_TYPE"
+RANK = "RAY_SLOTS_RANK"
+NODE_ID = "RAY_SLOTS_NODE_ID"
+NODE_IP = "RAY_SLOTS_NODE_IP"
+NODE_DIR = "RAY_SLOTS_NODE_DIR"
+# and for a stage's service:
+INSTANCE = "RAY_SLOTS_INSTANCE"
+PORT = "RAY_SLOTS_PORT"
+READY_PORT = "RAY_SLOTS_READY_PORT"
+
+# Marks, by which processes are found. A later release ends a node by the first three.
+SCOPE = "RAY_SLOTS_SCOPE"  # On everything that a node starts.
+STARTED_BY_RAY = "RAY_SLOTS_RAY"  # On what `ray stop` ends.
+FORKED = "_RAY_SLOTS_FORKED"  # A node's scope, on a preload's fork and on that one's adopter.
+STAGE_PROCESS = "RAY_SLOTS_PROCESS"  # On a service or a sidecar.
+ENGINE_CALL = "_RAY_SLOTS_ENGINE_CALL"  # On one call of Docker or Podman.
+
+# For a host program:
+BOOT_SOURCE = "RAY_SLOTS_BOOT"  # The text of `host/boot.py`.
+LAUNCHERS_BIN = "RAY_SLOTS_DIRECT"  # Without SSH: the folder of the Python that ran `ray up`.
+
+# For a node's processes:
+PLAN = "RAY_SLOTS_PLAN"  # On the head: the plan's path.
+SPEEDUPS = "_RAY_SLOTS_SPEEDUPS"  # The names of those that are on, with commas between.
+SUPERVISOR_SOCKET = "_RAY_SLOTS_SUPERVISOR"  # In a container: its path.
+IMAGES_PATH = "_RAY_SLOTS_IMAGE_PATH"  # In a container: the PATH that its image sets.
+
+# From the `ray` shim to `ray start`:
+USERS_START_HOOK = "RAY_SLOTS_USER_HOOK"
+TEMP_FOLDER = "_RAY_SLOTS_TEMP_FOLDER"
+MEMORY_THRESHOLD = "_RAY_SLOTS_MEMORY_THRESHOLD"
+
+# For a preload:
+PADDING = "_RAY_SLOTS_ROOM"  # Room in /proc/PID/environ, for the marks of each fork.

@@ -1,0 +1,76 @@
+"""Every entry point of ours but the `ray-slots` command, and the names that `ps` shows.
+
+docs/architecture.md draws the processes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import enum
+import importlib
+import os
+import sys
+from collections.abc import Iterable
+
+CODE_DIR = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+TITLE_PREFIX = "ray-slots: "
+
+
+class Program(enum.Enum):
+    """Each value is a module that has a `main`."""
+
+    # With any Python, and nothing but its standard library:
+    HOST = "ray_slots.host.agent.server"
+    GUARD = "ray_slots.host.node.guard"
+    NVML_READER = "ray_slots.host.devices.nvml_reader"
+    RAY_SHIM = "ray_slots.host.node.start.shim"
+    GATE = "ray_slots.host.node.start.gate"
+    PRELOAD_KEEPER = "ray_slots.host.preload.keeper"
+    STAND_IN = "ray_slots.host.preload.stand_in"
+    ENGINE_CALL = "ray_slots.host.container.engine"
+    RESIDENT = "ray_slots.host.node.inside.resident"
+    IMAGE_SURVEY = "ray_slots.host.node.inside.survey"
+    # With Ray's Python:
+    START_HOOK = "ray_slots.host.node.start.hook"  # Inside `ray start`.
+    PRELOAD = "ray_slots.host.preload.loaded"
+    STAGE_COMMAND = "ray_slots.stages.command"
+    DEMAND_REPORT = "ray_slots.cli.demand"
+    REACH_CHECK = "ray_slots.launcher.checks.reach"
+    SELF_STOP = "ray_slots.launcher.self_stop"
+
+    @property
+    def arguments(self) -> list[str]:
+        """For a Python that has this package on its path."""
+        return ["-c", f"from {__name__} import run; run('{self.name}')"]
+
+    @property
+    def isolated_arguments(self) -> list[str]:
+        """For any Python. The user's Python settings do not reach the program."""
+        flag, code = self.arguments
+        return ["-I", "-S", flag, f"import sys; sys.path.insert(0, {CODE_DIR!r}); {code}"]
+
+    @property
+    def command(self) -> list[str]:
+        return [sys.executable, *self.isolated_arguments]
+
+
+def run(name: str, *given: str) -> None:
+    set_name(name.lower().replace("_", "-"))
+    importlib.import_module(Program[name].value).main(*given)
+
+
+def set_name(name: str) -> None:
+    show_as([TITLE_PREFIX + name])
+
+
+def show_as(words: Iterable[str]) -> None:
+    """Have `ps` show this command line. It has only the room of the one that it replaces."""
+    encoded = [os.fsencode(word) for word in words]
+    with contextlib.suppress(OSError):  # A sandbox may forbid it, and nothing depends on it.
+        with open("/proc/self/stat", "rb") as file:
+            start, end = map(int, file.read().rpartition(b")")[2].split()[45:47])
+        if size := end - start:
+            ctypes.memmove(start, b"\0".join(encoded)[: size - 1].ljust(size, b"\0"), size)
+        with open("/proc/self/comm", "wb") as file:
+            file.write(encoded[0] if len(encoded) == 1 else os.path.basename(encoded[0]))
