@@ -198,7 +198,9 @@ class Chaos:
         )
 
     def stall_supervisor(self):
-        pids = self.pick(self.cluster.pids("ray-slots: guard") + self.cluster.pids("ray-slots: supervisor"))
+        pids = self.pick(
+            self.cluster.pids("ray-slots: guard") + self.cluster.pids("ray-slots: supervisor")
+        )
         self.briefly(lambda: kill(pids, signal.SIGSTOP), lambda: kill(pids, signal.SIGCONT))
 
     def cut_link(self):

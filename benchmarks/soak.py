@@ -59,7 +59,9 @@ def sample(head, host):
     parts = {
         "head: autoscaler": _use(pids("autoscaler/v2/monitor.py", on_head)),
         "head: guard, supervisor, host program": _use(
-            pids("ray-slots: guard", on_head) + pids("ray-slots: supervisor", on_head) + pids("ray-slots: host", on_head)
+            pids("ray-slots: guard", on_head)
+            + pids("ray-slots: supervisor", on_head)
+            + pids("ray-slots: host", on_head)
         ),
         "head: Ray's GCS": _use(pids("gcs/gcs_server", on_head)),
         "head: state_dir": _disk(head.folder / "state"),

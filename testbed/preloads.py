@@ -9,12 +9,11 @@ import textwrap
 from ray_slots.host.preload import provide
 from ray_slots.host.preload.orders import Orders
 from ray_slots.host.state import preloads
-from ray_slots.model.nodes import Launch, Node, Slot
+from ray_slots.model.nodes import Launch, Node, Preloading, Slot
 from ray_slots.model.preloads import Preload
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.paths import host_dir
-from ray_slots.ray_compat.adaptations import SPEEDUPS_ON
 from ray_slots.system import envvars, procs, programs, store
 from testbed.cluster import Process
 from testbed.system import PATIENCE_S, until
@@ -43,7 +42,7 @@ class Preloads:
             "PATH": f"{bed.prefix}/bin:/usr/bin:/bin",
             "PYTHONPATH": f"{self.library}:{programs.CODE_DIR}",
             "CUDA_VISIBLE_DEVICES": "0",
-            SPEEDUPS_ON: "preload,preload-ray" if with_ray else "preload",
+            envvars.SPEEDUPS: "preload,preload-ray" if with_ray else "preload",
         }
 
     def close(self):
@@ -68,7 +67,9 @@ class Preloads:
             provide.keep(orders)
         finally:
             os.chdir(before)
-        provide.write_stand_ins(self._spec.path(procs.STAND_INS), self._spec, self._known)
+        provide.write_stand_ins(
+            self._spec.path(procs.STAND_INS), self._spec, Preloading(self._known)
+        )
 
     def status(self, name="t"):
         return preloads.Folder(self._directory, name).status()

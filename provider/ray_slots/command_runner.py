@@ -172,7 +172,10 @@ class SlotCommandRunner(CommandRunnerInterface):
             return shlex.join(shell_words or ["bash"]) + "\n"
         *jumps, hop = connection.current_route()
         words = ["ssh", "-p", str(hop.port), f"{hop.user}@{hop.hostname}"]
-        words += ["-J", ",".join(map(str, jumps))] * bool(jumps)
+        if jumps:
+            words += ["-J", ",".join(map(str, jumps))]
         with contextlib.suppress(StopIteration):  # No key is a file.
             words += ["-i", next(k for k in hop.keys if os.path.exists(os.path.expanduser(k)))]
-        return shlex.join([*words, *["-t"] * bool(shell_words), *shell_words]) + "\n"
+        if shell_words:
+            words += ["-t", *shell_words]
+        return shlex.join(words) + "\n"

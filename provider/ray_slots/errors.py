@@ -21,12 +21,16 @@ class ConfigError(SlotsError):
 
     def __init__(self, mistakes: Iterable[str]) -> None:
         self.mistakes = list(dict.fromkeys(mistakes))
-        count = f"{len(self.mistakes)} mistake" + "s" * (len(self.mistakes) != 1)
+        count = "1 mistake" if len(self.mistakes) == 1 else f"{len(self.mistakes)} mistakes"
         super().__init__(f"the cluster file has {count}:\n  " + "\n  ".join(self.mistakes))
 
 
 class TransientError(SlotsError):
     """A link or an API failed in a way that can heal: try again."""
+
+
+class TimedOut(TransientError):
+    """The other side has had its time, so each further try would take as long."""
 
 
 class Refused(SlotsError):

@@ -15,7 +15,7 @@ from ray.autoscaler.node_launch_exception import NodeLaunchException
 
 import ray_slots
 from ray_slots.errors import SlotsError
-from ray_slots.model.nodes import Launch, Recipe, make_node_id
+from ray_slots.model.nodes import HeadRun, Launch, Recipe, make_node_id
 from ray_slots.protocol import calls
 from testbed.direct import ESCAPE, TYPE, Direct, guard_and_supervisor
 from testbed.namespaces import make_lan
@@ -85,7 +85,7 @@ def test_a_start_command_is_not_blamed_if_ray_has_given_its_node_back(bed, reaso
     provider.status(SLOT)
     slot, logs = provider.cache.slot(SLOT), "$RAY_SLOTS_NODE_DIR/session_latest/logs"
     start = f"mkdir -p {logs}; echo with death info: reason: {reason} > {logs}/raylet.out; exit 1"
-    recipe = Recipe("e", "127.0.0.1", 1, None, (), "", (start,), {}, {}, {})
+    recipe = Recipe(HeadRun("e", "127.0.0.1", 1), (start,))
     node_id = make_node_id(slot, "t", os.urandom(5).hex())
     launch = Launch(node_id, slot, "t", "127.0.0.1", recipe=recipe)
     provider.call("localhost", calls.Claim(launch))

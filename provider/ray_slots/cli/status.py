@@ -22,7 +22,7 @@ from ray_slots.fleet.fleet import Fleet
 from ray_slots.launcher.checks.suite import autoscaler_notice
 from ray_slots.model.hardware import Gpu
 from ray_slots.model.nodes import Slot, SlotStatus
-from ray_slots.model.preloads import RAY_ALONE, Phase, PreloadStatus
+from ray_slots.model.preloads import Kind, Phase, PreloadStatus
 from ray_slots.policy import eviction, health
 from ray_slots.policy.power import reason_to_stay_on
 from ray_slots.protocol import calls, node_shell, paths, stages
@@ -114,7 +114,7 @@ class _View:
         pairs = fleet.cache.slots()
         faults = {status.name: status.fault for _, status in pairs if status.fault}
         spared = eviction.mass_faults(faults, len(pairs))
-        notices = [eviction.mass_fault_notice(len(spared), len(pairs))] * bool(spared)
+        notices = [eviction.mass_fault_notice(len(spared), len(pairs))] if spared else []
         head = None
         if (view := fleet.head_node()) and view.node.waiting_for:
             notices.append(f"The head is waiting for {view.node.waiting_for}")
@@ -149,6 +149,11 @@ def _instance(listed: stages.Listed) -> dict[str, Any]:
     return {**shown, "ready": listed.is_ready, "by_hand": listed.by_hand}
 
 
+def _instance_detail(instance: dict[str, Any]) -> str:
+    remarks = {"not ready": not instance["ready"], "made by hand": instance["by_hand"]}
+    return ", ".join(text for text, applies in remarks.items() if applies)
+
+
 def _instances_table(instances: list[dict[str, Any]]) -> list[RenderableType]:
     rows = [
         [
@@ -156,22 +161,23 @@ def _instances_table(instances: list[dict[str, Any]]) -> list[RenderableType]:
             each["type"],
             each["address"],
             *output.vitals(each),
-            ", ".join(["not ready"] * (not each["ready"]) + ["made by hand"] * each["by_hand"]),
+            _instance_detail(each),
         ]
         for each in instances
     ]
     headings = ["INSTANCE ON", "TYPE", "ADDRESS", *output.VITALS, "DETAIL"]
-    return ["", output.table(headings, rows)] * bool(rows)
+    return ["", output.table(headings, rows)] if rows else []
 
 
 def _preload(host: str, status: PreloadStatus) -> dict[str, Any]:
     return {
         "host": host,
-        "type": None if status.name.startswith(RAY_ALONE) else status.name,
+        "kind": status.kind.value,
+        "type": status.name if status.modules else None,
         "modules": status.modules,
         "state": status.phase.value,
         "reason": status.reason,
-        "memory": status.size * (status.phase is not Phase.DROPPED),
+        "memory": 0 if status.phase is Phase.DROPPED else status.size,
         "started_fresh": status.started_fresh,
     }
 
@@ -180,7 +186,7 @@ def _preloads_table(preloads: list[dict[str, Any]]) -> list[RenderableType]:
     rows = [
         [
             each["host"],
-            each["type"] or "Ray alone",
+            each["type"] or ("Ray's agents" if each["kind"] == Kind.AGENTS.value else "Ray alone"),
             each["state"],
             f"{output.gibibytes(each['memory'])} GiB",
             each["reason"]
@@ -189,7 +195,7 @@ def _preloads_table(preloads: list[dict[str, Any]]) -> list[RenderableType]:
         ]
         for each in preloads
     ]
-    return ["", output.table(["HOST", "PRELOAD", "STATE", "SIZE", "DETAIL"], rows)] * bool(rows)
+    return ["", output.table(["HOST", "PRELOAD", "STATE", "SIZE", "DETAIL"], rows)] if rows else []
 
 
 def _render(report: dict[str, Any]) -> list[RenderableType]:
@@ -209,7 +215,7 @@ def _render(report: dict[str, Any]) -> list[RenderableType]:
             if slot["memory_total"] is None
             else "/".join(output.gibibytes(slot[k]) for k in ("memory_used", "memory_total"))
             + " GiB",
-            slot["reason"] or slot["node_id"] or "warm" * slot["warm"],
+            slot["reason"] or slot["node_id"] or ("warm" if slot["warm"] else ""),
         ]
         for slot in report["slots"]
     ]

@@ -57,7 +57,9 @@ def _crashes(config: dict[str, Any]) -> Iterator[str]:
     for key, value in {"type": "external", "module": cluster.MODULE}.items():
         if isinstance(provider, dict) and provider.get(key) != value:
             yield f"provider.{key}: Ray needs exactly `{key}: {value}` to load ray-slots"
-    needed = ["available_node_types", "docker", *["file_mounts"] * ("docker" in config)]
+    needed = ["available_node_types", "docker"]
+    if "docker" in config:
+        needed.append("file_mounts")
     if "available_node_types" not in config and config.keys() & set(cluster.OLDER_KEYS):
         needed += cluster.OLDER_KEYS
         if "head_node_type" in config:

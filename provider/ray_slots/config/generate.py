@@ -74,7 +74,7 @@ def render(
         idle=json.dumps(idle),
         setup=_dump(setup),
         others=f"{_dump(others)}\n" if others else "",
-        gpus=f"num_gpus={first.get('gpus_per_slot', 1)}, " * ("gpus" in first),
+        gpus=f"num_gpus={first.get('gpus_per_slot', 1)}, " if "gpus" in first else "",
         example=first["types"] if isinstance(first["types"], str) else first["types"][0],
         provider=_dump({"provider": block}),
     )
@@ -85,7 +85,8 @@ def host_blocks(addresses: Iterable[str]) -> dict[str, dict[str, Any]]:
     hosts: dict[str, dict[str, Any]] = {}
     for address in dict.fromkeys(addresses):
         name = re.sub(r"[^\w.-]+", "-", values.address(address)[1]).strip("-._")[:58].rstrip("-._")
-        name += f"-{len(hosts) + 1}" * (name in hosts)
+        if name in hosts:
+            name += f"-{len(hosts) + 1}"
         hosts[name] = {} if name == address else {"address": address}
     return hosts
 

@@ -175,7 +175,7 @@ class _Import:
             python = shlex.quote(self._shared["python_executable"] or "python")
             if "LIGHTX2V_PYTHON_EXECUTABLE" in own:
                 python = f'p={python}; "${{LIGHTX2V_PYTHON_EXECUTABLE:-$p}}"'
-            enter = 'cd "${LIGHTX2V_WORKDIR:-.}" || exit; ' * ("LIGHTX2V_WORKDIR" in own)
+            enter = 'cd "${LIGHTX2V_WORKDIR:-.}" || exit; ' if "LIGHTX2V_WORKDIR" in own else ""
             stages[kind] = {
                 "command": f"{enter}{python} -m lightx2v.disagg.examples.run_service"
                 f" --service {kind} --engine_rank $RAY_SLOTS_RANK"
@@ -212,7 +212,7 @@ def convert(path: str) -> tuple[str, list[str]]:
         "Imported from a LightX2V file. Fill in LIGHTX2V_MODEL_CLS, LIGHTX2V_TASK and",
         "LIGHTX2V_MODEL_PATH under `provider.env`. After `ray up`, start each service with",
         "`ray-slots instance create FILE TYPE`.",
-        *(["Not carried over:"] * bool(left)),
+        *(["Not carried over:"] if left else []),
         *(f"  {item}" for item in left),
     ]
     slots = sum(len(host["slots"]) for host in provider["hosts"].values())

@@ -167,7 +167,7 @@ class _Import:
         if "start" not in shell.ray_verbs(command):
             return command
         is_head = key == "head_start_ray_commands"
-        added = [_SCALING_FLAG] * (is_head and "--autoscaling-config" not in command)
+        added = [_SCALING_FLAG] if is_head and "--autoscaling-config" not in command else []
         removed = _WHOLE_MACHINE_FLAGS[:2] if is_head else _WHOLE_MACHINE_FLAGS
         command, taken = shell.with_flags(command, added, removed)
         if added:

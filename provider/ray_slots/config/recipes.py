@@ -8,24 +8,22 @@ import math
 import operator
 import sys
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ray_slots.config import node_types, shell
 from ray_slots.model.containers import Order
-from ray_slots.model.nodes import HEAD, Recipe, Slot, node_number
-from ray_slots.model.preloads import RAY_ALONE, Preload
+from ray_slots.model.nodes import HEAD, HeadRun, Offer, Preloading, Recipe, Setup, Slot, node_number
+from ray_slots.model.preloads import Kind, Preload
 from ray_slots.protocol.codec import digest
 from ray_slots.protocol.plan import Plan
 from ray_slots.ray_compat import adaptations, variables
+from ray_slots.ray_compat.adaptations import Adaptation
 from ray_slots.system import envvars
 
 _SHARES = ("CPU", "GPU", "memory", "object_store_memory")  # A node gets its slot's real ones.
 
 
-class _Setup(NamedTuple):
-    commands: list[str]
-    key: str  # The name of having run them.
-    shared_with_head: int = 0
+def _setup(commands: list[str], given: tuple[object, ...], shared_with_head: int = 0) -> Setup:
+    return Setup(tuple(map(shell.scoped, commands)), digest(commands, *given), shared_with_head)
 
 
 def _common(one: list[str], other: list[str]) -> int:
@@ -67,7 +65,7 @@ class Recipes:
         on_host, inside = self._setups(host, node_type)
         return {each.key for each in (on_host, inside) if each.commands[each.shared_with_head :]}
 
-    def _setups(self, host: str, node_type: str) -> tuple[_Setup, _Setup]:
+    def _setups(self, host: str, node_type: str) -> tuple[Setup, Setup]:
         """What runs before the container starts, and what runs where Ray does."""
         ray, fleet = self.plan.ray, self.plan.fleet
         entry, settings = self.plan.types[node_type], fleet.hosts[host].settings
@@ -80,11 +78,10 @@ class Recipes:
         if not (container := fleet.containers.get(node_type)):
             both = [*first, *second]
             both = both[_common(both, [*heads_first, *heads_second]) :]
-            return _Setup([], ""), _Setup(both, digest(both, *given))
+            return Setup(), _setup(both, given)
         first = first[_common(first, heads_first) :]
         shared = _common(second, heads_second) if container == fleet.containers[HEAD] else 0
-        on_host = _Setup(first, digest(first, *given))
-        return on_host, _Setup(second, digest(second, *given, container), shared)
+        return _setup(first, given), _setup(second, (*given, container), shared)
 
     def alike(self, slot: Slot, node_type: str) -> list[str]:
         """The slot's types that a warm node of this one can still take, with this one."""
@@ -101,25 +98,47 @@ class Recipes:
         return [each for each in known if start_of(each) == start_of(node_type)]
 
     @functools.cached_property
-    def _preloads(self) -> dict[str, Preload]:
-        """By type. Those that list no module share one, if their slots are kept warm at all."""
-        plan, fleet, found = self.plan, self.plan.fleet, {}
-        environments = [
-            (host.settings, [group.env for group in host.groups]) for host in fleet.hosts.values()
-        ]
+    def _preloads_version(self) -> str:
+        plan = self.plan
+        hosts = plan.fleet.hosts.values()
+        environments = [(host.settings, [group.env for group in host.groups]) for host in hosts]
         start = plan.ray["worker_start_ray_commands"]
-        given = digest(plan.epoch, plan.speedups, environments, start)
-        for name in plan.types if adaptations.PRELOAD.name in plan.speedups else ():
-            container = fleet.containers.get(name)
-            if modules := fleet.preload.get(name):
-                stage = fleet.stages.get(name)
-                folders = (stage.workdir, "~") if stage and stage.workdir else ("~",)
-                version = digest(given, container, plan.mounts_version)
-                found[name] = Preload(name, version, modules, folders)
-            elif self.warm_limit and adaptations.PRELOAD_RAY.name in plan.speedups:
-                suffix = f"-{digest(container)[:8]}" if container else ""
-                found[name] = Preload(RAY_ALONE + suffix, given)
-        return found
+        return digest(plan.epoch, plan.speedups, environments, start)
+
+    def _shared_preload(self, kind: Kind, speedup: Adaptation, node_type: str) -> Preload | None:
+        """One for each image, if slots are kept warm at all."""
+        if not (self.warm_limit and speedup.name in self.plan.speedups):
+            return None
+        container = self.plan.fleet.containers.get(node_type)
+        suffix = f"-{digest(container)[:8]}" if container else ""
+        return Preload(f"_{kind.value}{suffix}", self._preloads_version, kind=kind)
+
+    def _workers_preload(self, node_type: str) -> Preload | None:
+        plan, fleet = self.plan, self.plan.fleet
+        modules, stage = fleet.preload.get(node_type), fleet.stages.get(node_type)
+        if not (modules and adaptations.PRELOAD.name in plan.speedups):
+            return self._shared_preload(Kind.RAY, adaptations.PRELOAD_RAY, node_type)
+        folders = (stage.workdir, "~") if stage and stage.workdir else ("~",)
+        container = fleet.containers.get(node_type)
+        version = digest(self._preloads_version, container, plan.mounts_version)
+        return Preload(node_type, version, modules, folders)
+
+    @functools.cached_property
+    def _preloads(self) -> dict[str, tuple[Preload | None, Preload | None]]:
+        """By type: that of its workers, and that of its agents."""
+        return {
+            each: (
+                self._workers_preload(each),
+                self._shared_preload(Kind.AGENTS, adaptations.PRELOAD_AGENTS, each),
+            )
+            for each in self.plan.types
+        }
+
+    def _preloading(self, slot: Slot, node_type: str) -> Preloading:
+        alike = self.alike(slot, node_type)
+        by_type = {each: found for each in alike if (found := self._preloads[each][0])}
+        names = {each.name for pair in self._preloads.values() for each in pair if each}
+        return Preloading(by_type, self._preloads[node_type][1], tuple(sorted(names)))
 
     def version(self, slot: Slot, node_type: str) -> str:
         fleet = self.plan.fleet
@@ -127,34 +146,28 @@ class Recipes:
         environment = {**settings.env, **slot.env}, settings.activate
         return digest(environment, self.plan.mounts_version, fleet.containers.get(node_type))
 
-    def recipe(self, slot: Slot, node_type: str, node_id: str) -> Recipe:
+    def _offer(self, slot: Slot, node_type: str, node_id: str) -> Offer:
         entry = self.plan.types[node_type]
-        on_host, setup = self._setups(slot.host, node_type)
         resources = {k: v for k, v in entry["resources"].items() if k not in _SHARES}
         resources.update(self.plan.written_resources.get(node_type, {}))
-        env = variables.identity(node_id, node_type)
-        env["RAY_AUTH_MODE"] = "token" if self.token else "disabled"
-        env[envvars.SPEEDUPS] = ",".join(self.plan.speedups)
         if self.plan.v1:
             resources[variables.V1_NODE_RESOURCE] = node_number(node_id)
         labels = {**node_types.labels(slot, node_type), **entry["labels"]}
+        return Offer(resources, labels, math.ceil(resources.get("CPU", self._written_cpus)))
+
+    def recipe(self, slot: Slot, node_type: str, node_id: str) -> Recipe:
+        plan = self.plan
+        on_host, setup = self._setups(slot.host, node_type)
+        env = variables.identity(node_id, node_type)
+        env["RAY_AUTH_MODE"] = "token" if self.token else "disabled"
+        env[envvars.SPEEDUPS] = ",".join(plan.speedups)
         return Recipe(
-            self.plan.epoch,
-            self.plan.head_ip,
-            self.plan.head_port,
-            self.token,
-            tuple(map(shell.scoped, setup.commands)),
-            setup.key,
-            tuple(map(shell.scoped, self.plan.ray["worker_start_ray_commands"])),
-            env,
-            resources,
-            labels,
-            self._heads_temp_dir,
-            math.ceil(resources.get("CPU", self._written_cpus)),
-            tuple(map(shell.scoped, on_host.commands)),
-            on_host.key,
-            setup.shared_with_head,
-            {t: self._preloads[t] for t in self.alike(slot, node_type) if t in self._preloads},
-            tuple(sorted({each.name for each in self._preloads.values()})),
-            self.version(slot, node_type),
+            HeadRun(plan.epoch, plan.head_ip, plan.head_port, self.token, self._heads_temp_dir),
+            start=tuple(map(shell.scoped, plan.ray["worker_start_ray_commands"])),
+            env=env,
+            setup=setup,
+            host_setup=on_host,
+            offer=self._offer(slot, node_type, node_id),
+            preloading=self._preloading(slot, node_type),
+            version=self.version(slot, node_type),
         )

@@ -162,7 +162,8 @@ def unknown_key(path: str, key: Any, value: Any, known: Iterable[str]) -> str:
         remedy = "inside { }, a comma starts a new key, so write a list as [a, b] or in quotes"
     else:
         remedy = f"the keys here are {', '.join(choices)}"
-    return f"{path}{'.' * bool(path)}{key}: unknown key; {remedy}"
+    where = f"{path}.{key}" if path else key
+    return f"{where}: unknown key; {remedy}"
 
 
 def read(block: type[B], raw: Any, path: str, mistakes: list[str]) -> B:

@@ -150,7 +150,7 @@ def way_in(start_commands: list[str]) -> WayIn | None:
         if found := _start(text):
             before, start, place = found
             steps = [
-                text[each.span] + " || exit" * (each.operator == "&&")
+                text[each.span] + (" || exit" if each.operator == "&&" else "")
                 for each in before
                 if _sets_environment(each, text)
             ]

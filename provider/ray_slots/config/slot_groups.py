@@ -53,7 +53,8 @@ def _group(raw: Any, path: str, mistakes: list[str]) -> SlotGroup:
 def _repeats(group: SlotGroup, owners: dict[str, str]) -> list[str]:
     repeated = []
     for ref in group.gpus or ():
-        repeated += [ref] * (ref in owners)
+        if ref in owners:
+            repeated.append(ref)
         owners.setdefault(ref, group.path.rpartition(".")[2])
     return [
         f"gpus: GPU {ref} is listed twice, also in {owners[ref]}; a GPU belongs to one slot, which"

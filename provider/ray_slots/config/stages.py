@@ -74,5 +74,6 @@ def door_clashes(fleet: FleetSpec, heads_slots: list[Slot]) -> list[str]:
         for slot in heads_slots
         if any(port in ports for ports in slot.service_ports.values())
     ]
-    owners += ["within `ports`"] * (settings.first_port <= port <= settings.last_port)
+    if settings.first_port <= port <= settings.last_port:
+        owners.append("within `ports`")
     return [f"provider.http.listen: {port} is {each}; choose another port" for each in owners[:1]]

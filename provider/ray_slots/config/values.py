@@ -153,7 +153,8 @@ def speedups(value: Any) -> tuple[str, ...]:
     if isinstance(value, bool):
         return (adaptations.EVERY,) if value else ()
     known = [adaptations.EVERY, *(each.name for each in adaptations.ALL if each.is_speedup)]
-    names = tuple(item.lower().replace("_", "-") for item in items(value))
+    typed = (item.lower().replace("_", "-") for item in items(value))
+    names = tuple(adaptations.FORMER_NAMES.get(name, name) for name in typed)
     for item in names:
         if item not in known:
             raise ValueError(f"{shown(item)} is not a speed-up; choose from {', '.join(known)}")

@@ -104,8 +104,9 @@ class Claims:
             for name in self._fleet.spec.hosts
             if (unseen := self._cache.unseen(name)) and not self._cache.slots(name)
         ]
-        more = f"; and {len(reasons) - _REASONS_SHOWN} more" * (len(reasons) > _REASONS_SHOWN)
-        return "; ".join(reasons[:_REASONS_SHOWN]) + more or "the type has no other slot; add some"
+        if (more := len(reasons) - _REASONS_SHOWN) > 0:
+            reasons[_REASONS_SHOWN:] = [f"and {more} more"]
+        return "; ".join(reasons) or "the type has no other slot; add some"
 
     def request(self, slot: Slot, node: Node) -> Launch:
         ip = addresses.node_ip(self._fleet, slot.host)

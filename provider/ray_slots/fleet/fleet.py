@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from ray_slots.cloud.vm import VirtualMachine
 from ray_slots.config import slots as slot_config
-from ray_slots.errors import SlotsError, TransientError
+from ray_slots.errors import SlotsError, TimedOut, TransientError
 from ray_slots.fleet.cache import FleetCache
 from ray_slots.fleet.connection import CONTACT_S, Access, Connection
 from ray_slots.fleet.power import HostPower
@@ -112,7 +112,7 @@ class Fleet:
         quick = [
             name
             for name, each in self.connections.items()
-            if not (each.up or self.is_off(name) or "timed out" in str(each.error))
+            if not (each.up or self.is_off(name) or isinstance(each.error, TimedOut))
         ]
         self.each(quick, lambda connection: _retry(connection.link)())
         return {

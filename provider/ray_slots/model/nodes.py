@@ -40,28 +40,51 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How a worker joins one run of one head."""
+class HeadRun:
+    """One run of Ray on one head."""
 
     epoch: str
-    head_ip: str
-    head_port: int
-    token: str | None
-    setup: tuple[str, ...]
-    setup_key: str
+    ip: str
+    port: int
+    token: str | None = None
+    temp_dir: str = ""  # Its `--temp-dir`, which in Ray applies to workers too.
+
+
+@dataclass(frozen=True)
+class Setup:
+    commands: tuple[str, ...] = ()
+    key: str = ""  # The name of having run them.
+    shared_with_head: int = 0  # How many of them the head's own container has had.
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a node advertises to Ray, beyond its slot's shares."""
+
+    resources: dict[str, float] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)
+    cpus: int = 0  # If the file overrides its slot's share.
+
+
+@dataclass(frozen=True)
+class Preloading:
+    # The node's own type, and those that it could still change to while it is warm.
+    by_type: dict[str, Preload] = field(default_factory=dict)
+    agents: Preload | None = None
+    all_names: tuple[str, ...] = ()  # All that the file has. The host ends any other.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a worker joins its head."""
+
+    head: HeadRun
     start: tuple[str, ...]
-    env: dict[str, str]
-    resources: dict[str, float]
-    labels: dict[str, str]
-    temp_dir: str = ""  # The head's `--temp-dir`, which in Ray applies to workers too.
-    cpus: int = 0  # What the node will advertise, if the file overrides its slot's share.
-    # With a container, `setup` runs in that, and these run on the host before it starts.
-    host_setup: tuple[str, ...] = ()
-    host_setup_key: str = ""
-    shared_with_head: int = 0  # How many of `setup` the head's own container has had.
-    # By type: the node's own, and those that it could still change to while it is warm.
-    preloads: dict[str, Preload] = field(default_factory=dict)
-    preload_names: tuple[str, ...] = ()  # All that the file has. The host ends any other.
+    env: dict[str, str] = field(default_factory=dict)
+    setup: Setup = Setup()  # Where Ray runs.
+    host_setup: Setup = Setup()  # On the host, before a container starts.
+    offer: Offer = Offer()
+    preloading: Preloading = Preloading()
     version: str = ""  # Of what a service gets from its node: files, image and environment.
 
 
@@ -111,6 +134,14 @@ class Node:
 
 
 @dataclass(frozen=True)
+class Ending:
+    """How a process that its node cannot do without has ended."""
+
+    text: str
+    is_drained: bool = False  # By the autoscaler, which is no failure.
+
+
+@dataclass(frozen=True)
 class SlotStatus:
     name: str
     state: State
@@ -133,7 +164,7 @@ class Snapshot:
     synced: str = ""
     other_nodes: int = 0  # Nodes of other clusters, whoever runs them.
     foreign_work: str = ""
-    setups: tuple[str, ...] = ()  # The `setup_key` of each list of setup commands that has run.
+    setups: tuple[str, ...] = ()  # The `key` of each list of setup commands that has run.
 
 
 def is_head(slot_name: str) -> bool:

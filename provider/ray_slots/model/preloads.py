@@ -5,7 +5,11 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-RAY_ALONE = "_ray"  # Begins the name of the preload for types that list no module.
+
+class Kind(enum.Enum):
+    MODULES = "modules"  # For the workers and services of one type.
+    RAY = "ray"  # For the workers of all types that list no module.
+    AGENTS = "agents"  # For every raylet's two agents.
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,7 @@ class Preload:
     version: str  # A host loads it anew when this changes.
     modules: tuple[str, ...] = ()
     folders: tuple[str, ...] = ()  # Where to look for a module that is not on a worker's path.
+    kind: Kind = Kind.MODULES
 
 
 class Phase(enum.Enum):
@@ -32,3 +37,4 @@ class PreloadStatus:
     size: int = 0  # Resident bytes: now, or when it was dropped.
     used_at: float = 0
     started_fresh: str = ""  # Why the last process that asked was not forked, if it was not.
+    kind: Kind = Kind.MODULES

@@ -42,7 +42,7 @@ def obstacle(reliance: Reliance, env: Mapping[str, str], unsettled: Collection[s
     changed = {name for name, _ in reliance.env.items() ^ env.items()}
     if _gpu_count(reliance.env) != _gpu_count(env):
         changed.add(GPU_COUNT)
-    unwatched = _READ_AT_START + _READ_BY_LIBRARIES * reliance.has_libraries
+    unwatched = _READ_AT_START + _READ_BY_LIBRARIES if reliance.has_libraries else _READ_AT_START
     for name in sorted(changed.union(unsettled)):
         if reader := reliance.readers.get(name):
             return f"{reader} read {name} at import, and it now differs"

@@ -63,7 +63,9 @@ def _mean(values: Sequence[float | None]) -> float | None:
 
 def _is_complete(load: Load, has_queue: bool) -> bool:
     """Whether each signal that it is meant to have could be read."""
-    return None not in [load.utilisation] * load.has_utilisation + [load.queue] * has_queue
+    lacks_utilisation = load.has_utilisation and load.utilisation is None
+    lacks_queue = has_queue and load.queue is None
+    return not (lacks_utilisation or lacks_queue)
 
 
 class _Reading:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ray_slots.model.nodes import Ending
 from ray_slots.protocol.control import Done, Exit
 from ray_slots.protocol.messages import Request
 from ray_slots.protocol.node_shell import NodeSpec
@@ -23,7 +24,7 @@ class Said:
 
 @dataclass(frozen=True)
 class Pulse:
-    ending: str | None  # How a vital process has ended, if one has.
+    ending: Ending | None
     autoscaler_error: str
     news: tuple[str, ...] = ()  # For the slot's history. Each is told once.
     has_lost_gpus: bool = False  # Its container has.

@@ -36,4 +36,5 @@ def slot_dir(settings: HostSettings, slot: str) -> str:
 def staged(cluster_directory: str, whose: str, target: str) -> str:
     """Where a file waits that is to be at `target` in a container. A last `/` is kept."""
     name = os.path.normpath(os.path.join("/~", target.removeprefix("~/")))
-    return os.path.join(cluster_directory, whose) + name + "/" * target.endswith("/")
+    path = os.path.join(cluster_directory, whose) + name
+    return f"{path}/" if target.endswith("/") else path

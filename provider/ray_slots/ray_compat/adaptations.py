@@ -297,7 +297,10 @@ QUICK_CONNECT = _add(
 WARM_NODES = _add(
     "warm-nodes",
     "An idle slot runs `ray start` ahead, up to the moment before its first process.",
-    {"_private/services.py": ["process = ConsolePopen("]},
+    {
+        "_private/services.py": ["process = ConsolePopen("],
+        "_private/utils.py": ["def write_ray_address"],
+    },
     OLDEST,
 )
 RETYPING = _add(
@@ -308,15 +311,6 @@ RETYPING = _add(
         "_private/resource_and_label_spec.py": ["NODE_TYPE_NAME_ENV"],
     },
     OLDEST,
-)
-SPARES = _add(
-    "spares",
-    "A warm node has its two agents imported before its raylet starts.",
-    {
-        "_private/services.py": ["--dashboard_agent_command=", "--runtime_env_agent_command="],
-        "_private/utils.py": ["def write_ray_address"],
-    },
-    (2, 61),
 )
 PRELOAD = _add(
     "preload",
@@ -337,6 +331,12 @@ PRELOAD_RAY = _add(
     {"_private/worker.py": ["original_visible_accelerator_ids"]},
     (2, 61),
 )
+PRELOAD_AGENTS = _add(
+    "preload-agents",
+    "A raylet's two agents are forked too, from a preload of their own.",
+    {"_private/services.py": ["--dashboard_agent_command=", "--runtime_env_agent_command="]},
+    (2, 61),
+)
 LAZY_ARROW = _add(
     "lazy-arrow",
     "A forked worker imports Arrow and NumPy only when its task does.",
@@ -346,8 +346,10 @@ LAZY_ARROW = _add(
 _NEEDS = {
     RETYPING.name: WARM_NODES.name,
     PRELOAD_RAY.name: PRELOAD.name,
+    PRELOAD_AGENTS.name: PRELOAD_RAY.name,
     LAZY_ARROW.name: PRELOAD_RAY.name,
 }
+FORMER_NAMES = {"spares": PRELOAD_AGENTS.name}  # Which cluster files may have.
 
 
 def obstacles() -> dict[str, str]:

@@ -5,6 +5,7 @@ The agent's script is the program's first argument.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import runpy
@@ -13,13 +14,58 @@ import sys
 from typing import Any
 
 from ray_slots.ray_compat import adaptations, ray_node, session
+from ray_slots.ray_compat.package import package_folder
 from ray_slots.system import store
+from ray_slots.system.runtime import REAL
 
 # The raylet's flag for each one's command, and its script.
 AGENTS = {
     "dashboard_agent": ("--dashboard_agent_command=", "dashboard/agent.py"),
     "runtime_env_agent": ("--runtime_env_agent_command=", "_private/runtime_env/agent/main.py"),
 }
+
+
+# What a raylet adds to each one's environment, and is read at import.
+DEFAULTS = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
+_LATE_IMPORTS = ("grpc.aio", "ray._private.grpc_utils", "ray.dashboard.http_server_agent")
+_PORT_PATIENCE_S = 8
+
+
+def _script(role: str) -> str:
+    return os.path.join(package_folder(), AGENTS[role][1])
+
+
+def import_ahead() -> None:
+    """In a preload: all that either agent would import as it starts."""
+    for role in AGENTS:
+        runpy.run_path(_script(role))
+        mend(role)
+    for name in _LATE_IMPORTS:
+        with contextlib.suppress(ImportError):  # Ray too goes on without it.
+            importlib.import_module(name)
+    utils = importlib.import_module("ray.dashboard.utils")
+    utils.get_all_modules(utils.DashboardAgentModule)
+
+
+def enter(arguments: list[str]) -> list[str]:
+    """In a fork of that preload: its `sys.argv`, from what the raylet gave to Python."""
+    _take_raylet_for_parent()
+    scripts = set(map(_script, AGENTS))
+    return arguments[next(place for place, word in enumerate(arguments) if word in scripts) :]
+
+
+def _take_raylet_for_parent() -> None:
+    """An agent finds its raylet, to watch it and to measure it, by asking psutil for its parent."""
+    process = importlib.import_module("psutil").Process
+    own, real_parent = os.getpid(), process.parent
+    raylet = process(int(os.environ["RAY_RAYLET_PID"]))
+
+    def parent(of: Any) -> Any:
+        if of.pid != own:
+            return real_parent(of)
+        return raylet if raylet.is_running() else None
+
+    process.parent = parent
 
 
 def mend(role: str) -> None:
@@ -80,12 +126,28 @@ def in_command(raylet: list[str]) -> list[str]:
     return raylet
 
 
-def announce_port(raylet: list[str], port: int) -> None:
-    """For the dashboard agent. Its raylet would exit unless it did so itself within 15 s."""
+def stage_port(raylet: list[str], port: int) -> None:
+    """Prepare the file in which the dashboard agent names its port. See `announce_port_if_late`."""
     if adaptations.AGENT_PORT.applies():
-        given, core = ray_node.flags(raylet), importlib.import_module("ray._raylet")
+        core, folder = importlib.import_module("ray._raylet"), _staging(raylet)
+        store.make_dirs(folder)
         name = core.DASHBOARD_AGENT_LISTEN_PORT_NAME
-        core.persist_port(given["--session_dir"], given["--node_id"], name, port)
+        core.persist_port(folder, ray_node.node_id(raylet), name, port)
+
+
+def announce_port_if_late(raylet: list[str]) -> None:
+    """A raylet takes no work before that file exists, and exits if it has waited for 15 s."""
+
+    def announce() -> None:
+        folder = _staging(raylet)
+        for name in os.listdir(folder) if os.path.isdir(folder) else ():
+            os.replace(os.path.join(folder, name), os.path.join(os.path.dirname(folder), name))
+
+    REAL.later(_PORT_PATIENCE_S, "announcing the agent's port", announce)
+
+
+def _staging(raylet: list[str]) -> str:
+    return os.path.join(ray_node.flags(raylet)["--session_dir"], f"port-{ray_node.node_id(raylet)}")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ T = TypeVar("T")
 def environment(launch: Launch) -> dict[str, str]:
     assert launch.recipe
     own = {envvars.TYPE: launch.type, envvars.NODE_ID: launch.node_id}
-    offered = variables.offering(launch.recipe.resources, launch.recipe.labels)
+    offered = variables.offering(launch.recipe.offer.resources, launch.recipe.offer.labels)
     return {**own, **variables.identity(launch.node_id, launch.type), **offered}
 
 
@@ -34,11 +34,11 @@ def raylet(command: list[str], was: Launch, now: Launch) -> list[str]:
         if word.startswith(_RESOURCES):
             parts = word.removeprefix(_RESOURCES).split(",")
             has: dict[str, object] = dict(zip(parts[::2], parts[1::2]))
-            amounts = _swapped(has, was.recipe.resources, now.recipe.resources)
+            amounts = _swapped(has, was.recipe.offer.resources, now.recipe.offer.resources)
             word = _RESOURCES + ",".join(f"{name},{amount}" for name, amount in amounts.items())
         elif word.startswith(_LABELS):
-            labels = {"ray.io/node-group": now.type, **now.recipe.labels}
+            labels = {"ray.io/node-group": now.type, **now.recipe.offer.labels}
             given = json.loads(word.removeprefix(_LABELS))
-            word = _LABELS + json.dumps(_swapped(given, was.recipe.labels, labels))
+            word = _LABELS + json.dumps(_swapped(given, was.recipe.offer.labels, labels))
         words.append(word)
     return words

@@ -6,6 +6,8 @@ import glob
 import os
 import re
 
+from ray_slots.model.nodes import Ending
+
 LATEST = "session_latest"  # A link to the folder of the newest run.
 CURRENT_CLUSTER = "ray_current_cluster"  # While this file is there, Ray thinks that it is running.
 LONGEST_TEMP_PATH = 43  # Ray's sockets go below the folder, and a socket's path holds 107 bytes.
@@ -34,15 +36,15 @@ def shut_down_in_order(log: str) -> bool:
     return re.search(r"with death info: reason: (AUTOSCALER_DRAIN|EXPECTED)", log) is not None
 
 
-def why_raylet_ended(log: str) -> str | None:
+def why_raylet_ended(log: str) -> Ending | None:
     """From the end of `raylet.out`."""
     if found := re.search(r'with death info: reason: (\w+)\s+(?:reason_message: "(.*)")?', log):
-        who = "the autoscaler drained it" if "AUTOSCALER" in found[1] else "its raylet shut down"
-        why = (found[2] or found[1]).replace("\\", "")
-        return f"{who}: {why}"
+        is_drained, why = "AUTOSCALER" in found[1], (found[2] or found[1]).replace("\\", "")
+        who = "the autoscaler drained it" if is_drained else "its raylet shut down"
+        return Ending(f"{who}: {why}", is_drained)
     if "Failed to connect to GCS within" in log:
-        return "its raylet gave up on the head, which had stopped answering"
+        return Ending("its raylet gave up on the head, which had stopped answering")
     if "marked as dead by the GCS" in log:
-        return "the head gave up on its raylet, which had missed its health checks"
+        return Ending("the head gave up on its raylet, which had missed its health checks")
     found = re.search(r"(?m)^\[\S+ \S+ [CF] .*?: (.*)", log)
-    return f"its raylet crashed: {found[1][:300]}" if found else None
+    return Ending(f"its raylet crashed: {found[1][:300]}") if found else None

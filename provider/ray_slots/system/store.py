@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from ray_slots.system.errors import HostError
 from ray_slots.system.runtime import REAL
 
-SHARED = 0o4777  # The first bit means nothing on a folder, so none has this mode by chance.
+OPEN_TO_ALL = 0o777
+_SHARE_MARK = ".shared-with-containers"
 
 
 @functools.cache
@@ -23,10 +24,27 @@ def boot_id() -> str:
         return file.read().strip()
 
 
+def begin_sharing(directory: str) -> None:
+    """For a folder that is inside a private one, and is mounted in a container. The image's user,
+    who need not be this one, can then use whatever is put in it."""
+    os.chmod(directory, OPEN_TO_ALL)
+    os.close(open_private(os.path.join(directory, _SHARE_MARK), os.O_CREAT))
+
+
+def remove_share_if_empty(directory: str) -> None:
+    if os.listdir(directory) == [_SHARE_MARK]:
+        os.unlink(os.path.join(directory, _SHARE_MARK))
+    os.rmdir(directory)
+
+
 def _is_shared(directory: str) -> bool:
-    """Such a folder is inside a private one, and is mounted in a container. It lets the image's
-    user, who need not be this one, use whatever is put in it."""
-    return stat.S_IMODE(os.stat(directory).st_mode) == SHARED
+    """Being open to all is not enough: so are many scratch disks, where anyone can leave a mark."""
+    directory = os.path.realpath(directory)
+    while (info := os.stat(directory)).st_mode & OPEN_TO_ALL == OPEN_TO_ALL and directory != "/":
+        with contextlib.suppress(FileNotFoundError):  # The share may begin further up.
+            return os.lstat(os.path.join(directory, _SHARE_MARK)).st_uid == info.st_uid
+        directory = os.path.dirname(directory)
+    return False
 
 
 def open_private(path: str, flags: int) -> int:
@@ -149,4 +167,4 @@ def make_dirs(path: str) -> None:
 
 def share_like_parent(directory: str) -> None:
     if _is_shared(os.path.dirname(directory)) and os.stat(directory).st_uid == os.getuid():
-        os.chmod(directory, SHARED)
+        os.chmod(directory, OPEN_TO_ALL)

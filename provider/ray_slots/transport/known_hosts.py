@@ -133,6 +133,6 @@ class KnownKeys:
                 file.seek(0)
                 present = file.read()
                 if line not in present:
-                    file.write("\n" * (present[-1:] not in ("", "\n")) + line)
+                    file.write(line if present[-1:] in ("", "\n") else f"\n{line}")
         except OSError as error:
             raise SlotsError(f"cannot remember a host key in {path}: {error.strerror}") from None

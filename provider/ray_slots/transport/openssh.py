@@ -9,7 +9,7 @@ import shutil
 import socket
 import tempfile
 
-from ray_slots.errors import SlotsError, TransientError
+from ray_slots.errors import SlotsError, TimedOut, TransientError
 from ray_slots.model.route import Hop, Route
 from ray_slots.model.spec import HostSpec, Login
 from ray_slots.system.procs import readable
@@ -103,7 +103,7 @@ class OpenSshChannel(ProcessChannel):
         with contextlib.suppress(ConnectionError):  # `ssh` has exited, and says why below.
             self.send(script)
             if not readable(self._socket.fileno(), sum(h.connect_s for h in route) + LOG_IN_S):
-                raise TransientError(f"cannot reach {route[-1]} over SSH: timed out")
+                raise TimedOut(f"cannot reach {route[-1]} over SSH: timed out")
             if self._socket.recv(1, socket.MSG_PEEK):
                 return
         raise failure(self.last_words(), route)
@@ -120,4 +120,5 @@ def failure(said: str, route: Route) -> SlotsError:
             cause = line[0].strip("@ \r")
             return SlotsError(f"`ssh` cannot log in to {route[-1]} ({cause}); {remedy}")
     cause = " ".join(said.strip().splitlines()[-2:]) or "the connection closed"
-    return TransientError(f"cannot reach {route[-1]} over SSH: {cause}")
+    kind = TimedOut if "timed out" in said else TransientError  # In the words of `ssh`.
+    return kind(f"cannot reach {route[-1]} over SSH: {cause}")

@@ -50,10 +50,11 @@ def handshake(hop: Hop) -> Iterator[None]:
         began = time.monotonic()
         try:
             yield
-        except Exception:
-            if time.monotonic() - began >= hop.connect_s:
-                server.timed_out_at = time.monotonic()
-            raise
+        except Exception as error:
+            if isinstance(error, SlotsError) or time.monotonic() - began < hop.connect_s:
+                raise
+            server.timed_out_at = time.monotonic()
+            raise TimeoutError(str(error) or "timed out") from error
         server.answered_at = time.monotonic()
 
 

@@ -16,7 +16,7 @@ import paramiko
 from paramiko.agent import AgentSSH
 from paramiko.pkey import PublicBlob
 
-from ray_slots.errors import SlotsError, TransientError
+from ray_slots.errors import SlotsError, TimedOut, TransientError
 from ray_slots.model.route import Hop, Route
 from ray_slots.model.spec import HostSettings
 from ray_slots.system.runtime import REAL
@@ -79,7 +79,8 @@ class SshChannel:
         except (OSError, EOFError, paramiko.SSHException) as error:
             self.close()
             cause = str(error) or "the connection closed"
-            raise TransientError(f"cannot reach {hop} over SSH: {cause}") from None
+            kind = TimedOut if isinstance(error, TimeoutError) else TransientError
+            raise kind(f"cannot reach {hop} over SSH: {cause}") from None
         except BaseException:
             self.close()
             raise

@@ -192,7 +192,7 @@ class SlotManager:
             launch.node_ip,
             launch.claim,
             launch.fingerprint,
-            launch.recipe.epoch if launch.recipe else "",
+            launch.recipe.head.epoch if launch.recipe else "",
             launch.tags,
             self._keys(),
             reused=record.cached_type == launch.type,
@@ -262,7 +262,9 @@ class SlotManager:
                 self.require_in_sight(node_id)
                 if record.state in LIVE:
                     why = farewell.of_raylet(record.node.directory)
-                    self.ledger.move(record, State.STOPPING, f"{cause}; {why}" if why else cause)
+                    self.ledger.move(
+                        record, State.STOPPING, f"{cause}; {why.text}" if why else cause
+                    )
             elif warm:
                 self.require_in_sight(node_id)
             else:

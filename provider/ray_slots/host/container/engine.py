@@ -110,7 +110,7 @@ class Engine:
                 f"`{self.name} {verb}` has not answered in {CALL_S:g} s; restart its daemon"
             )
         if result.code:
-            remedy = "; correct the image, or `run_options`" * (verb in ("run", "start"))
+            remedy = "; correct the image, or `run_options`" if verb in ("run", "start") else ""
             raise HostError(f"`{self.name} {verb}` failed ({result.last_words}){remedy}")
         return result.out.strip()
 

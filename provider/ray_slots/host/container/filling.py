@@ -78,7 +78,9 @@ class Filling:
             is_folder = os.path.isdir(source)
             try:
                 self._make(engine, target if is_folder else os.path.dirname(target) or ".")
-                copying.copy(here.answer, self._inside, source + "/" * is_folder, target, [], [])
+                copying.copy(
+                    here.answer, self._inside, f"{source}/" if is_folder else source, target, [], []
+                )
             except (OSError, HostError) as error:
                 raise HostError(
                     f"{target} cannot be copied into the container ({error}); choose a path that"

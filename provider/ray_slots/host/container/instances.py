@@ -262,5 +262,6 @@ class Instances:
                 if state.startswith("true")
                 else hows.get(code, f"exited with {code}")
             )
-            how += " for want of memory" * (out_of_memory == "true" and code == "137")
+            if out_of_memory == "true" and code == "137":
+                how += " for want of memory"
         return f"its container {instance.name} {how}"

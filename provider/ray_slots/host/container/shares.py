@@ -18,7 +18,7 @@ from ray_slots.system import programs, store
 from ray_slots.system.errors import HostError
 
 # What a node's processes use of the cluster's folder. The head's keys are not among it.
-_FOLDERS = ("", "private", "slots", "slots/*")
+_FOLDERS = ("private", "slots", "slots/*")
 _FILES = ("log", "private/*", "slots/*/log")
 
 
@@ -50,10 +50,11 @@ def open_up(settings: HostSettings) -> None:
             private_dir(os.path.dirname(folder))
         except Unsafe as error:
             raise HostError(str(error)) from None
+    for folder in mounted(settings):
         os.makedirs(folder, exist_ok=True)
-        os.chmod(folder, store.SHARED)
+        store.begin_sharing(folder)
     for patterns, fits, mode in (
-        (_FOLDERS, os.path.isdir, store.SHARED),
+        (_FOLDERS, os.path.isdir, store.OPEN_TO_ALL),
         (_FILES, os.path.isfile, 0o666),
     ):
         for pattern in patterns:
@@ -75,4 +76,4 @@ def open_code() -> None:
 def remove_if_empty(settings: HostSettings) -> None:
     for folder in _own(settings):
         with contextlib.suppress(OSError):  # It is in use, or was never made.
-            os.rmdir(folder)
+            store.remove_share_if_empty(folder)

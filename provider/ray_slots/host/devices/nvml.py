@@ -26,6 +26,11 @@ class NoAnswer(Exception):
         self.kind = kind  # As for a `Hold`.
 
 
+class _Crashed(NoAnswer):
+    def __init__(self, kind: str) -> None:
+        super().__init__("crashed the driver's library", kind)
+
+
 class Xid(NamedTuple):
     gpu_index: int
     number: int
@@ -88,7 +93,8 @@ class Nvml:
     def _exchange(self, method: str, arguments: tuple[Any, ...], deadline_s: float) -> Any:
         process = self._process
         assert process and process.stdin and process.stdout
-        failure = NoAnswer("crashed the driver's library", "silent")
+        # A count is not about any one GPU.
+        failure: NoAnswer = _Crashed("unreadable" if method == "count" else "silent")
         with contextlib.suppress(OSError, ValueError):  # Which is that crash.
             process.stdin.write(json.dumps([method, arguments]).encode() + b"\n")
             process.stdin.flush()
@@ -98,8 +104,6 @@ class Nvml:
                 failure = NoAnswer(f"cannot be read ({reply['error']})")
             else:
                 return reply["value"]
-        if method == "count" and str(failure).startswith("crashed"):
-            failure.kind = "unreadable"  # It had not been asked about any GPU.
         self._discard()
         raise failure
 
@@ -120,7 +124,7 @@ class Nvml:
                 return decode(Gpu, self._call("read", index, topology))
             except NoAnswer as error:
                 failure, kind = str(error), error.kind
-                if not failure.startswith("crashed"):
+                if not isinstance(error, _Crashed):
                     break
         return Gpu(index, failure=failure, failure_kind=kind, read_at=time.monotonic())
 

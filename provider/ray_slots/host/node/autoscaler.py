@@ -7,6 +7,7 @@ import os
 import subprocess
 import time
 
+from ray_slots.host.node import farewell
 from ray_slots.host.node.children import Children
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.ray_compat import session
@@ -43,9 +44,10 @@ class Autoscaler:
         self._failures += 1
         self._last_failure = text[:400], time.monotonic()
 
-    def exited(self, how: str) -> None:
+    def exited(self, code: int | None) -> None:
+        how, was_killed = farewell.of_status(code), code is not None and code < 0
         said = b"".join(map(_take, self._error_paths)).decode(errors="replace").strip()
-        last_line = said.rpartition("\n")[2] if how.startswith("exited") else ""
+        last_line = "" if was_killed else said.rpartition("\n")[2]
         self.failed(f"it {how}: {last_line}" if last_line else f"it {how}")
         self.restart_at = time.monotonic() + _PAUSES_S[min(self._failures, len(_PAUSES_S)) - 1]
         note = f"--- {time.ctime()}: the autoscaler {how}, and will be started again\n{said}"

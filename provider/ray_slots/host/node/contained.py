@@ -18,7 +18,7 @@ from ray_slots.host.devices import limits
 from ray_slots.host.node.record import NodeRecord
 from ray_slots.host.state import occupancy
 from ray_slots.model.containers import Order
-from ray_slots.model.nodes import Node, Recipe
+from ray_slots.model.nodes import Ending, Node, Recipe
 from ray_slots.protocol import contained, control, paths
 from ray_slots.protocol.codec import decode
 from ray_slots.protocol.messages import Request
@@ -80,7 +80,7 @@ class ContainedWork:
                 instance = held.enter_context(self._instances.use(order, self._wait, self._ending))
                 filling = Filling(self._spec.settings, instance.name)
                 had_head = filling.has_head(instance)
-                self._wait("its files" * bool(order.files))
+                self._wait("its files" if order.files else "")
                 fill = filling.for_head if self._spec.is_head else filling.for_worker
                 fill(instance, order.files)
             finally:
@@ -100,7 +100,8 @@ class ContainedWork:
     def _wait(self, what: str) -> None:
         if what != self._record.node.waiting_for:
             self._record.note(waiting_for=what)
-            store.append(self._spec.log_path, f"--- waiting for {what}\n".encode() * bool(what))
+            if what:
+                store.append(self._spec.log_path, f"--- waiting for {what}\n".encode())
 
     def _begin(self, order: Order, instance: Instance, held: contextlib.ExitStack) -> None:
         spec = replace(self._spec, launch=replace(self._spec.launch, order=order))
@@ -191,7 +192,7 @@ class ContainedWork:
                     REAL.spawn("retiring a container", self._instances.retire, stay.instance)
                 return pulse
         cause = stay.cause if stay and stay is self._stay else ""
-        return contained.Pulse(cause or None, self._record.node.autoscaler_error)
+        return contained.Pulse(Ending(cause) if cause else None, self._record.node.autoscaler_error)
 
     def stop_ray(self, grace_s: float) -> None:
         if self._stay:

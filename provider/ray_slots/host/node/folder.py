@@ -44,7 +44,7 @@ def prepare(spec: NodeSpec) -> None:
     recipe = spec.launch.recipe
     files = {
         "spec.json": records.dumps(spec),
-        **({"auth_token": recipe.token.encode()} if recipe and recipe.token else {}),
+        **({"auth_token": recipe.head.token.encode()} if recipe and recipe.head.token else {}),
     }
     if not spec.launch.order:
         files["environ"] = b"\0".join(b"=".join(pair) for pair in os.environb.items())
@@ -108,9 +108,9 @@ def _environment(spec: NodeSpec) -> dict[str, str]:
         return {**env, "RAY_HEAD_IP": node.ip}
     env.update(gpu_variables(spec))
     if recipe:
-        env.update(recipe.env, RAY_HEAD_IP=recipe.head_ip)
-        env["RAY_ADDRESS"] = join_address(recipe.head_ip, recipe.head_port)
-        if recipe.token:
+        env.update(recipe.env, RAY_HEAD_IP=recipe.head.ip)
+        env["RAY_ADDRESS"] = join_address(recipe.head.ip, recipe.head.port)
+        if recipe.head.token:
             env["RAY_AUTH_TOKEN_PATH"] = spec.path("auth_token")
     return env
 

@@ -88,7 +88,11 @@ class MemoryWatch:
         began = time.monotonic()
         sizes = {each: use_of(each) for each in self._children.of_node(self._scope)}
         own, daemons = sum(sizes.values()), self._daemons()
-        work = {each: size for each, size in sizes.items() if each not in daemons}
+        work = {
+            each: size
+            for each, size in sizes.items()
+            if each not in daemons and not procs.attends_a_fork(each)
+        }
         excess = max(0, own - self._share) if work else 0
         self._claim_excess(excess)
         if not excess:  # Someone else may keep the host short for days.

@@ -13,6 +13,7 @@ from ray_slots.host.node.children import Children
 from ray_slots.host.node.head_recovery import HeadRecovery
 from ray_slots.host.node.memory import MemoryWatch
 from ray_slots.host.state import temp_folder
+from ray_slots.model.nodes import Ending
 from ray_slots.protocol.node_shell import NodeSpec, RayStart
 from ray_slots.ray_compat import gcs_storage, oom, ray_node, session
 from ray_slots.system import envvars, procs, store
@@ -57,7 +58,7 @@ class RayProcesses:
         self._by_role[role] = process
         self._children.statuses[pid] = None
 
-    def check(self) -> str | None:
+    def check(self) -> Ending | None:
         """How a vital process has ended, if one has and the node has to end with it."""
         with self._lock:
             dead = [role for role, process in self._by_role.items() if not procs.alive(process)]
@@ -67,11 +68,11 @@ class RayProcesses:
                 if recovery and recovery.is_under_way:
                     break
                 why = farewell.of_raylet(self._spec.node.directory) if role == "raylet" else None
-                how = why or f"its {role} {self._forget(role)}"
+                how = why or Ending(f"its {role} {farewell.of_status(self._forget(role))}")
                 if not recovery:
                     return how
                 self._by_role.pop(role, None)
-                recovery.failed(how, only_gcs=role == "gcs_server")
+                recovery.failed(how.text, only_gcs=role == "gcs_server")
             if recovery and (gcs := recovery.step(lambda: self._end(grace_s=0))):
                 self._watch("gcs_server", gcs)
             if self.autoscaler and "autoscaler" in dead and "autoscaler" in self._by_role:
@@ -80,12 +81,12 @@ class RayProcesses:
                 self._watch("autoscaler", self.autoscaler.restart(self._children))
         return None
 
-    def _forget(self, role: str) -> str:
-        """How it ended."""
+    def _forget(self, role: str) -> int | None:
+        """Its exit code, if that is known."""
         self._children.reap()
         process = self._by_role.pop(role)
         self._started.pop(process, None)
-        return farewell.of_status(self._children.statuses.pop(process.pid, None))
+        return self._children.statuses.pop(process.pid, None)
 
     def daemons(self) -> set[procs.Process]:
         """Ray's own processes, as opposed to the workers and whatever those have started."""
@@ -93,7 +94,7 @@ class RayProcesses:
         started = {each: role for each, role in self._started.copy().items() if procs.alive(each)}
         helpers = [each.pid for each, role in started.items() if role != "raylet"]
         # Without the raylet, whose command names its agents.
-        below = tree.below([os.getpid()], self._scope) - started.keys()
+        below = tree.of_node(os.getpid(), self._scope) - started.keys()
         agents = {each for each in below if ray_node.is_agent(procs.command_line(each))}
         helpers += [each.pid for each in agents]
         return {*started, *agents, *tree.below(helpers, self._scope)}

@@ -24,7 +24,7 @@ from ray_slots.host.state import cleanup, disks, temp_folder
 from ray_slots.host.state.head_watch import HeadWatch
 from ray_slots.host.state.ledger import Ledger
 from ray_slots.model.containers import Order
-from ray_slots.model.nodes import Node, Recipe
+from ray_slots.model.nodes import Ending, Node, Recipe
 from ray_slots.protocol import contained, control, node_shell
 from ray_slots.protocol.control import Done
 from ray_slots.protocol.messages import Handlers
@@ -115,12 +115,12 @@ class Supervisor:
         problem = disks.lack(folder)
         return f"{cause}; the disk of {os.path.dirname(folder)} {problem}" if problem else cause
 
-    def _end_if_given_back(self, how: str | None) -> bool:
-        """Ray may use a node, and give it back, before its start commands have ended."""
-        if not (how and how.startswith("the autoscaler drained")):
-            return False
-        self._end(f"its work has ended: {self._drain_reason}" if self._drain_reason else how)
-        return True
+    def _ray_has_ended(self, how: Ending) -> None:
+        if how.is_drained:  # Ray may use a node, and give it back, before its start commands end.
+            reason = self._drain_reason
+            self._end(f"its work has ended: {reason}" if reason else how.text)
+        else:
+            self._end(self._with_disk(how.text), failed=self._start_by < math.inf)
 
     def _wake_up(self) -> None:
         with contextlib.suppress(BlockingIOError):  # A wake-up is already waiting.
@@ -137,9 +137,8 @@ class Supervisor:
             self._end("its guard process was killed")
         elif now >= self._drain_by:
             self._end(f"the deadline of its drain came: {self._drain_reason}")
-        elif how := pulse.ending:
-            if not self._end_if_given_back(how):
-                self._end(self._with_disk(how), failed=self._start_by < math.inf)
+        elif pulse.ending:
+            self._ray_has_ended(pulse.ending)
         elif now >= self._start_by and self._ray_node_id:
             # Ray may have given it work by now, so a slow command after `ray start` is let be.
             store.append(self._ledger.log_path, b"--- Ray is up; the start commands go on\n")
@@ -173,19 +172,23 @@ class Supervisor:
                 self._run_commands(recipe)
             self._declare_up()
         except Exception as error:
-            if not self._end_if_given_back(farewell.of_raylet(self._node.directory)):
+            if (how := farewell.of_raylet(self._node.directory)) and how.is_drained:
+                self._ray_has_ended(how)
+            else:
                 self._end(self._with_disk(str(error)), failed=True)
             if not isinstance(error, HostError):
                 raise
 
     def _run_commands(self, recipe: Recipe) -> None:
-        setup, container_id = recipe.setup, ""
+        setup, container_id = recipe.setup.commands, ""
         if self._contained and self._spec.launch.order:
             on_host = Commands(self._spec, self._on_host, self._is_warm, on_host=True)
-            on_host.set_up(recipe.host_setup, recipe.host_setup_key)
+            on_host.set_up(recipe.host_setup.commands, recipe.host_setup.key)
             instance, has_head = self._contained.enter(self._spec.launch.order)
-            setup, container_id = setup[recipe.shared_with_head * has_head :], instance.id
-        self._commands.set_up(setup, recipe.setup_key, container_id)
+            container_id = instance.id
+            if has_head:
+                setup = setup[recipe.setup.shared_with_head :]
+        self._commands.set_up(setup, recipe.setup.key, container_id)
         self._start_by = time.monotonic() + self._timing.start_timeout_s
         for text in recipe.start:
             self._commands.run(text)
@@ -197,7 +200,7 @@ class Supervisor:
         self._record.declare_up(ray_node.UP_TO_DATE if self._spec.launch.recipe else {})
 
     def _expire_while_warm(self, recipe: Recipe) -> None:
-        if HeadWatch(recipe.head_ip, recipe.head_port).expires(self._released):
+        if HeadWatch(recipe.head.ip, recipe.head.port).expires(self._released):
             self._end("the warm node is too old, or its head has gone")
 
     def _announce_drain(self, reason: str) -> None:

@@ -53,7 +53,7 @@ class OwnWork:
     def pin(self) -> None:
         """Keep to the CPUs near the node's GPUs, unless Ray will count on more than those."""
         launch = self._spec.launch
-        advertised = (launch.recipe and launch.recipe.cpus) or launch.slot.cpus
+        advertised = (launch.recipe and launch.recipe.offer.cpus) or launch.slot.cpus
         near = {cpu for gpu in self._spec.gpus for cpu in gpu.cpus} & os.sched_getaffinity(0)
         if len(near) >= advertised:
             os.sched_setaffinity(0, near)

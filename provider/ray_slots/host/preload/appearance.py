@@ -43,6 +43,5 @@ class Appearance:
         ctypes.memmove(self._variables, text.ljust(size, b"\0"), size)
 
 
-
 def _joined(words: Iterable[str]) -> bytes:
     return b"\0".join(map(os.fsencode, words))

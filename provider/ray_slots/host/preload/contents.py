@@ -15,8 +15,9 @@ from ray_slots.host.preload.chance import Chance
 from ray_slots.host.preload.orders import News, Orders, Unfit
 from ray_slots.host.preload.origins import Origins
 from ray_slots.host.preload.threads import Threads
+from ray_slots.model.preloads import Kind
 from ray_slots.policy import forking
-from ray_slots.ray_compat import adaptations, workers
+from ray_slots.ray_compat import adaptations, agents, workers
 from ray_slots.system import envvars, log
 
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"  # Or `torch.cuda.is_available()` initialises CUDA.
@@ -39,7 +40,9 @@ class Contents:
         self.hazards = hazards.Hazards(lambda: self._give_up(hazards.CUDA, is_final=True))
         self.files, variables = watching.Files(), watching.Variables()
 
-        if self._has_ray:
+        if orders.preload.kind is Kind.AGENTS:
+            self._import("ray", agents.import_ahead)
+        elif self._has_ray:
             self._import("ray", lambda: workers.import_ahead(imports.after if lazy_arrow else None))
         self.origins.ray_is_imported()
         folders = [os.path.abspath(os.path.expanduser(each)) for each in orders.preload.folders]
@@ -97,7 +100,9 @@ class Contents:
         """`sys.path`, had the imports been made by that program with that PYTHONPATH."""
         ours = self._given_path
         place = sys.path.index(ours[0]) if ours[0] in sys.path else 0
-        theirs = [first] * (not getattr(sys.flags, "safe_path", False)) + python_path(env_path)
+        theirs = python_path(env_path)
+        if not getattr(sys.flags, "safe_path", False):
+            theirs.insert(0, first)
         rest = [each for each in sys.path[place:] if each not in ours and each not in theirs]
         return [*sys.path[:place], *theirs, *rest]
 

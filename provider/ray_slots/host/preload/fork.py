@@ -24,7 +24,7 @@ from ray_slots.host.preload.contents import Contents
 from ray_slots.host.preload.orders import Unfit
 from ray_slots.policy import forking
 from ray_slots.protocol import control, node_shell
-from ray_slots.ray_compat import workers
+from ray_slots.ray_compat import agents, workers
 from ray_slots.system import envvars, log, procs, programs
 
 _REQUEST_S = 10
@@ -62,12 +62,12 @@ class Fork:
             body = file.read(int.from_bytes(header, "big"))
         if not body:
             return None
-        is_worker, python, arguments = marshal.loads(body)
+        name, python, arguments = marshal.loads(body)
         caller.settimeout(None)
         try:
             with loaded:
                 self._require_current(loaded)
-            marks = self._become(control.peer(caller)[0], is_worker, python, arguments, streams)
+            marks = self._become(control.peer(caller)[0], name, python, arguments, streams)
         except Unfit as reason:
             caller.sendall(os.fsencode(str(reason)))
             return None
@@ -88,10 +88,10 @@ class Fork:
             raise
 
     def _become(
-        self, pid: int, is_worker: bool, python: str, arguments: list[str], streams: list[int]
+        self, pid: int, name: str, python: str, arguments: list[str], streams: list[int]
     ) -> dict[str, str]:
         """Returns the variables by which its node will know it."""
-        contents = self._contents
+        contents, is_worker = self._contents, name == stand_in.WORKER
         if not _is_this_python(python):
             raise Unfit(f"it runs {python}, and the preload runs {sys.executable}")
         likeness.take_on(pid)
@@ -103,30 +103,35 @@ class Fork:
         stand_ins = os.path.join(given[envvars.NODE_DIR], procs.STAND_INS)
         if is_worker:
             sys.argv = self._as_worker(arguments, stand_ins)
+        elif name == stand_in.AGENT:
+            sys.argv = agents.enter(arguments)
         else:
             likeness.require_plain_streams(pid, streams)
             sys.argv = stand_in.program_of(arguments)
             os.environ["PATH"] = node_shell.shared_path(given["PATH"], stand_ins)
-        programs.show_as([python, *arguments])
+        # Ray sets a title only if it finds the command line that Python was started with.
+        is_rays = name in (stand_in.WORKER, stand_in.AGENT)
+        programs.show_as(sys.orig_argv if is_rays else [python, *arguments])
 
         unsettled = workers.set_for_each_task(os.environ) if is_worker else set()
         shared = node_shell.shared_path(os.environ.get("PATH", ""), given[envvars.NODE_DIR])
         env = {**os.environ, "PATH": shared}
-        env = env if is_worker else contents.without_own_changes(env)
+        env = env if is_rays else contents.without_own_changes(env)
         if reason := forking.obstacle(contents.reliance, env, unsettled):
             raise Unfit(reason)
         if contents.files.relative and os.getcwd() != contents.cwd:
             raise Unfit(f"the preload read {contents.files.relative} in another working folder")
         first = os.path.dirname(os.path.realpath(sys.argv[0]))
         first = os.getcwd() if sys.argv[0] == "-m" else first
+        first = workers.folder() if is_rays else first
         sys.path[:] = path = contents.path_for(first, os.environ.get("PYTHONPATH", ""))
         workers.read_settings_again()
         jobs_folders = self._jobs_folders() if is_worker and contents.modules else []
         contents.origins.fit_to(path, jobs_folders)
 
         os.environ.update(contents.set_variables)
-        for name in contents.unset_variables:
-            os.environ.pop(name, None)
+        for variable in contents.unset_variables:
+            os.environ.pop(variable, None)
         contents.hazards.reopen_files()
         contents.chance.renew()
         contents.threads.release(count_comes_later=forking.THREAD_COUNTS[0] in unsettled)

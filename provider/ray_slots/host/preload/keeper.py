@@ -40,7 +40,10 @@ class _Keeper:
         self._orders = orders
         self._appointment = appointment
         self._folder = preloads.Folder(orders.host_directory, orders.preload.name)
-        self._status = PreloadStatus(orders.preload.name, orders.preload.modules, Phase.LOADING)
+        preload = orders.preload
+        self._status = PreloadStatus(
+            preload.name, preload.modules, Phase.LOADING, kind=preload.kind
+        )
         self._process: subprocess.Popen[bytes] | None = None
         self._channel: socket.socket | None = None
         self._importing = ""
@@ -141,7 +144,7 @@ class _Keeper:
         try:
             news = decode(News, control.receive(channel)[0])
         except OSError:
-            where = f" while importing {self._importing}" * bool(self._importing)
+            where = f" while importing {self._importing}" if self._importing else ""
             return self._ended(f"its process has ended{where}, and is started again")
         if news.failure:
             self._ended(news.failure, news.is_final)

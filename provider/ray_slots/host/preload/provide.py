@@ -7,18 +7,18 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
 
 from ray_slots.host.devices import limits
+from ray_slots.host.preload import stand_in
 from ray_slots.host.preload.orders import Orders
 from ray_slots.host.state import preloads
-from ray_slots.model.nodes import Recipe
-from ray_slots.model.preloads import Phase, Preload
+from ray_slots.model.nodes import Preloading, Recipe
+from ray_slots.model.preloads import Kind, Phase, Preload
 from ray_slots.protocol import node_shell
 from ray_slots.protocol.codec import digest, encode
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.paths import host_dir
-from ray_slots.ray_compat import variables, workers
+from ray_slots.ray_compat import agents, variables, workers
 from ray_slots.system import envvars, locks, procs, programs, store
 from ray_slots.system.programs import Program
 
@@ -29,51 +29,56 @@ _SCRIPT = """#!{python} -IS
 import sys
 sys.path.insert(0, {code!r})
 from {module} import main
-main({python!r}, {sources!r}, {log!r})
+main({python!r}, {by_type!r}, {agents!r}, {log!r})
 """
 
 
-def provide(spec: NodeSpec, recipe: Recipe) -> str:
-    """The program that the raylet is to run in place of Python."""
-    script = write_stand_ins(spec.path(procs.STAND_INS), spec, recipe.preloads)
+def provide(spec: NodeSpec, recipe: Recipe) -> dict[str, str]:
+    """The programs that the raylet is to run in place of Python, by its flag for each command."""
+    wanted, place = recipe.preloading, spec.path(procs.STAND_INS)
+    write_stand_ins(place, spec, wanted)
     directory = host_dir(spec.settings)
     with store.locked(preloads.root(directory)):
         for folder in preloads.folders(directory):
-            if folder.name not in recipe.preload_names:
+            if folder.name not in wanted.all_names:
                 folder.dismiss()
-        for node_type, preload in recipe.preloads.items():
+        for preload in filter(None, [*wanted.by_type.values(), wanted.agents]):
             orders = Orders(
                 preload,
                 directory,
                 sys.executable,
-                _shared_environment(spec, node_type),
+                _shared_environment(spec, preload),
                 spec.settings.preload_allowance(limits.memory()),
-                recipe.head_ip,
-                recipe.head_port,
+                recipe.head.ip,
+                recipe.head.port,
                 spec.settings.timing.start_timeout_s,
                 0 if spec.warm else _COLD_DELAY_S,
             )
             keep(orders)
-    return script
+    names = {workers.COMMAND_FLAG: stand_in.WORKER} if wanted.by_type else {}
+    if wanted.agents:
+        names.update({flag: stand_in.AGENT for flag, _ in agents.AGENTS.values()})
+    return {flag: os.path.join(place, name) for flag, name in names.items()}
 
 
-def await_ray(spec: NodeSpec, preload: Preload) -> None:
-    """A node is not warm before its workers can be forked. But a model may load for minutes."""
-    folder = preloads.Folder(host_dir(spec.settings), preload.name)
+def await_ray(spec: NodeSpec, wanted: Preloading) -> None:
+    """A node is not warm before Ray's processes can be forked. But a model may load for minutes."""
     deadline = time.monotonic() + _RAY_IMPORT_S
-    while not preload.modules and folder.kept_version() and time.monotonic() < deadline:
-        if (status := folder.status()) and status.phase is not Phase.LOADING:
-            return
-        time.sleep(0.05)
+    for preload in filter(None, [wanted.by_type.get(spec.launch.type), wanted.agents]):
+        folder = preloads.Folder(host_dir(spec.settings), preload.name)
+        while not preload.modules and folder.kept_version() and time.monotonic() < deadline:
+            if (status := folder.status()) and status.phase is not Phase.LOADING:
+                break
+            time.sleep(0.05)
 
 
-def _shared_environment(spec: NodeSpec, node_type: str) -> dict[str, str]:
+def _shared_environment(spec: NodeSpec, preload: Preload) -> dict[str, str]:
     own = {*node_shell.PER_NODE, *variables.PER_NODE}
     env = {name: value for name, value in os.environ.items() if name not in own}
     env["PATH"] = node_shell.shared_path(env.get("PATH", ""), spec.node.directory)
-    if spec.launch.recipe and spec.launch.recipe.preloads[node_type].modules:
-        env[envvars.TYPE] = node_type
-    return {**workers.DEFAULTS, **env}
+    if preload.kind is Kind.MODULES:
+        env[envvars.TYPE] = preload.name
+    return {**(agents.DEFAULTS if preload.kind is Kind.AGENTS else workers.DEFAULTS), **env}
 
 
 def keep(orders: Orders) -> None:
@@ -95,25 +100,25 @@ def keep(orders: Orders) -> None:
         )
 
 
-def write_stand_ins(place: str, spec: NodeSpec, by_type: Mapping[str, Preload]) -> str:
+def write_stand_ins(place: str, spec: NodeSpec, wanted: Preloading) -> None:
     python, directory = sys.executable, host_dir(spec.settings)
     if len(os.fsencode(f"#!{python} -IS")) > _LONGEST_FIRST_LINE or len(python.split()) > 1:
         raise OSError(f"no script can begin with {python}; give it a short path without spaces")
-    sources = {}
-    for node_type, preload in by_type.items():
+
+    def source(preload: Preload) -> tuple[bytes, str, bool]:
         folder = preloads.Folder(directory, preload.name)
-        address = locks.address(folder.scope)
-        sources[node_type] = address, folder.last_use, bool(preload.modules)
+        return locks.address(folder.scope), folder.last_use, bool(preload.modules)
+
     text = _SCRIPT.format(
         python=python,
         module=Program.STAND_IN.value,
         code=programs.CODE_DIR,
-        sources=sources,
+        by_type={name: source(each) for name, each in wanted.by_type.items()},
+        agents=wanted.agents and source(wanted.agents),
         log=spec.log_path,
     )
-    for name in ("python", "python3", "worker"):
+    for name in ("python", "python3", stand_in.WORKER, stand_in.AGENT):
         store.write_private(path := os.path.join(place, name), os.fsencode(text))
         os.chmod(path, 0o700)
     if not os.access(path, os.X_OK):
         raise PermissionError(f"no program may run from {place}")
-    return path

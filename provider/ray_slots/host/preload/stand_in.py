@@ -18,35 +18,39 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
+    # A preload's socket, its note of the last use, and whether it has modules.
+    Source = tuple[bytes, str, bool]
+
 READY, GO = b"\0", b"!"  # Any other answer than `READY` is the reason for a refusal.
 PASSED_ON = (
     *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
     *(signal.SIGUSR1, signal.SIGUSR2),
 )
+WORKER, AGENT = "worker", "agent"  # The names under which a raylet starts it.
 _PATIENCE_S = 10
 
 
-def main(python: str, sources: dict[str, tuple[bytes, str, bool]], log_path: str) -> NoReturn:
-    """`sources` has each type's socket, its note of the last use, and whether it has modules."""
+def main(python: str, by_type: dict[str, Source], agents: Source | None, log_path: str) -> NoReturn:
     own_folder, name = os.path.split(sys.argv[0])
-    source = sources.get(os.environ.get(envvars.TYPE, ""))
-    is_worker, arguments = name == "worker", sys.argv[1:]
-    if not is_worker:
+    source = agents if name == AGENT else by_type.get(os.environ.get(envvars.TYPE, ""))
+    is_rays, arguments = name in (WORKER, AGENT), sys.argv[1:]
+    if not is_rays:
         python = _real(name, own_folder)
-    if source and (is_worker or (source[2] and program_of(arguments))):
+    if source and (is_rays or (source[2] and program_of(arguments))):
         with socket.socket(socket.AF_UNIX) as caller:
-            reason = _ask(caller, source[0], (is_worker, python, arguments))
+            reason = _ask(caller, source[0], (name, python, arguments))
             _write(source[1], os.O_TRUNC, reason)
             if not reason:
                 _follow(caller)
-        what = "A worker" if is_worker else f"`{name} {' '.join(arguments[:2])}`"
+        command = f"`{name} {' '.join(arguments[:2])}`"
+        what = {WORKER: "A worker", AGENT: "An agent"}.get(name, command)
         _write(log_path, os.O_APPEND, f"{what} starts fresh: {reason}.\n")
     os.execv(python, [python, *arguments])
 
 
 def program_of(arguments: list[str]) -> list[str]:
     """Without `-u`, if they are `FILE ...` or `-m MODULE ...`. Otherwise empty."""
-    rest = arguments[arguments[:1] == ["-u"] :]
+    rest = arguments[1:] if arguments[:1] == ["-u"] else arguments
     runs_module = rest[:1] == ["-m"] and len(rest) > 1
     runs_file = rest and rest[0].endswith(".py") and os.path.isfile(rest[0])
     return rest if runs_module or runs_file else []
@@ -63,7 +67,7 @@ def _real(name: str, own_folder: str) -> str:
     sys.exit(127)
 
 
-def _ask(caller: socket.socket, address: bytes, request: tuple[bool, str, list[str]]) -> str:
+def _ask(caller: socket.socket, address: bytes, request: tuple[str, str, list[str]]) -> str:
     """Why there is no fork, if there is none."""
     try:
         caller.settimeout(_PATIENCE_S)

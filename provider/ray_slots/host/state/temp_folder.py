@@ -78,7 +78,7 @@ def hand_back(node: Node) -> None:
     for folder, _, names in os.walk(node.directory):
         for path in [folder, *(os.path.join(folder, name) for name in names)]:
             if os.lstat(path).st_uid == os.getuid() and not os.path.islink(path):
-                os.chmod(path, store.SHARED if path == folder else 0o666)
+                os.chmod(path, store.OPEN_TO_ALL if path == folder else 0o666)
 
 
 def _keep_ends(logs: str, target: str) -> None:

@@ -32,7 +32,7 @@ def verdict(
 def report(findings: list[Finding]) -> None:
     for finding in findings:
         if finding.level == "warning":
-            where = f"host {finding.host}: " * (finding.host != HERE)
+            where = f"host {finding.host}: " if finding.host != HERE else ""
             click.echo(f"Warning: {where}{finding.text}", err=True)
     if failures := [f"\n  {f.host}: {f.text}" for f in findings if f.level == "failure"]:
         raise SlotsError(f"the hosts cannot run this cluster:{''.join(failures)}")

@@ -116,7 +116,8 @@ def _folder_problems(fleet: Fleet, config: dict[str, Any], connection: Connectio
     paths = ["/tmp", *config["file_mounts"], *config["cluster_synced_files"]]
     if fleet.spec.containers:  # The others are paths in those.
         paths, temp_dir = ["/tmp"], connection.host.settings.temp_dir
-    paths += [temp_dir] * (temp_dir.startswith(("/", "~/")) and "$" not in temp_dir)
+    if temp_dir.startswith(("/", "~/")) and "$" not in temp_dir:
+        paths.append(temp_dir)
     return [
         f"{path} cannot be written; change its owner, or use another path"
         for path in connection.call(questions.Unwritable(paths))
@@ -131,5 +132,5 @@ def _ports(fleet: Fleet, connection: Connection, slots: list[Slot]) -> Iterator[
     room = has + connection.call(questions.FreeBlocks(len(slots) + 1, cpus))
     problems = [f"`ports` has room for only {room} of {nodes} nodes; widen or move it"]
     return verdict(
-        name, "ports", problems * (room < nodes), "free", "warning" if room else "failure"
+        name, "ports", problems if room < nodes else [], "free", "warning" if room else "failure"
     )

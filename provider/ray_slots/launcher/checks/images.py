@@ -78,4 +78,4 @@ def _unseen_gpus(
     assert connection.facts
     gpus = {ref: health.find_gpu(connection.facts.gpus, ref) for slot in slots for ref in slot.gpus}
     unseen = [r for r, gpu in gpus.items() if gpu and gpu.uuid and gpu.uuid not in inside.gpu_uuids]
-    return [containers.lacks_gpus(container, unseen, inside.gpu_error)] * bool(unseen)
+    return [containers.lacks_gpus(container, unseen, inside.gpu_error)] if unseen else []

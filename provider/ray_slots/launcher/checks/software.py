@@ -86,8 +86,10 @@ class Software:
         if place.is_head:
             others = [host for name, host in self._fleet.spec.hosts.items() if name != place.host]
             clients = {host.login.client for host in others if host.login and not place.container}
-            packages += ["paramiko"] * ("paramiko" in clients)
-            packages += ["google-api-python-client"] * any(host.vm for host in others)
+            if "paramiko" in clients:
+                packages.append("paramiko")
+            if any(host.vm for host in others):
+                packages.append("google-api-python-client")
         try:
             return self.environment(place).installed(self._fleet.connections[place.host], packages)
         except SlotsError as error:
@@ -100,7 +102,8 @@ class Software:
             head if each == (head.host, head.container) else Place(each[0], False, each[1])
             for each in usable
         ]
-        places += [head] * (self._head_is_set_up and head not in places)
+        if self._head_is_set_up and head not in places:
+            places.append(head)
         versions = dict(zip(places, self._fleet.runtime.each(self._versions, places), strict=True))
         self.on_head = found if isinstance(found := versions.get(head), Installed) else None
         for place, result in versions.items():

@@ -71,7 +71,7 @@ class Checks:
                 needed = name == fleet.spec.head or host.counts_gpus
                 away = isinstance(error, TransientError)
                 level = "warning" if away and not (strict or needed) else "failure"
-                fix = "; check that the host is up and that `ssh` reaches it" * away
+                fix = "; check that the host is up and that `ssh` reaches it" if away else ""
                 findings.append(Finding(name, "ssh", level, error.message + fix))
             elif fleet.is_off(name):
                 findings.append(Finding(name, "vm", "ok", "off; it is checked only while it is on"))

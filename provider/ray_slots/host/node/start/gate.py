@@ -21,7 +21,7 @@ from ray_slots.model.nodes import Launch
 from ray_slots.protocol import control
 from ray_slots.protocol.codec import decode
 from ray_slots.protocol.node_shell import own_spec
-from ray_slots.ray_compat import retyping
+from ray_slots.ray_compat import agents, retyping
 from ray_slots.system.programs import Program
 
 _LOOK_S = 0.05
@@ -92,6 +92,7 @@ def main() -> None:
     raylet = as_launched(was, orders.raylet)
     process = subprocess.Popen(**raylet, pass_fds=locks)
     report(orders.scope, "raylet", process.pid, raylet["args"], raylet["env"])
+    agents.announce_port_if_late(raylet["args"])
     monitor = subprocess.Popen(**orders.log_monitor)
     report(orders.scope, "log_monitor", monitor.pid, orders.log_monitor["args"])
     while process.poll() is None:

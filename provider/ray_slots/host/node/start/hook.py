@@ -16,7 +16,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ray_slots.host.node.start import gate
-from ray_slots.host.node.start.spares import Spares
 from ray_slots.host.preload import provide
 from ray_slots.protocol.codec import encode
 from ray_slots.protocol.node_shell import NodeSpec, own_spec
@@ -28,7 +27,6 @@ from ray_slots.ray_compat import (
     installed,
     ray_node,
     variables,
-    workers,
 )
 from ray_slots.system import envvars, log, ports, store
 from ray_slots.system.errors import HostError
@@ -38,19 +36,17 @@ class _Starter:
     def __init__(self, spec: NodeSpec) -> None:
         self._spec = spec
         self._locks: list[int] | None = None
-        self._spares: Spares | None = None
-        self._log_monitor: dict[str, Any] = {}  # For `Popen`, when the gate opens.
-        self._stand_in = ""
+        self._log_monitor: dict[str, Any] | None = None  # For `Popen`, if it is left to the gate.
+        self._stand_ins: dict[str, str] = {}  # By the raylet's flag for the command.
         recipe = spec.launch.recipe
-        if recipe and recipe.preloads and adaptations.PRELOAD.applies():
+        if recipe and recipe.preloading.all_names and adaptations.PRELOAD.applies():
             with log.failure("preload", OSError, HostError, subprocess.CalledProcessError):
-                self._stand_in = provide.provide(spec, recipe)
+                self._stand_ins = provide.provide(spec, recipe)
 
     def _await_preload(self) -> None:
-        launch = self._spec.launch
-        own = launch.recipe and launch.recipe.preloads.get(launch.type)
-        if self._spec.warm and self._stand_in and own:
-            provide.await_ray(self._spec, own)
+        recipe = self._spec.launch.recipe
+        if self._spec.warm and self._stand_ins and recipe:
+            provide.await_ray(self._spec, recipe.preloading)
 
     def _pass_gate(self) -> list[int]:
         if self._locks is None:
@@ -62,15 +58,17 @@ class _Starter:
         self, popen: Callable[..., subprocess.Popen[bytes]], command: list[str], **options: Any
     ) -> subprocess.Popen[bytes]:
         spec, role = self._spec, ray_node.process_role(command)
-        if role == "log_monitor" and (spares := self._hold_back(command, options)):
-            return spares.process  # Ray only keeps it in a list.
-        if role == "raylet" and self._stand_in:
-            command = ray_node.with_program(command, workers.COMMAND_FLAG, self._stand_in)
+        if role == "log_monitor" and spec.warm and self._locks is None:
+            self._log_monitor = gate.deferred(command, options)
+            if self._log_monitor:
+                return popen(["true"])  # Ray only keeps it in a list.
         if role == "raylet":
             command = agents.in_command(command)
-            agents.announce_port(command, spec.node.ports["agent_http"])
-        if role == "raylet" and self._spares:
-            self._hand_to_gate(self._spares, command, options)
+            agents.stage_port(command, spec.node.ports["agent_http"])
+            for flag, stand_in in self._stand_ins.items():
+                command = ray_node.with_program(command, flag, stand_in)
+            if self._log_monitor:
+                self._hand_to_gate(command, options, self._log_monitor)
         locks = self._pass_gate()
         if role == "raylet":
             options = gate.as_launched(spec.launch, {**options, "args": command})
@@ -80,6 +78,8 @@ class _Starter:
             options["env"] = gcs_storage.without(options["env"], self._spec.node.directory)
         process = popen(command, **options)
         gate.report(spec.scope, role, process.pid, command, options.get("env"))
+        if role == "raylet":
+            agents.announce_port_if_late(command)
         if role == "raylet" and spec.is_head:
             self._await_agent(process)
         return process
@@ -92,29 +92,16 @@ class _Starter:
                 return
             time.sleep(0.1)
 
-    def _make_spares(self) -> Spares | None:
-        if adaptations.SPARES.is_on() and adaptations.SPARES.applies():
-            with log.failure("prepare spare processes", OSError):
-                return Spares(self._spec.node.directory, self._spec.log_path)
-        return None
-
-    def _hold_back(self, log_monitor: list[str], options: dict[str, Any]) -> Spares | None:
-        """A warm node that has spares leaves its log monitor to the gate."""
-        deferred = gate.deferred(log_monitor, options)
-        if self._spec.warm and self._locks is None and deferred:
-            self._spares, self._log_monitor = self._make_spares(), deferred
-        return self._spares
-
     def _hand_to_gate(
-        self, spares: Spares, command: list[str], options: dict[str, Any]
+        self, command: list[str], options: dict[str, Any], log_monitor: dict[str, Any]
     ) -> NoReturn:
-        raylet = gate.deferred(spares.raylet(command), options)
+        raylet = gate.deferred(command, options)
         assert raylet, "Ray gives its raylet the same streams as its log monitor"
         ray_node.write_address(command)
         self._await_preload()
         spec, socket = self._spec, ray_node.raylet_socket(command)
         launch = encode(spec.launch)
-        gate.take_over(gate.Orders(spec.scope, socket, launch, raylet, self._log_monitor))
+        gate.take_over(gate.Orders(spec.scope, socket, launch, raylet, log_monitor))
 
 
 def main(parameters: Any, head: bool) -> None:

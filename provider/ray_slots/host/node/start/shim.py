@@ -39,7 +39,7 @@ def _temp_folder(spec: NodeSpec, given: list[str]) -> str:
     for word, following in zip(given, [*given[1:], ""]):
         if word.partition("=")[0] == "--temp-dir":
             flag = word.partition("=")[2] or following
-    heads = os.path.expandvars(spec.launch.recipe.temp_dir) if spec.launch.recipe else ""
+    heads = os.path.expandvars(spec.launch.recipe.head.temp_dir) if spec.launch.recipe else ""
     place = spec.settings.temp_dir or flag or os.environ.get("RAY_TMPDIR") or heads
     if not place:
         return spec.node.directory
@@ -68,7 +68,7 @@ def start_arguments(spec: NodeSpec, given: list[str], temp_folder: str) -> list[
     if spec.is_head:
         fixed["num-gpus"] = 0
     if recipe:
-        fixed["address"] = join_address(recipe.head_ip, recipe.head_port)
+        fixed["address"] = join_address(recipe.head.ip, recipe.head.port)
     return [
         *(f"--{flag}={value}" for flag, value in shares.items() if value),
         *(argument for argument in given if argument != "--block"),  # The supervisor does that.
@@ -93,7 +93,7 @@ def _start_environment(spec: NodeSpec) -> dict[str, str]:
         return env
     env.update(folder.gpu_variables(spec))  # A start command may have named another slot's.
     if recipe := spec.launch.recipe:
-        env.update(variables.offering(recipe.resources, recipe.labels))
+        env.update(variables.offering(recipe.offer.resources, recipe.offer.labels))
     return env
 
 
