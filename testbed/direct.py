@@ -4,7 +4,7 @@ import os
 import subprocess
 
 from ray_slots import StaticSlotNodeProvider
-from ray_slots.model.containers import Order
+from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.nodes import Launch, host_of, make_node_id
 from ray_slots.protocol import calls
 from testbed.system import parent, processes, until
@@ -36,7 +36,10 @@ class Direct(StaticSlotNodeProvider):
     def start_in(self, slot, container, edition="first", files=()):
         """A node in a container. Like a head, it is claimed first, and then put there."""
         self.status(slot)
-        order, place = Order(container, edition, (container,), files), self.cache.slot(slot)
+        order, place = (
+            ContainerOrder(container, edition, (container,), files),
+            self.cache.slot(slot),
+        )
         node_id = make_node_id(place, place.types[0], os.urandom(5).hex())
         self.call(place.host, calls.Claim(Launch(node_id, place, place.types[0], "", order=order)))
         until(lambda: self.is_running(node_id))

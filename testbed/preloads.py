@@ -7,7 +7,7 @@ import subprocess
 import textwrap
 
 from ray_slots.host.preload import provide
-from ray_slots.host.preload.orders import Orders
+from ray_slots.host.preload.spec import PreloadSpec
 from ray_slots.host.state import preloads
 from ray_slots.model.nodes import Launch, Node, Preloading, Slot
 from ray_slots.model.preloads import Preload
@@ -58,13 +58,13 @@ class Preloads:
     def keep(self, *modules, name="t", version="1", allowance=2**40, patience_s=600, folders=()):
         preload = self._known[name] = Preload(name, version, modules, folders)
         head = self.head.getsockname()
-        orders = Orders(
+        preload_spec = PreloadSpec(
             preload, self._directory, self.python, self.env, allowance, *head, patience_s
         )
         before = os.getcwd()
         os.chdir(self.work)
         try:
-            provide.keep(orders)
+            provide.keep(preload_spec)
         finally:
             os.chdir(before)
         provide.write_stand_ins(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib
 
+from ray_slots.model.release import VERSION
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ray_slots.node_provider import StaticSlotNodeProvider
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
         reclaim_instance,
     )
 
-__version__ = "0.2.0"
+__version__ = VERSION
 __all__ = [
     "StaticSlotNodeProvider",
     "create_instance",

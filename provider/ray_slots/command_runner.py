@@ -11,7 +11,7 @@ from typing import Any
 
 from ray.autoscaler.command_runner import CommandRunnerInterface
 
-from ray_slots.config import shell
+from ray_slots.config.commands import shell
 from ray_slots.errors import SlotsError
 from ray_slots.fleet import releases, remote, sync
 from ray_slots.fleet.nodes import Nodes
@@ -170,7 +170,7 @@ class SlotCommandRunner(CommandRunnerInterface):
             shell_words = [container.engine, "exec", "-it", view.node.container, "bash"]
         if connection.host.login is None:
             return shlex.join(shell_words or ["bash"]) + "\n"
-        *jumps, hop = connection.current_route()
+        *jumps, hop = connection.current_hops()
         words = ["ssh", "-p", str(hop.port), f"{hop.user}@{hop.hostname}"]
         if jumps:
             words += ["-J", ",".join(map(str, jumps))]

@@ -15,7 +15,7 @@ from ray.autoscaler.node_provider import NodeProvider
 from ray.autoscaler.tags import NODE_KIND_WORKER, TAG_RAY_CLUSTER_NAME, TAG_RAY_NODE_KIND
 
 from ray_slots.command_runner import SlotCommandRunner
-from ray_slots.config import hooks
+from ray_slots.config.reading import hooks
 from ray_slots.controllers import startup
 from ray_slots.errors import SlotsError
 from ray_slots.fleet.fleet import Fleet

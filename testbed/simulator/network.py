@@ -16,7 +16,7 @@ _CHANGES = (b'"claim"', b'"stop"', b'"drain"', b'"set_tags"')
 def dialler(hosts, caller):
     """A `Dial` for one process."""
 
-    def dial(spec, route, from_head):
+    def dial(spec, hops, from_head):
         host = hosts[spec.name]
         caller.sleep(host.connect_s)
         if host.is_cut_off():

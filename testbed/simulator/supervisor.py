@@ -72,7 +72,7 @@ class SimulatedSupervisor:
                 drain_s = self.drain_by and self.drain_by - self.process.now()
                 is_warm = not self._released.is_set()
                 return control.Description(self._record.node, is_warm, bool(self.ending), drain_s)
-            case control.Remember(tags):
+            case control.SaveTags(tags):
                 self._record.node = replace(self._record.node, tags=tags)
             case control.Stop(cause):
                 self.end(cause)

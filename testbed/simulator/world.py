@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 
-from ray_slots.config import cluster
+from ray_slots.config.reading import cluster
 from ray_slots.errors import SlotsError
 from ray_slots.fleet.connection import Access
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.host.agent.service import Host
 from ray_slots.launcher.checks.suite import HeadsRay
-from ray_slots.launcher.handover import Handover
 from ray_slots.launcher.nodes import LauncherNodes
+from ray_slots.launcher.plan_delivery import PlanDelivery
 from ray_slots.model.lifecycle import READY
 from ray_slots.protocol import paths
 from ray_slots.ray_compat.ray_node import UP_TO_DATE
@@ -71,7 +71,7 @@ class World:
         self.launcher = self._connect(self.config)
         self.judge.requested += 1
         (head,) = self.launcher.create({"ray-node-type": "head"}, 1)
-        Handover(self.launcher.fleet, self.config, True, "first").deliver(_RAY)
+        PlanDelivery(self.launcher.fleet, self.config, True, "first").deliver(_RAY)
         self.launcher.set_tags(self.launcher.require(head), UP_TO_DATE)
         self.operators = {name: self._operator(name) for name in self.hosts}
         self.launcher.close()
@@ -174,7 +174,7 @@ class World:
         with contextlib.suppress(SlotsError), contextlib.closing(self.launcher):
             self.launcher.matching({})
             if len(self.launcher.fleet.reachable()) == len(self.hosts):
-                handover = Handover(self.launcher.fleet, self.config, False, "later")
+                handover = PlanDelivery(self.launcher.fleet, self.config, False, "later")
                 if handover.previous:  # As `ray up` requires.
                     handover.deliver(_RAY)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ray_slots.config import cluster, fleet
+from ray_slots.config.reading import cluster, fleet
 from ray_slots.errors import ConfigError
 from ray_slots.model.containers import Container
 from testbed.files import bootstrapped, written

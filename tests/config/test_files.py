@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from ray.autoscaler import sdk
 
 from ray_slots.cli.main import main
-from ray_slots.config import file
+from ray_slots.config.reading import file
 from ray_slots.errors import ConfigError
 from ray_slots.fleet.fleet import Fleet
 

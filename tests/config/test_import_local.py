@@ -3,7 +3,7 @@ import yaml
 from click.testing import CliRunner
 
 from ray_slots.cli.main import main
-from ray_slots.config import file, slots
+from ray_slots.config.reading import file, slots
 from testbed.files import bootstrapped
 
 MACHINES = {"type": "local", "head_ip": "192.0.2.1", "worker_ips": ["192.0.2.2", "192.0.2.3"]}

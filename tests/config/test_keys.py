@@ -10,7 +10,7 @@ import yaml
 from click.testing import CliRunner
 
 from ray_slots.cli.main import main
-from ray_slots.config import cluster, file, values
+from ray_slots.config.reading import cluster, file, values
 from ray_slots.errors import ConfigError
 from ray_slots.model.hardware import Tolerance
 from testbed.cluster import cluster_file

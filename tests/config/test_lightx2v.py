@@ -4,7 +4,8 @@ import json
 
 import yaml
 
-from ray_slots.config import cluster, lightx2v, slots
+from ray_slots.config.importing import lightx2v
+from ray_slots.config.reading import cluster, slots
 
 
 def imported(tmp_path, **disagg):

@@ -1,6 +1,7 @@
 import pytest
 
-from ray_slots.config import fleet, shell
+from ray_slots.config.commands import shell
+from ray_slots.config.reading import fleet
 from ray_slots.errors import ConfigError
 
 SLOTS = {"slots": [{"gpus": 0, "types": "encoder, decoder"}]}

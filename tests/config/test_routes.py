@@ -2,7 +2,7 @@
 
 import pytest
 
-from ray_slots.config import cluster
+from ray_slots.config.reading import cluster
 from ray_slots.errors import ConfigError, SlotsError
 from ray_slots.launcher import tokens
 from ray_slots.model.spec import Http

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from ray_slots.config import cluster, file
+from ray_slots.config.reading import cluster, file
 from ray_slots.errors import ConfigError
 from testbed.files import written
 

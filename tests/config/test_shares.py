@@ -2,7 +2,7 @@
 
 import pytest
 
-from ray_slots.config import cluster, node_types, slots
+from ray_slots.config.reading import cluster, node_types, slots
 from ray_slots.model.hardware import Facts, Gpu
 from ray_slots.policy import visibility
 from testbed.files import written

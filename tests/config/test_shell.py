@@ -2,8 +2,8 @@
 
 import pytest
 
-from ray_slots.config import shell
-from ray_slots.model.spec import WayIn
+from ray_slots.config.commands import shell
+from ray_slots.model.spec import RayInvocation
 from ray_slots.protocol.node_shell import SHIM
 
 
@@ -90,13 +90,13 @@ def test_only_plain_start_commands_are_run_ahead(commands, safe):
 @pytest.mark.parametrize(
     ("commands", "expected"),
     [
-        (["source a; ray stop", "ray start"], WayIn()),
-        (["cd ~/p && A=1 uv run ray start"], WayIn("cd ~/p || exit", "A=1 uv run ")),
+        (["source a; ray stop", "ray start"], RayInvocation()),
+        (["cd ~/p && A=1 uv run ray start"], RayInvocation("cd ~/p || exit", "A=1 uv run ")),
         (
             ['eval "$(conda shell.bash hook)"; rm -r x; ray stop; conda activate y && ~/ray start'],
-            WayIn('eval "$(conda shell.bash hook)"\nconda activate y || exit', "", "~/ray"),
+            RayInvocation('eval "$(conda shell.bash hook)"\nconda activate y || exit', "", "~/ray"),
         ),
-        (["conda install z; V=/v; . $V/activate; ray start"], WayIn("V=/v\n. $V/activate")),
+        (["conda install z; V=/v; . $V/activate; ray start"], RayInvocation("V=/v\n. $V/activate")),
         (["./start.sh"], None),
     ],
 )

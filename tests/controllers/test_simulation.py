@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ray_slots.controllers.presumption import Presumption
+from ray_slots.controllers.unreported_nodes import UnreportedNodes
 from ray_slots.errors import Refused
 from ray_slots.policy import capacity, health
 from ray_slots.protocol import calls, control
@@ -37,8 +37,8 @@ def test_a_seed_replays_in_another_process():
 
 
 def test_it_finds_an_autoscaler_that_takes_a_silent_host_for_empty(monkeypatch):
-    monkeypatch.setattr(Presumption, "update", lambda self: None)
-    monkeypatch.setattr("ray_slots.controllers.presumption._INHERITANCE_S", 0)
+    monkeypatch.setattr(UnreportedNodes, "update", lambda self: None)
+    monkeypatch.setattr("ray_slots.controllers.unreported_nodes._INHERITANCE_S", 0)
     # Or the wrong list of nodes would be found first, before any work has been lost to it.
     monkeypatch.setattr("testbed.simulator.judge.Judge._check_listing", lambda *_: None)
     assert re.search("healthy work is never ended: .* more than its limit", first_failure())

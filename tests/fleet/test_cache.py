@@ -25,13 +25,13 @@ def test_a_crashed_node_that_ray_still_lists_does_not_hide_its_successor(cache):
     cache.hear("h", running(NEW))
     cache.lose("h", State.UNREACHABLE, "silent")
     for node in (NEW, OLD):
-        cache.presume(SLOT, node)
+        cache.assume_running(SLOT, node)
     assert list(cache.live) == [NEW.id]
 
 
 def test_until_its_host_speaks_both_are_presumed_to_run(cache):
     for node in (NEW, OLD):
-        cache.presume(SLOT, node)
+        cache.assume_running(SLOT, node)
     assert set(cache.live) == {OLD.id, NEW.id} and not cache.available("t")
     cache.hear("h", running(NEW))
     assert list(cache.live) == [NEW.id]

@@ -8,7 +8,10 @@ from testbed.cluster import LEAN_HEAD
 from testbed.system import alive, environment, until
 
 pytestmark = pytest.mark.cluster
-SHORT = {"RAY_memory_usage_threshold": "0.01"}
+SHORT = {
+    "RAY_memory_usage_threshold": "0.01",
+    "RAY_timeout_ms_task_wait_for_death_info": 60000,  # After 1 s, Ray calls an actor unavailable.
+}
 SMALL = {"memory": "600MiB", "object_store_memory": "100MiB"}
 FILL = """
     def fill():

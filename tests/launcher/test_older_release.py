@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from ray_slots.config import cluster as cluster_config
-from ray_slots.config import shell
+from ray_slots.config.commands import shell
+from ray_slots.config.reading import cluster as cluster_config
 from ray_slots.launcher.live_change import unknown_to_first_release
 from testbed.cluster import LEAN_HEAD
 from testbed.files import written

@@ -34,7 +34,7 @@ COUNTED = {"readers": {forking.GPU_COUNT: "torch.cuda"}}
 
 
 @pytest.mark.parametrize(
-    ("reliance", "changes", "reason"),
+    ("env_use", "changes", "reason"),
     [
         ({}, {"A": "2", "B": "1", "PYTHONPATH": "x", "OMP_NUM_THREADS": "4"}, None),
         ({"readers": {"A": "m"}}, {"B": "1"}, None),
@@ -54,7 +54,7 @@ COUNTED = {"readers": {forking.GPU_COUNT: "torch.cuda"}}
         (COUNTED, {"CUDA_VISIBLE_DEVICES": ""}, "torch.cuda read the number of GPUs"),
     ],
 )
-def test_a_variable_stands_in_the_way_only_if_an_import_may_have_used_it(reliance, changes, reason):
-    relied = forking.Reliance(BEFORE, **{"readers": {}, **reliance})
+def test_a_variable_stands_in_the_way_only_if_an_import_may_have_used_it(env_use, changes, reason):
+    relied = forking.EnvironmentUse(BEFORE, **{"readers": {}, **env_use})
     found = forking.obstacle(relied, {**BEFORE, **changes}, unsettled=["OMP_NUM_THREADS"])
     assert found.startswith(reason) if reason else found is None

@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from ray_slots.config import lightx2v
+from ray_slots.config.importing import lightx2v
 from testbed import lightx2v_standin
 from testbed.cluster import LEAN_HEAD
 from testbed.system import need_root

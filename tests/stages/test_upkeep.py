@@ -1,4 +1,4 @@
-"""Orders of events that a real cluster meets only now and then, when Ray is slow to answer."""
+"""PreloadSpec of events that a real cluster meets only now and then, when Ray is slow to answer."""
 
 import contextlib
 from concurrent import futures

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ray_slots.model.route import Hop
+from ray_slots.model.hops import Hop
 from ray_slots.model.spec import Login
-from ray_slots.transport import route
+from ray_slots.transport import hops
 
 PLAIN = """
 Host gpu-1? !gpu-13
@@ -38,7 +38,7 @@ def test_hosts_that_are_resolved_together_get_what_each_would_alone(
     (bed.home / ".ssh/more").write_text(config)
     (bed.home / ".ssh/config").write_text(f"Include {bed.home}/.ssh/more\n")
     logins = [*map(Login, NAMES), Login("gpu-6", user="me"), Login("gpu-7", port=7)] * 4
-    alone = {login: route.resolve(login) for login in set(logins)}
+    alone = {login: hops.resolve(login) for login in set(logins)}
     runs, run = [], subprocess.run
 
     def counted(command, **options):
@@ -48,7 +48,7 @@ def test_hosts_that_are_resolved_together_get_what_each_would_alone(
 
     monkeypatch.setattr(subprocess, "run", counted)
     with ThreadPoolExecutor(len(logins)) as pool:
-        assert list(pool.map(route.resolve, logins)) == [alone[login] for login in logins]
+        assert list(pool.map(hops.resolve, logins)) == [alone[login] for login in logins]
     assert (len(runs) < 100) == is_shared
 
 
@@ -58,7 +58,7 @@ def test_all_who_wait_for_a_silent_jump_host_time_out_together():
 
     def log_in(_):
         everyone.wait()
-        with pytest.raises(TimeoutError), route.handshake(hop):
+        with pytest.raises(TimeoutError), hops.handshake(hop):
             tries.append(time.sleep(hop.connect_s))
             raise TimeoutError
 

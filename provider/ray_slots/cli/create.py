@@ -12,8 +12,10 @@ from typing import Any
 import click
 
 from ray_slots.cli import output
-from ray_slots.config import fleet as fleet_config
-from ray_slots.config import generate, lightx2v, local, values
+from ray_slots.config.generating import cluster_file
+from ray_slots.config.importing import lightx2v, local
+from ray_slots.config.reading import fleet as fleet_config
+from ray_slots.config.reading import values
 from ray_slots.errors import Refused, SlotsError
 from ray_slots.fleet.connection import Access, Connection
 from ray_slots.fleet.fleet import Fleet
@@ -106,7 +108,7 @@ def _describe(name: str, found: Facts, notes: list[str]) -> None:
 def init(addresses: tuple[str, ...], types: str) -> None:
     wanted = _wanted(types)
     try:
-        hosts = generate.host_blocks(addresses or ["localhost"])
+        hosts = cluster_file.host_blocks(addresses or ["localhost"])
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="HOST") from None
     notes = ["Check it with `ray-slots doctor FILE`, then start it with `ray up FILE`."]
@@ -123,13 +125,15 @@ def init(addresses: tuple[str, ...], types: str) -> None:
         facts = {
             n: replace(found, gpus=logical, visible_devices=None) for n, found in facts.items()
         }
-    total = sum(len(generate.usable_gpus(found)) for found in facts.values())
+    total = sum(len(cluster_file.usable_gpus(found)) for found in facts.values())
     wanted = wanted or [("worker", max(total, 1), 1)]
     if spare := max(0, total - sum(count * width for _, count, width in wanted)):
         notes.append(f"--types leaves {spare} of the GPUs unused.")
-    slots = generate.split(facts, wanted)
+    slots = cluster_file.split(facts, wanted)
     provider["hosts"] = {name: {**host, "slots": slots[name]} for name, host in hosts.items()}
-    click.echo(generate.render("slots", provider, sum(n for _, n, _ in wanted), notes), nl=False)
+    click.echo(
+        cluster_file.render("slots", provider, sum(n for _, n, _ in wanted), notes), nl=False
+    )
 
 
 def import_local(path: str, with_gpus: bool) -> None:

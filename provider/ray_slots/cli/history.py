@@ -11,7 +11,7 @@ import click
 
 from ray_slots.cli import output, timeline
 from ray_slots.cli.hosts import connected, slots_of
-from ray_slots.config import file
+from ray_slots.config.reading import file
 from ray_slots.errors import SlotsError
 from ray_slots.fleet.connection import Connection
 from ray_slots.model.nodes import HEAD

@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 from ray_slots.cli import output
-from ray_slots.config import cluster, file, slots
-from ray_slots.config.fleet import uncounted
+from ray_slots.config.reading import cluster, file, slots
+from ray_slots.config.reading.fleet import uncounted
 from ray_slots.errors import ConfigError
 
 _FROM_HOST = "(host)"

@@ -10,7 +10,7 @@ import click
 
 from ray_slots.cli import output
 from ray_slots.cli.hosts import connected, slots_of
-from ray_slots.config import file
+from ray_slots.config.reading import file
 from ray_slots.errors import SlotsError
 from ray_slots.fleet import releases, remote
 from ray_slots.fleet.connection import Connection

@@ -15,7 +15,7 @@ from rich.text import Text
 from ray_slots.cli import output
 from ray_slots.cli.hosts import connected
 from ray_slots.cli.inspect import gpu_list
-from ray_slots.config import file
+from ray_slots.config.reading import file
 from ray_slots.errors import SlotsError
 from ray_slots.fleet import releases, remote
 from ray_slots.fleet.fleet import Fleet
@@ -143,7 +143,7 @@ class _View:
         }
 
 
-def _instance(listed: stages.Listed) -> dict[str, Any]:
+def _instance(listed: stages.ListedInstance) -> dict[str, Any]:
     shown = {key: getattr(listed, key) for key in ("type", "address", "slot", "version")}
     shown.update(age_s=int(time.time() - listed.created), requests=listed.requests)
     return {**shown, "ready": listed.is_ready, "by_hand": listed.by_hand}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 
-from ray_slots.config import autoscaler_file
+from ray_slots.config.generating import autoscaler_file
 from ray_slots.controllers.context import Context
-from ray_slots.controllers.presumption import Presumption, RayNodes
+from ray_slots.controllers.unreported_nodes import RayNodes, UnreportedNodes
 from ray_slots.policy import capacity, placement
 from ray_slots.protocol import paths
 from ray_slots.protocol.plan import Plan
@@ -19,21 +19,21 @@ class CapacityController:
     def __init__(self, context: Context, ray_nodes: RayNodes) -> None:
         self._context = context
         self._cache = context.cache
-        self._presumption = Presumption(context, ray_nodes)
+        self._unreported = UnreportedNodes(context, ray_nodes)
         self._memory = capacity.Memory()
         self._shown_plan: Plan | None = None
         self._shown: dict[str, capacity.Limit] = {}
 
     def step(self) -> None:
         plan = self._context.plan
-        self._presumption.update()
+        self._unreported.update()
         now = self._context.runtime.now()
         limits, self._memory = capacity.decide(self._observe(plan), self._memory, now)
         if plan is not self._shown_plan or limits != self._shown:
             self._publish(plan, limits)
 
     def _observe(self, plan: Plan) -> capacity.Observed:
-        presumed = self._presumption
+        unreported = self._unreported
         with self._cache.changed:
             types = {
                 name: capacity.TypeState(
@@ -44,9 +44,9 @@ class CapacityController:
                 for name, entry in plan.types.items()
             }
             nodes = list(self._cache.live.values())
-            unknown = self._cache.unknown_slots() if presumed.doubts_silent_hosts else []
-        counted = {**presumed.inherited, **self._context.claims.unlisted()}
-        return capacity.Observed(types, nodes, counted, unknown, presumed.is_uninformed)
+            unknown = self._cache.unknown_slots() if unreported.doubts_silent_hosts else []
+        counted = {**unreported.inherited, **self._context.claims.unlisted()}
+        return capacity.Observed(types, nodes, counted, unknown, unreported.is_uninformed)
 
     def _publish(self, plan: Plan, limits: dict[str, capacity.Limit]) -> None:
         text = autoscaler_file.render(plan, self._context.plan_path, limits)

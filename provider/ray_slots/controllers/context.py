@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Callable
 
-from ray_slots.config.recipes import Recipes
+from ray_slots.config.generating.recipes import Recipes
 from ray_slots.errors import SlotsError
 from ray_slots.fleet.claims import Claims
 from ray_slots.fleet.fleet import Fleet

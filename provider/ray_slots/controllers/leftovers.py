@@ -21,7 +21,7 @@ class LeftoversController:
                 for action in leftovers.decide(status, context.cache.slot(status.name), plan.epoch):
                     context.act(action)
             if not (reported or host in plan.fleet.hosts or host in context.cleaned):
-                context.ask(host, calls.Forget(), functools.partial(self._finish, host))
+                context.ask(host, calls.ClearCluster(), functools.partial(self._finish, host))
         # A VM may still have to be stopped, which takes its link.
         for host in context.cleaned.copy() - context.fleet.power.keys():
             context.fleet.connections[host].close()

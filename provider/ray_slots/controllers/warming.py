@@ -6,7 +6,7 @@ import logging
 
 from ray.autoscaler.tags import STATUS_UP_TO_DATE, TAG_RAY_NODE_STATUS
 
-from ray_slots.config.recipes import Recipes
+from ray_slots.config.generating.recipes import Recipes
 from ray_slots.controllers.context import Context
 from ray_slots.errors import SlotsError
 from ray_slots.fleet import sync

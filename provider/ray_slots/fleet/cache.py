@@ -122,7 +122,7 @@ class FleetCache:
         with self.changed:
             return [slot for view in self._hosts.values() for slot in _unknown_slots(view)]
 
-    def presume(self, slot: Slot, node: Node) -> None:
+    def assume_running(self, slot: Slot, node: Node) -> None:
         """Take Ray's word for a node on an unknown slot, unless its host has spoken of it."""
         with self.changed:
             view, known = self._hosts[slot.host], self.node(node.id)

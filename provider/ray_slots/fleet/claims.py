@@ -8,7 +8,7 @@ import threading
 from dataclasses import dataclass, replace
 
 from ray_slots import metrics
-from ray_slots.config.recipes import Recipes
+from ray_slots.config.generating.recipes import Recipes
 from ray_slots.errors import Refused, TransientError
 from ray_slots.fleet import addresses, sync
 from ray_slots.fleet.fleet import Fleet

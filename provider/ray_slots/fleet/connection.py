@@ -11,16 +11,16 @@ from ray_slots.cloud.vm import VirtualMachine
 from ray_slots.errors import Refused, SlotsError, TransientError
 from ray_slots.fleet.cache import FleetCache
 from ray_slots.model.hardware import Facts
+from ray_slots.model.hops import Hops
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import Slot, Snapshot
-from ray_slots.model.route import Route
 from ray_slots.model.spec import HostSpec
 from ray_slots.protocol import calls
 from ray_slots.protocol.messages import Request
 from ray_slots.retry import _retry, pause_s
 from ray_slots.system.runtime import REAL, Runtime
-from ray_slots.transport import route as routes
 from ray_slots.transport.dial import Dial, dial
+from ray_slots.transport.hops import resolve
 from ray_slots.transport.link import CALL_S, Link
 
 logger = logging.getLogger(__name__)
@@ -45,14 +45,14 @@ class Connection:
     def __init__(
         self,
         host: HostSpec,
-        route: Route | None,
+        hops: Hops | None,
         vm: VirtualMachine | None,
         cache: FleetCache,
         slots_for: Callable[[str, Facts], list[Slot]],
         access: Access,
     ) -> None:
         self.host = host
-        self.route = route
+        self.hops = hops
         self.vm = vm
         self.runtime = access.runtime
         self.facts: Facts | None = None
@@ -111,9 +111,9 @@ class Connection:
             if not self._is_outdated:
                 self._note(TransientError(link.failure))
 
-    def reconfigure(self, host: HostSpec, route: Route | None) -> None:
+    def reconfigure(self, host: HostSpec, hops: Hops | None) -> None:
         """Nodes do not notice: they run under supervisors of their own."""
-        self.host, self.route, self._is_outdated = host, route, True
+        self.host, self.hops, self._is_outdated = host, hops, True
         self.drop_link("the cluster file has changed")
 
     def _note(self, error: SlotsError | None) -> None:
@@ -128,7 +128,7 @@ class Connection:
             self.attempts += 1
             self._cache.changed.notify_all()
 
-    def current_route(self) -> Route:
+    def current_hops(self) -> Hops:
         login = self.host.login
         if login is None:
             return ()
@@ -136,18 +136,18 @@ class Connection:
         if self.vm:
             address = self.vm.address(login)  # Raises while the VM is not running.
             if not login.address:
-                route = self.route or routes.resolve(replace(login, address=address), key_name)
-                return (*route[:-1], replace(route[-1], hostname=address))
-        return self.route or routes.resolve(login, key_name)
+                hops = self.hops or resolve(replace(login, address=address), key_name)
+                return (*hops[:-1], replace(hops[-1], hostname=address))
+        return self.hops or resolve(login, key_name)
 
     def _hear(self, snapshot: Snapshot) -> None:
         if not self.is_closed:
             self._cache.hear(self.host.name, snapshot)
 
     def _connect(self) -> Link:
-        host, access, route = self.host, self._access, self.current_route()
-        self.connect_s = sum(hop.connect_s for hop in route)
-        channel = access.dial(host, route, access.from_head)
+        host, access, hops = self.host, self._access, self.current_hops()
+        self.connect_s = sum(hop.connect_s for hop in hops)
+        channel = access.dial(host, hops, access.from_head)
         self.key_file = channel.key_file
         link = Link(host.name, channel, self._hear, self.runtime)
         try:

@@ -7,15 +7,15 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ray_slots.cloud.vm import VirtualMachine
-from ray_slots.config import slots as slot_config
+from ray_slots.config.reading import slots as slot_config
 from ray_slots.errors import SlotsError, TimedOut, TransientError
 from ray_slots.fleet.cache import FleetCache
 from ray_slots.fleet.connection import CONTACT_S, Access, Connection
 from ray_slots.fleet.power import HostPower
 from ray_slots.model.hardware import Facts
+from ray_slots.model.hops import Hops
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import NodeView, Slot
-from ray_slots.model.route import Route
 from ray_slots.model.spec import FleetSpec, HostSpec
 from ray_slots.retry import _retry
 
@@ -37,7 +37,7 @@ class Fleet:
         self,
         spec: FleetSpec,
         facts: Mapping[str, Facts] | None = None,
-        routes: Mapping[str, Route] | None = None,
+        hops_by_host: Mapping[str, Hops] | None = None,
         retired: Iterable[HostSpec] = (),
     ) -> None:
         """Take on a fleet, or a changed one."""
@@ -50,27 +50,27 @@ class Fleet:
             self._positions[name] = place, position
             position += len(slots[name])
             self.cache.set_slots(name, slots[name], place, host.vm is not None)
-            self._connect(host, (routes or {}).get(name))
-        self.add_retired(retired, routes)
+            self._connect(host, (hops_by_host or {}).get(name))
+        self.add_retired(retired, hops_by_host)
 
     def add_retired(
-        self, hosts: Iterable[HostSpec], routes: Mapping[str, Route] | None = None
+        self, hosts: Iterable[HostSpec], hops_by_host: Mapping[str, Hops] | None = None
     ) -> None:
         """Hosts that the file no longer names. They have no slots, only nodes to end."""
         for host in hosts:
             self.cache.set_slots(host.name, (), len(self.connections), host.vm is not None)
-            self._connect(replace(host, groups=()), (routes or {}).get(host.name))
+            self._connect(replace(host, groups=()), (hops_by_host or {}).get(host.name))
 
-    def _connect(self, host: HostSpec, route: Route | None) -> None:
+    def _connect(self, host: HostSpec, hops: Hops | None) -> None:
         old = self.connections.get(host.name)
         if old and not old.is_closed and old.host.vm == host.vm:
             if old.vm:  # A VM that is booting, and the launch that waits for it, go on.
                 old.vm.use(self.spec.cloud)
-            return old.reconfigure(host, route)
+            return old.reconfigure(host, hops)
         if old:
             old.close()
         vm = VirtualMachine(host.vm, self.spec.cloud) if host.vm else None
-        new = Connection(host, route, vm, self.cache, self._slots_for, self.access)
+        new = Connection(host, hops, vm, self.cache, self._slots_for, self.access)
         # Replaced, not changed: other threads are reading these.
         power = {name: each for name, each in self.power.items() if name != host.name}
         self.power = {**power, host.name: HostPower(vm, new, self.cache)} if vm else power

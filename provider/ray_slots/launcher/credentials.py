@@ -1,4 +1,4 @@
-"""What the head needs to reach its workers: the launcher's routes, and the keys the file names."""
+"""What the head needs to reach its workers: the launcher's hops, and the keys the file names."""
 
 from __future__ import annotations
 
@@ -9,29 +9,27 @@ from dataclasses import replace
 from ray_slots.errors import SlotsError
 from ray_slots.fleet.connection import Connection
 from ray_slots.fleet.fleet import Fleet
-from ray_slots.model.route import DEFAULT_KEYS, Hop, Route
+from ray_slots.model.hops import DEFAULT_KEYS, Hop, Hops
 from ray_slots.protocol.codec import digest
-from ray_slots.transport import route as routes
+from ray_slots.transport.hops import resolve
 
 
-def for_head(fleet: Fleet, folder: str) -> tuple[dict[str, Route], dict[str, str]]:
-    """Each worker's route as the head must take it, and the files to put in its `folder`."""
+def for_head(fleet: Fleet, folder: str) -> tuple[dict[str, Hops], dict[str, str]]:
+    """Each worker's hops as the head must take them, and the files to put in its `folder`."""
     files: dict[str, str] = {}
     facts = fleet.connections[fleet.spec.head].facts
     assert facts
     remote = [n for n, c in fleet.connections.items() if c.host.login and n != fleet.spec.head]
 
-    def carried(connection: Connection) -> Route:
+    def carried(connection: Connection) -> Hops:
         from ray_slots.transport.known_hosts import KnownKeys  # It needs paramiko.
 
         login, vm = connection.host.login, connection.host.vm
         assert login
         if connection.up or not vm:
-            route = connection.current_route()
+            hops = connection.current_hops()
         else:
-            route = routes.resolve(
-                replace(login, address=login.address or vm.instance), f"gce/{vm}"
-            )
+            hops = resolve(replace(login, address=login.address or vm.instance), f"gce/{vm}")
         copies = {}
         if login.key:  # A key that only ~/.ssh/config or the agent has stays on this machine.
             name = f"{folder}/{digest(login.key)}"
@@ -50,10 +48,10 @@ def for_head(fleet: Fleet, folder: str) -> tuple[dict[str, Route], dict[str, str
                 known_hosts=(os.path.join(facts.cluster_dir, "known_hosts"),),
             )
 
-        return tuple(map(moved, route))
+        return tuple(map(moved, hops))
 
     found = fleet.each(remote, carried)
     for name, result in found.items():
         if isinstance(result, SlotsError):
             raise SlotsError(f"host {name}: {result.message}")
-    return {name: route for name, route in found.items() if isinstance(route, tuple)}, files
+    return {name: hops for name, hops in found.items() if isinstance(hops, tuple)}, files

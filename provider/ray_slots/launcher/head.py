@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ray_slots.config import slots as slot_config
+from ray_slots.config.reading import slots as slot_config
 from ray_slots.errors import Refused, SlotsError
 from ray_slots.fleet import addresses
 from ray_slots.fleet.fleet import Fleet
-from ray_slots.model.containers import Order
+from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.nodes import HEAD, Launch, make_node_id
 from ray_slots.model.spec import FleetSpec
 from ray_slots.protocol import calls
@@ -34,7 +34,7 @@ def claim(fleet: Fleet, node_type: str, tags: dict[str, str], ports: dict[str, i
     launch = Launch(node_id, slot, node_type, ip, runtime.token(8), tags, wanted_ports=ports)
     launch = replace(launch, fingerprint=fingerprint(fleet.spec))
     if container := fleet.spec.containers.get(HEAD):  # It is started later, by `Up`.
-        launch = replace(launch, order=Order(container))
+        launch = replace(launch, order=ContainerOrder(container))
 
     deadline = runtime.now() + connection.host.settings.timing.grace_s + 30
     while True:

@@ -11,8 +11,8 @@ from typing import Any
 from ray.autoscaler import tags as ray_tags
 from ray.autoscaler.tags import NODE_KIND_HEAD, TAG_RAY_NODE_KIND
 
-from ray_slots.config import cluster, file
-from ray_slots.config import fleet as fleet_config
+from ray_slots.config.reading import cluster, file
+from ray_slots.config.reading import fleet as fleet_config
 from ray_slots.errors import ConfigError, TransientError
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.fleet.nodes import Nodes

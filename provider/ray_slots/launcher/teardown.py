@@ -88,7 +88,7 @@ class Teardown:
             self._clear_head(connection)  # An earlier file may have had its head here.
 
     def _clear_head(self, connection: Connection) -> None:
-        connection.insist(calls.Forget())
+        connection.insist(calls.ClearCluster())
         self._end(connection, list(self.remaining(connection.host.name)))
         deadline = self._fleet.runtime.now() + 5
         while connection.insist(calls.CountSupervisors()) and self._fleet.runtime.now() < deadline:

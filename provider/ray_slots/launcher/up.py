@@ -10,17 +10,17 @@ from typing import Any
 import click
 from ray.autoscaler.tags import TAG_RAY_RUNTIME_CONFIG
 
-from ray_slots.config import cluster, file
-from ray_slots.config.fleet import MOUNTS_KEY, WRITTEN_KEY
+from ray_slots.config.reading import cluster, file
+from ray_slots.config.reading.fleet import MOUNTS_KEY, WRITTEN_KEY
 from ray_slots.errors import ConfigError, SlotsError
 from ray_slots.fleet import releases, remote
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.launcher import live_change
 from ray_slots.launcher.checks.findings import Finding, report
 from ray_slots.launcher.checks.suite import Checks
-from ray_slots.launcher.handover import Handover
+from ray_slots.launcher.plan_delivery import PlanDelivery
 from ray_slots.launcher.teardown import Teardown
-from ray_slots.model.containers import Order
+from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.nodes import HEAD, Node, NodeView, node_number
 from ray_slots.protocol import calls
 from ray_slots.protocol.plan import Plan
@@ -55,15 +55,15 @@ class Up:
                 releases.require_ours(head.node)
             if launched := file.launched():  # Ray has dropped any top-level `min_workers`.
                 config["provider"][WRITTEN_KEY] = launched.config["provider"][WRITTEN_KEY]
-            handover = self._handover = Handover(fleet, config, self._restarts, self._edition)
+            delivery = self._delivery = PlanDelivery(fleet, config, self._restarts, self._edition)
             checks = self._checks
             report([*checks.credentials(), *checks.hardware(strict=False)])
-            types, least = handover.types(), launched.min_workers if launched else 0
+            types, least = delivery.types(), launched.min_workers if launched else 0
             if mistakes := cluster.count_mistakes(types, config["max_workers"], least):
                 raise ConfigError(mistakes)
             if not self._restarts:
-                facts = handover.facts()
-                live_change.require_possible(handover.previous, fleet.spec, facts, types)
+                facts = delivery.facts()
+                live_change.require_possible(delivery.previous, fleet.spec, facts, types)
             report(checks.images())
             if fleet.spec.containers and not self.new_head:  # A move to another ends its work.
                 report([each for each in checks.software() if each.level == "failure"])
@@ -75,7 +75,9 @@ class Up:
             return False
         mounts = [*self._config["provider"].get(MOUNTS_KEY, {})]
         files = (*mounts, *self._config["cluster_synced_files"]) if files_are_synced else ()
-        order = Order(containers[HEAD], self._edition, tuple(set(containers.values())), files)
+        order = ContainerOrder(
+            containers[HEAD], self._edition, tuple(set(containers.values())), files
+        )
         request = calls.EnterContainer(head.slot, head.node.id, order, may_move=self._restarts)
         if self._restarts:
             click.echo(f"Preparing the head's container, from {order.container.image}.")
@@ -98,8 +100,8 @@ class Up:
             self._network = fleet.runtime.submit("checking the network", checks.network)
             if not self.new_head:  # A new head has no work to lose, so Ray may start meanwhile.
                 self.confirm_network()
-            self._plan = self._handover.deliver(checks.heads_ray())
-        fleet.each(fleet.reachable(), lambda connection: connection.call(calls.Forgive()))
+            self._plan = self._delivery.deliver(checks.heads_ray())
+        fleet.each(fleet.reachable(), lambda connection: connection.call(calls.ResetFailures()))
         return self._plan
 
     def start_environment(self, head: Node, given: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ class Container:
 
 
 @dataclass(frozen=True)
-class Order:
+class ContainerOrder:
     """All that a host needs to provide a node's container."""
 
     container: Container

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ray_slots.model.containers import Order
+from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.hardware import Hold
 from ray_slots.model.lifecycle import State
 from ray_slots.model.preloads import Preload
@@ -101,7 +101,7 @@ class Launch:
     recipe: Recipe | None = None
     fingerprint: str = ""  # A warm node serves a launch with the same fingerprint.
     wanted_ports: dict[str, int] = field(default_factory=dict)
-    order: Order | None = None
+    order: ContainerOrder | None = None
     retypes: str = ""  # The fingerprint of a warm node of another type that can serve it too.
 
 

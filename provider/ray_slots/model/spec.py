@@ -39,7 +39,7 @@ class HostSettings:
 
 
 @dataclass(frozen=True)
-class WayIn:
+class RayInvocation:
     """How start commands get to Ray, as shell text."""
 
     steps: str = ""  # What sets up the environment.

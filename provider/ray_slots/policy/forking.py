@@ -24,7 +24,7 @@ GPU_COUNT = "the number of GPUs"  # In `readers`, as if it were a variable.
 
 
 @dataclass(frozen=True)
-class Reliance:
+class EnvironmentUse:
     """What imports have made of their environment."""
 
     env: Mapping[str, str]
@@ -37,20 +37,22 @@ def _gpu_count(env: Mapping[str, str]) -> int:
     return len(env.get(GPUS, "").replace(",", " ").split())
 
 
-def obstacle(reliance: Reliance, env: Mapping[str, str], unsettled: Collection[str]) -> str | None:
+def obstacle(
+    env_use: EnvironmentUse, env: Mapping[str, str], unsettled: Collection[str]
+) -> str | None:
     """`unsettled` variables have yet to get the value that a fresh import would see."""
-    changed = {name for name, _ in reliance.env.items() ^ env.items()}
-    if _gpu_count(reliance.env) != _gpu_count(env):
+    changed = {name for name, _ in env_use.env.items() ^ env.items()}
+    if _gpu_count(env_use.env) != _gpu_count(env):
         changed.add(GPU_COUNT)
-    unwatched = _READ_AT_START + _READ_BY_LIBRARIES if reliance.has_libraries else _READ_AT_START
+    unwatched = _READ_AT_START + _READ_BY_LIBRARIES if env_use.has_libraries else _READ_AT_START
     for name in sorted(changed.union(unsettled)):
-        if reader := reliance.readers.get(name):
+        if reader := env_use.readers.get(name):
             return f"{reader} read {name} at import, and it now differs"
         if name in (*_APPLIED_AFTER, GPUS, GPU_COUNT):
             continue
         if name.startswith(unwatched):
             return f"{name} differs, and may have been read at import"
-        for scanner in reliance.scanners if not name.startswith(_INCIDENTAL) else ():
+        for scanner in env_use.scanners if not name.startswith(_INCIDENTAL) else ():
             if re.match(_SOUGHT.get(scanner, ""), name):
                 return f"{scanner} read every variable at import, and {name} now differs"
     return None

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Optional, TypeVar
 
-from ray_slots.model.containers import Order
+from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.hardware import Facts, Gpu
 from ray_slots.model.lifecycle import Event
 from ray_slots.model.nodes import Launch, Slot, Snapshot
@@ -115,12 +115,12 @@ class Uncordon(Change[None]):
 
 
 @dataclass(frozen=True)
-class Forgive(Change[None]):
+class ResetFailures(Change[None]):
     """Forget failed starts: a changed cluster file may have mended their cause."""
 
 
 @dataclass(frozen=True)
-class Forget(Change[None]):
+class ClearCluster(Change[None]):
     """Drop the cluster's secrets and caches. History, logs and cordons stay."""
 
 
@@ -167,7 +167,7 @@ class EnterContainer(Change[Entered]):
 
     slot: str
     node_id: str
-    order: Order
+    order: ContainerOrder
     may_move: bool
 
 

@@ -17,13 +17,13 @@ RUNNER_SOCKET, SUPERVISOR_SOCKET = "runner", "supervisor"  # In a node's folder.
 
 
 @dataclass(frozen=True)
-class Said:
+class ShellOutput:
     out: str
     err: str
 
 
 @dataclass(frozen=True)
-class Pulse:
+class WorkStatus:
     ending: Ending | None
     autoscaler_error: str
     news: tuple[str, ...] = ()  # For the slot's history. Each is told once.
@@ -60,7 +60,7 @@ class Begin(Request[Begun]):
 
 
 @dataclass(frozen=True)
-class Probe(Request[Said]):
+class Probe(Request[ShellOutput]):
     command: list[str]
     given: str  # Its input.
     timeout_s: float
@@ -83,7 +83,7 @@ class Execute(Request[Exit]):
 
 
 @dataclass(frozen=True)
-class Check(Request[Pulse]):
+class Check(Request[WorkStatus]):
     pass
 
 

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ray_slots.model.containers import Order
+from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.nodes import Node, Recipe, token_of
 from ray_slots.protocol import wire
 from ray_slots.protocol.codec import decode, encode
@@ -63,7 +63,7 @@ class Describe(Request[Description]):
 
 
 @dataclass(frozen=True)
-class Remember(Request[Done]):
+class SaveTags(Request[Done]):
     """Keep the node's tags, from which a damaged record is rebuilt."""
 
     tags: dict[str, str]
@@ -129,7 +129,7 @@ class Enter(Request[Entered]):
     What it has in another is ended. Unless it `may_move`, it stays and only gets the files.
     """
 
-    order: Order
+    order: ContainerOrder
     may_move: bool
 
 
@@ -289,7 +289,7 @@ class Call:
     def read_if(self, kind: type[R]) -> R | None:
         return decode(kind, self._message) if self._message["op"] == name_of(kind) else None
 
-    def hand_over(self, fds: Sequence[int]) -> None:
+    def attach_fds(self, fds: Sequence[int]) -> None:
         """Send these with the reply, and keep no copy."""
         self.reply_fds = fds
         for descriptor in fds:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ray_slots.model.hardware import Facts
+from ray_slots.model.hops import Hop
 from ray_slots.model.nodes import SlotSummary
-from ray_slots.model.route import Hop
 from ray_slots.model.spec import FleetSpec, HostSpec
 from ray_slots.protocol import records
 from ray_slots.protocol.codec import decode
@@ -22,7 +22,7 @@ PLAN_KEY = "_plan"  # In the autoscaler's `provider` block, in place of the flee
 class Plan:
     fleet: FleetSpec
     facts: dict[str, Facts]
-    routes: dict[str, tuple[Hop, ...]]
+    routes: dict[str, tuple[Hop, ...]]  # Each host's SSH hops, under their name in format 1.
     ray: dict[str, Any]  # The cluster file without `provider` and `auth`, its types complete.
     epoch: str  # New each time that Ray starts on the head. Workers of another cannot rejoin.
     head_ip: str

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Optional
 
 from ray_slots.model.containers import Container
-from ray_slots.model.route import Hop
-from ray_slots.model.spec import Cloud, HostSpec, Vm, WayIn
+from ray_slots.model.hops import Hop
+from ray_slots.model.spec import Cloud, HostSpec, RayInvocation, Vm
 from ray_slots.protocol.messages import Request
 
 
@@ -15,7 +15,7 @@ from ray_slots.protocol.messages import Request
 class Python:
     """How to get to the Python that a node's Ray would have. `activate` replaces the host's own."""
 
-    way_in: WayIn
+    way_in: RayInvocation
     activate: str
     patience_s: float
     container: Container | None = None  # The cluster's own if it is running, or else a trial one.
@@ -37,7 +37,7 @@ class Trial:
     """What the head is to try. It is passed in a private file, since it can hold secrets."""
 
     workers: dict[str, HostSpec]
-    routes: dict[str, tuple[Hop, ...]]
+    hops_by_host: dict[str, tuple[Hop, ...]]
     vms: dict[str, Vm | None]
     cloud: Cloud
 

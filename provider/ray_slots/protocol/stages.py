@@ -9,7 +9,7 @@ from ray_slots.protocol.codec import decode
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedInstance:
     id: str
     type: str
     address: str
@@ -23,7 +23,7 @@ class Listed:
 
 @dataclass(frozen=True)
 class StagesView:
-    instances: tuple[Listed, ...] = ()
+    instances: tuple[ListedInstance, ...] = ()
     notices: tuple[str, ...] = ()
     to_restart: tuple[str, ...] = ()  # The ids that `instance restart` has yet to replace.
 

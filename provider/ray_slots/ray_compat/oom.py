@@ -20,7 +20,7 @@ from ray_slots.system import envvars, procs, store
 
 _THRESHOLD, _PERIOD = "RAY_memory_usage_threshold", "RAY_memory_monitor_refresh_ms"
 _USUAL = "0.95"
-_PATIENCE_S = 1.5
+_PATIENCE_S = 15  # On a busy host, each of the raylet's traced calls waits for a CPU twice.
 _SYSCALL, _SEIZE, _INTERRUPT, _MARK_SYSCALLS, _ANY_THREAD = 24, 0x4206, 0x4207, 1, 0x40000000
 
 

@@ -151,10 +151,10 @@ class Controller:
                 if trouble != (trouble := repr(error)):
                     self._log(traceback.format_exc())
 
-    def _listed(self, member: Member) -> views.Listed:
+    def _listed(self, member: Member) -> views.ListedInstance:
         report = member.report
         stage = self._vacancies.plan.fleet.stages.get(report.type)
-        return views.Listed(
+        return views.ListedInstance(
             report.id,
             report.type,
             report.address,

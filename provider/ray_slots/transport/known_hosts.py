@@ -18,7 +18,7 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 
 from ray_slots.errors import SlotsError
-from ray_slots.model.route import Hop
+from ray_slots.model.hops import Hop
 
 _CERTIFICATE = "-cert-v01@openssh.com"
 _remembering = threading.Lock()

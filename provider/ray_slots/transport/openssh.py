@@ -10,12 +10,12 @@ import socket
 import tempfile
 
 from ray_slots.errors import SlotsError, TimedOut, TransientError
-from ray_slots.model.route import Hop, Route
+from ray_slots.model.hops import Hop, Hops
 from ray_slots.model.spec import HostSpec, Login
 from ray_slots.system.procs import readable
 from ray_slots.transport import bundle
 from ray_slots.transport.channel import ProcessChannel, contained_head
-from ray_slots.transport.route import handshake_turn
+from ray_slots.transport.hops import handshake_turn
 from ray_slots.transport.ssh_config import ssh_program
 
 LOG_IN_S = 30.0
@@ -42,13 +42,13 @@ _REMEDIES = {
 
 
 def command(
-    login: Login, route: Route, from_head: bool, trusted_path: str, elsewhere: bool = False
+    login: Login, hops: Hops, from_head: bool, trusted_path: str, elsewhere: bool = False
 ) -> list[str]:
     """The host keeps its name, so that this machine's own configuration for it applies.
 
     A command that is to run `elsewhere` leaves it to `ssh` to look for the files.
     """
-    *jumps, hop = route
+    *jumps, hop = hops
     files = [*(hop.known_hosts if elsewhere else map(os.path.expanduser, hop.known_hosts))]
     files.append(trusted_path)
     options = {
@@ -76,49 +76,49 @@ def command(
 
 
 class OpenSshChannel(ProcessChannel):
-    def __init__(self, host: HostSpec, route: Route, from_head: bool) -> None:
+    def __init__(self, host: HostSpec, hops: Hops, from_head: bool) -> None:
         assert host.login
-        hop, contained = route[-1], contained_head(from_head)
+        hop, contained = hops[-1], contained_head(from_head)
         if not (contained or shutil.which("ssh")):
             raise SlotsError("`client: openssh` needs `ssh` here; install the OpenSSH client")
         with contextlib.suppress(OSError):  # `ssh` will say so, if it has a key to remember.
             os.makedirs(os.path.dirname(os.path.expanduser(hop.known_hosts[0])), 0o700, True)
         folder = contained.node.directory if contained else None
         with (
-            handshake_turn(route[0]),
+            handshake_turn(hops[0]),
             tempfile.NamedTemporaryFile("w", buffering=1, dir=folder) as trusted,
         ):
             os.chmod(trusted.name, 0o644)
             trusted.write(trusted_text(hop))
-            words = command(host.login, route, from_head, trusted.name, bool(contained))
+            words = command(host.login, hops, from_head, trusted.name, bool(contained))
             env = {**({} if contained else os.environ), "SSH_ASKPASS_REQUIRE": "never"}
             super().__init__(words, env, contained)
             try:
-                self._await_shell(bundle.remote_script(host.settings), route)
+                self._await_shell(bundle.remote_script(host.settings), hops)
             except BaseException:
                 self.close()
                 raise
 
-    def _await_shell(self, script: bytes, route: Route) -> None:
+    def _await_shell(self, script: bytes, hops: Hops) -> None:
         with contextlib.suppress(ConnectionError):  # `ssh` has exited, and says why below.
             self.send(script)
-            if not readable(self._socket.fileno(), sum(h.connect_s for h in route) + LOG_IN_S):
-                raise TimedOut(f"cannot reach {route[-1]} over SSH: timed out")
+            if not readable(self._socket.fileno(), sum(h.connect_s for h in hops) + LOG_IN_S):
+                raise TimedOut(f"cannot reach {hops[-1]} over SSH: timed out")
             if self._socket.recv(1, socket.MSG_PEEK):
                 return
-        raise failure(self.last_words(), route)
+        raise failure(self.last_words(), hops)
 
 
 def trusted_text(hop: Hop) -> str:
     return "".join(f"{line}\n" for line in hop.trusted)
 
 
-def failure(said: str, route: Route) -> SlotsError:
+def failure(said: str, hops: Hops) -> SlotsError:
     """From what `ssh` has written to its standard error."""
     for sign, remedy in _REMEDIES.items():
         if line := re.search(f".*({sign}).*", said):
             cause = line[0].strip("@ \r")
-            return SlotsError(f"`ssh` cannot log in to {route[-1]} ({cause}); {remedy}")
+            return SlotsError(f"`ssh` cannot log in to {hops[-1]} ({cause}); {remedy}")
     cause = " ".join(said.strip().splitlines()[-2:]) or "the connection closed"
     kind = TimedOut if "timed out" in said else TransientError  # In the words of `ssh`.
-    return kind(f"cannot reach {route[-1]} over SSH: {cause}")
+    return kind(f"cannot reach {hops[-1]} over SSH: {cause}")

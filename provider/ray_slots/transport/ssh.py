@@ -17,13 +17,13 @@ from paramiko.agent import AgentSSH
 from paramiko.pkey import PublicBlob
 
 from ray_slots.errors import SlotsError, TimedOut, TransientError
-from ray_slots.model.route import Hop, Route
+from ray_slots.model.hops import Hop, Hops
 from ray_slots.model.spec import HostSettings
 from ray_slots.system.runtime import REAL
 from ray_slots.transport import bundle
 from ray_slots.transport.channel import SILENCE_S
+from ray_slots.transport.hops import TRY_OPENSSH, handshake
 from ray_slots.transport.known_hosts import KnownKeys
-from ray_slots.transport.route import TRY_OPENSSH, handshake
 
 # Failures reach the user as our own errors; paramiko would add a traceback for each.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
@@ -55,13 +55,13 @@ class _Agent(AgentSSH):
 
 
 class SshChannel:
-    def __init__(self, settings: HostSettings, route: Route) -> None:
+    def __init__(self, settings: HostSettings, hops: Hops) -> None:
         self._cleanup = contextlib.ExitStack()
         self._errors = b""
         self.key_file = ""  # The key that the host accepted, unless it was the agent's.
-        hop, transport = route[0], None
+        hop, transport = hops[0], None
         try:
-            for hop in route:
+            for hop in hops:
                 with handshake(hop):
                     transport = self._log_in(hop, self._dial(hop, transport))
             assert transport

@@ -19,7 +19,7 @@ from ray_slots.model.containers import Container
 from ray_slots.model.hardware import VISIBLE_GPUS
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol.codec import decode
-from ray_slots.protocol.contained import Probe, Said
+from ray_slots.protocol.contained import Probe, ShellOutput
 from ray_slots.protocol.questions import Inside, Installed, Python, Reached
 from ray_slots.system import bash, envvars, locks, programs, store
 from ray_slots.system.errors import HostError
@@ -72,7 +72,7 @@ def _ask_shell(
             command = ["sh", "-c", f'{envvars.IMAGES_PATH}=$PATH exec "$@"', "sh", *command]
             said = trial.ask(settings, container, python.running, Probe(command, given, timeout_s))
         else:
-            said = Said(*bash.output_of(command, given, timeout_s))
+            said = ShellOutput(*bash.output_of(command, given, timeout_s))
     except subprocess.TimeoutExpired:
         raise HostError(f"the login shell has not answered in {timeout_s:.0f} s") from None
     if _MARK not in said.out:

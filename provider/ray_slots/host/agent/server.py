@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import replace
 
-from ray_slots.host.agent import routes
+from ray_slots.host.agent import dispatch
 from ray_slots.host.agent.machine import Machine
 from ray_slots.host.agent.service import Host
 from ray_slots.model.hardware import Facts
@@ -107,7 +107,7 @@ class Agent:
         if not read_only:
             machine.move_in()
         self._host = Host(settings, machine, self._changed.set, read_only)
-        routes.add(self._handlers, self._host)
+        dispatch.add(self._handlers, self._host)
         self._background("the heartbeat", self._beat)
         return self._host.facts(ask_shell)
 

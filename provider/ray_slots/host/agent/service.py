@@ -14,7 +14,7 @@ from ray_slots.host.agent import probes
 from ray_slots.host.agent.condition import GpuCondition
 from ray_slots.host.agent.machine import Machine
 from ray_slots.host.agent.slot import SlotManager
-from ray_slots.host.container.instances import Instances
+from ray_slots.host.container.lifecycle import RunningContainers
 from ray_slots.host.devices import limits
 from ray_slots.host.devices.inventory import Inventory
 from ray_slots.host.state import cleanup, preloads
@@ -174,13 +174,13 @@ class Host:
             self.inventory.refresh()
         for name in slots:
             manager = self.manager(name)
-            manager.forgive(uncordon=True)
+            manager.reset_failures(uncordon=True)
             note = f"--- {time.ctime()}: uncordoned by {who}: {why}\n"
             store.append(manager.ledger.log_path, note.encode(errors="replace"))
 
-    def forgive(self) -> None:
+    def reset_failures(self) -> None:
         for manager in self._every_manager():
-            manager.forgive()
+            manager.reset_failures()
 
     def drain(self, slots: Sequence[str], deadline_s: float, reason: str, only: str = "") -> None:
         for name in slots:
@@ -202,10 +202,10 @@ class Host:
         for name in ("private", paths.HEADS_FILES, paths.WORKERS_FILES):
             self.discard(name)
         preloads.end_all(self._directory)
-        Instances(self.settings).forget()
+        RunningContainers(self.settings).forget()
         cleanup.forget_setup(self.settings)
         for manager in self._every_manager():
-            manager.forgive(cached_type=None)
+            manager.reset_failures(cached_type=None)
 
     def supervised(self) -> int:
         own = {manager.ledger.scope for manager in self._every_manager()}

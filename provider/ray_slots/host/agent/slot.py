@@ -7,15 +7,15 @@ import os
 import subprocess
 from dataclasses import replace
 
-import ray_slots
 from ray_slots.host.agent.condition import GpuCondition, Verdict
 from ray_slots.host.agent.machine import Census, Machine
 from ray_slots.host.agent.recovery import Recovery
-from ray_slots.host.node import farewell
+from ray_slots.host.node import exit_reason
 from ray_slots.host.state import cleanup, occupancy
 from ray_slots.host.state.ledger import Ledger
 from ray_slots.model.lifecycle import LIVE, READY, State
 from ray_slots.model.nodes import Launch, Node, Slot, SlotStatus
+from ray_slots.model.release import VERSION
 from ray_slots.model.spec import HostSettings
 from ray_slots.policy import health
 from ray_slots.protocol import control
@@ -196,7 +196,7 @@ class SlotManager:
             launch.tags,
             self._keys(),
             reused=record.cached_type == launch.type,
-            release=ray_slots.__version__,
+            release=VERSION,
             code=os.path.basename(programs.CODE_DIR),
             claimed_at=self._runtime.wall_time(),
             image=launch.order.container.image if launch.order else "",
@@ -261,7 +261,7 @@ class SlotManager:
             if record.node and record.node.id == node_id:
                 self.require_in_sight(node_id)
                 if record.state in LIVE:
-                    why = farewell.of_raylet(record.node.directory)
+                    why = exit_reason.of_raylet(record.node.directory)
                     self.ledger.move(
                         record, State.STOPPING, f"{cause}; {why.text}" if why else cause
                     )
@@ -300,9 +300,9 @@ class SlotManager:
                 return
             tags = {**record.node.tags, **tags}
             self.ledger.save(replace(record, node=replace(record.node, tags=tags)), must=True)
-        self._machine.ask(self.scope(node_id), control.Remember(tags))
+        self._machine.ask(self.scope(node_id), control.SaveTags(tags))
 
-    def forgive(self, uncordon: bool = False, **changes: object) -> None:
+    def reset_failures(self, uncordon: bool = False, **changes: object) -> None:
         with self.ledger.locked():
             record = self._recovery.record()
             if uncordon:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from ray_slots.host.container.engine import Engine
-from ray_slots.host.container.instances import Instance, Instances
+from ray_slots.host.container.lifecycle import RunningContainer, RunningContainers
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol import contained, control, copying, paths
 from ray_slots.protocol.messages import Handlers, Request
@@ -26,31 +26,31 @@ class Filling:
     def __init__(self, settings: HostSettings, name: str) -> None:
         self._settings = settings
         self._name = name
-        self._socket = Instances(settings).socket(name)
-        self._notes = os.path.join(Instances(settings).folder(name), "files")
+        self._socket = RunningContainers(settings).socket(name)
+        self._notes = os.path.join(RunningContainers(settings).folder(name), "files")
         self._heads_path = os.path.join(paths.host_dir(settings), paths.CONTAINERS, "head")
 
     def _note(self, name: str) -> str:
         return os.path.join(self._notes, name)
 
-    def has_head(self, instance: Instance) -> bool:
+    def has_head(self, running: RunningContainer) -> bool:
         """Whether the head is in it, whose files the other containers follow."""
-        return store.text(self._heads_path) == instance.id
+        return store.text(self._heads_path) == running.id
 
-    def for_head(self, instance: Instance, targets: Sequence[str]) -> None:
+    def for_head(self, running: RunningContainer, targets: Sequence[str]) -> None:
         with store.locked(self._notes, _TURN_S):
-            store.write_private(self._heads_path, instance.id.encode())
+            store.write_private(self._heads_path, running.id.encode())
             store.remove(self._note("followed"))
-            self._copy(instance.engine, paths.HEADS_FILES, targets)
+            self._copy(running.engine, paths.HEADS_FILES, targets)
 
-    def for_worker(self, instance: Instance, targets: Sequence[str]) -> None:
+    def for_worker(self, running: RunningContainer, targets: Sequence[str]) -> None:
         """Once for each container. After that, `follow` keeps it up to date."""
-        followed = json.dumps([instance.id, instance.engine, targets])
-        if not targets or self.has_head(instance):
+        followed = json.dumps([running.id, running.engine, targets])
+        if not targets or self.has_head(running):
             return
         with store.locked(self._notes, _TURN_S):
             if store.text(self._note("followed")) != followed or self._is_behind():
-                self._copy(instance.engine, paths.WORKERS_FILES, targets)
+                self._copy(running.engine, paths.WORKERS_FILES, targets)
                 store.write_private(self._note("followed"), followed.encode())
 
     def follow(self) -> None:

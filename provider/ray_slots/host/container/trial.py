@@ -7,7 +7,7 @@ import shlex
 
 from ray_slots.host.container import arguments, shares
 from ray_slots.host.container.engine import CALL_S, Engine
-from ray_slots.host.container.instances import Instances
+from ray_slots.host.container.lifecycle import RunningContainers
 from ray_slots.model.containers import Container
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol import contained, control
@@ -22,7 +22,7 @@ _TRY_PULL_S = 20.0
 
 def run(
     settings: HostSettings, container: Container, command: list[str], given: str, timeout_s: float
-) -> contained.Said:
+) -> contained.ShellOutput:
     engine, name = Engine(container.engine, settings), f"{container.name}-trial-{REAL.token(5)}"
     shares.open_code()
     options = arguments.for_run(engine, container, settings, ())
@@ -35,18 +35,18 @@ def run(
             f"a container of {container.image} has not answered in {timeout_s:.0f} s; if its entry"
             " point does not run its arguments, add --entrypoint='' to `run_options`"
         )
-    return contained.Said(result.out, result.last_words)
+    return contained.ShellOutput(result.out, result.last_words)
 
 
 def ask(
     settings: HostSettings, container: Container, running: str, probe: contained.Probe
-) -> contained.Said:
+) -> contained.ShellOutput:
     """In the cluster's own container if that is running, since it has had its setup commands."""
-    instances = Instances(settings)
-    if not running and (known := instances.running(container)):
+    in_use = RunningContainers(settings)
+    if not running and (known := in_use.running(container)):
         running = known.name
     if running:
-        return control.ask(instances.socket(running), probe, probe.timeout_s + 10)
+        return control.ask(in_use.socket(running), probe, probe.timeout_s + 10)
     return run(settings, container, probe.command, probe.given, probe.timeout_s)
 
 

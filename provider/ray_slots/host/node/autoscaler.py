@@ -7,7 +7,7 @@ import os
 import subprocess
 import time
 
-from ray_slots.host.node import farewell
+from ray_slots.host.node import exit_reason
 from ray_slots.host.node.children import Children
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.ray_compat import session
@@ -45,7 +45,7 @@ class Autoscaler:
         self._last_failure = text[:400], time.monotonic()
 
     def exited(self, code: int | None) -> None:
-        how, was_killed = farewell.of_status(code), code is not None and code < 0
+        how, was_killed = exit_reason.of_status(code), code is not None and code < 0
         said = b"".join(map(_take, self._error_paths)).decode(errors="replace").strip()
         last_line = "" if was_killed else said.rpartition("\n")[2]
         self.failed(f"it {how}: {last_line}" if last_line else f"it {how}")

@@ -13,11 +13,11 @@ from typing import TypeVar
 from ray_slots.host.container import shares
 from ray_slots.host.container.engine import CALL_S
 from ray_slots.host.container.filling import Filling
-from ray_slots.host.container.instances import Instance, Instances
+from ray_slots.host.container.lifecycle import RunningContainer, RunningContainers
 from ray_slots.host.devices import limits
 from ray_slots.host.node.record import NodeRecord
 from ray_slots.host.state import occupancy
-from ray_slots.model.containers import Order
+from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.nodes import Ending, Node, Recipe
 from ray_slots.protocol import contained, control, paths
 from ray_slots.protocol.codec import decode
@@ -32,16 +32,18 @@ R = TypeVar("R")
 
 
 class _LacksGpus(HostError):
-    def __init__(self, message: str, instance: Instance) -> None:
+    def __init__(self, message: str, running: RunningContainer) -> None:
         super().__init__(message)
-        self.instance = instance
+        self.running = running
 
 
 class _Stay:
     """A node's time in one container."""
 
-    def __init__(self, instance: Instance, lifeline: socket.socket, held: contextlib.ExitStack):
-        self.instance = instance
+    def __init__(
+        self, running: RunningContainer, lifeline: socket.socket, held: contextlib.ExitStack
+    ):
+        self.running = running
         self.lifeline = lifeline
         self.held = held
         self.is_over = threading.Event()
@@ -54,7 +56,7 @@ class ContainedWork:
         self._spec = spec
         self._record = record
         self._wake = wake
-        self._instances = Instances(spec.settings)
+        self._containers = RunningContainers(spec.settings)
         self._slot_directory = paths.slot_dir(spec.settings, spec.launch.slot.name)
         self._runner = spec.path(contained.RUNNER_SOCKET)
         self._stay: _Stay | None = None
@@ -62,40 +64,40 @@ class ContainedWork:
         self._moving = threading.RLock()
         self._ending = threading.Event()
 
-    def enter(self, order: Order) -> tuple[Instance, bool]:
+    def enter(self, order: ContainerOrder) -> tuple[RunningContainer, bool]:
         """The container, and whether the head was in it already."""
-        earlier = self._instances.running(order.container)
+        earlier = self._containers.running(order.container)
         try:
             return self._enter(order)
         except _LacksGpus as error:
-            if not earlier or earlier.id != error.instance.id:
+            if not earlier or earlier.id != error.running.id:
                 raise
             log.note(f"the container {earlier.name} has lost its GPUs, and is replaced")
-            self._instances.retire(earlier)  # Only a new one can have them again.
+            self._containers.retire(earlier)  # Only a new one can have them again.
             return self._enter(order)
 
-    def _enter(self, order: Order) -> tuple[Instance, bool]:
+    def _enter(self, order: ContainerOrder) -> tuple[RunningContainer, bool]:
         with contextlib.ExitStack() as held:
             try:
-                instance = held.enter_context(self._instances.use(order, self._wait, self._ending))
-                filling = Filling(self._spec.settings, instance.name)
-                had_head = filling.has_head(instance)
+                running = held.enter_context(self._containers.use(order, self._wait, self._ending))
+                filling = Filling(self._spec.settings, running.name)
+                had_head = filling.has_head(running)
                 self._wait("its files" if order.files else "")
                 fill = filling.for_head if self._spec.is_head else filling.for_worker
-                fill(instance, order.files)
+                fill(running, order.files)
             finally:
                 self._wait("")
             with self._moving:
                 if self._ending.is_set():
                     raise HostError("the node is ending")
-                if not self._stay or self._stay.instance.id != instance.id:
+                if not self._stay or self._stay.running.id != running.id:
                     self._leave(lambda _: None)
-                    self._begin(order, instance, held)
-        return instance, had_head
+                    self._begin(order, running, held)
+        return running, had_head
 
     def refill(self, files: Sequence[str]) -> None:
         if stay := self._stay:
-            Filling(self._spec.settings, stay.instance.name).for_head(stay.instance, files)
+            Filling(self._spec.settings, stay.running.name).for_head(stay.running, files)
 
     def _wait(self, what: str) -> None:
         if what != self._record.node.waiting_for:
@@ -103,22 +105,24 @@ class ContainedWork:
             if what:
                 store.append(self._spec.log_path, f"--- waiting for {what}\n".encode())
 
-    def _begin(self, order: Order, instance: Instance, held: contextlib.ExitStack) -> None:
+    def _begin(
+        self, order: ContainerOrder, running: RunningContainer, held: contextlib.ExitStack
+    ) -> None:
         spec = replace(self._spec, launch=replace(self._spec.launch, order=order))
         request = contained.Begin(spec, limits.shared_memory(), shares.for_temp_dir(spec.settings))
         lifeline = held.enter_context(
-            control.connect(self._instances.socket(instance.name), CALL_S)
+            control.connect(self._containers.socket(running.name), CALL_S)
         )
         first = procs.first_in_namespace(control.peer(lifeline)[0])
         with occupancy.begin(self._slot_directory, spec.node.id, first) as file:
             control.post(lifeline, request, [file.fileno()])
         if lack := decode(contained.Begun, control.receive(lifeline)[0]).lacks_gpus:
             occupancy.await_end(self._slot_directory, spec.node.id, CALL_S)
-            raise _LacksGpus(lack, instance)
+            raise _LacksGpus(lack, running)
         lifeline.settimeout(None)
-        self._stay = _Stay(instance, lifeline, held.pop_all())
+        self._stay = _Stay(running, lifeline, held.pop_all())
         self.hold(self._locks)
-        self._record.note(image=order.container.image, container=instance.name)
+        self._record.note(image=order.container.image, container=running.name)
         REAL.spawn("watching the container", self._listen, self._stay)
 
     def hold(self, locks: Sequence[int]) -> None:
@@ -133,9 +137,9 @@ class ContainedWork:
             while stay.lifeline.recv(4096):
                 self._wake()
         if stay is self._stay:
-            stay.cause = f"its runner in the container {stay.instance.name} was killed"
+            stay.cause = f"its runner in the container {stay.running.name} was killed"
             if occupancy.went_with_container(self._slot_directory, self._spec.node.id):
-                stay.cause = self._instances.why_ended(stay.instance)
+                stay.cause = self._containers.why_ended(stay.running)
         stay.is_over.set()
         self._wake()
 
@@ -147,7 +151,7 @@ class ContainedWork:
         try:
             return control.exchange(self._runner, request, timeout_s, fds)
         except socket.timeout:
-            raise TimeoutError(f"the container {stay.instance.name} does not answer") from None
+            raise TimeoutError(f"the container {stay.running.name} does not answer") from None
         except OSError as error:
             stay.is_over.wait(CALL_S + _ASK_S)
             raise HostError(stay.cause or f"the node has left its container ({error})") from None
@@ -182,17 +186,19 @@ class ContainedWork:
     def temp_folder(self, place: str) -> str:
         return self._exchange(control.TempFolder(place), None)[0].path
 
-    def check(self) -> contained.Pulse:
+    def check(self) -> contained.WorkStatus:
         stay = self._stay
         if stay and not stay.is_over.is_set():
             with log.failure("check on the node", TimeoutError, HostError):
-                pulse = self._exchange(contained.Check())[0]
-                if pulse.has_lost_gpus and not stay.is_retired:
+                status = self._exchange(contained.Check())[0]
+                if status.has_lost_gpus and not stay.is_retired:
                     stay.is_retired = True
-                    REAL.spawn("retiring a container", self._instances.retire, stay.instance)
-                return pulse
+                    REAL.spawn("retiring a container", self._containers.retire, stay.running)
+                return status
         cause = stay.cause if stay and stay is self._stay else ""
-        return contained.Pulse(Ending(cause) if cause else None, self._record.node.autoscaler_error)
+        return contained.WorkStatus(
+            Ending(cause) if cause else None, self._record.node.autoscaler_error
+        )
 
     def stop_ray(self, grace_s: float) -> None:
         if self._stay:
@@ -203,7 +209,7 @@ class ContainedWork:
         self._ending.set()
         with self._moving:
             if not self._stay:
-                self._instances.await_changes()  # We may have begun to make one.
+                self._containers.await_changes()  # We may have begun to make one.
             self._leave(explain)
 
     def _leave(self, explain: Callable[[str], None]) -> None:
@@ -215,10 +221,10 @@ class ContainedWork:
         patience_s = self._spec.settings.timing.grace_s + 15
         while not occupancy.await_end(self._slot_directory, self._spec.node.id, patience_s):
             explain(
-                f"the container {stay.instance.name} still has a process of the node; unless the"
+                f"the container {stay.running.name} still has a process of the node; unless the"
                 " container is paused, the host may need a reboot"
             )
         stay.held.close()
-        if stay.instance.name not in self._instances.wanted():
+        if stay.running.name not in self._containers.wanted():
             with log.failure("remove a container that is no longer wanted", HostError, OSError):
-                self._instances.remove_unwanted()
+                self._containers.remove_unwanted()

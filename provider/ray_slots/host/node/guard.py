@@ -11,7 +11,7 @@ import signal
 import socket
 import sys
 
-from ray_slots.host.node import farewell
+from ray_slots.host.node import exit_reason
 from ray_slots.host.node.supervisor import Supervisor
 from ray_slots.host.state import cleanup
 from ray_slots.host.state.ledger import Ledger
@@ -57,7 +57,7 @@ def _guard(spec: NodeSpec, supervisor: int) -> None:
     while (result := os.wait())[0] != supervisor:
         continue
     if result[1]:
-        cause = f"its supervisor {farewell.of_status(os.waitstatus_to_exitcode(result[1]))}"
+        cause = f"its supervisor {exit_reason.of_status(os.waitstatus_to_exitcode(result[1]))}"
         log.note(f"ending {spec.node.id}: {cause}")
         grace_s = spec.settings.timing.grace_s
         while procs.end(lambda: procs.Tree().of_node(os.getpid(), spec.scope), grace_s):

@@ -6,13 +6,14 @@ cluster and user can see which is furthest, and that one ends a worker of its ow
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ray_slots.host.devices import limits
 from ray_slots.host.node.children import Children
@@ -36,6 +37,16 @@ def use_of(process: procs.Process) -> int:
     if procs.variable(process.pid, envvars.FORKED):
         return sizes.get("Private_Dirty", 0)
     return sizes.get("Pss", 0) - sizes.get("Pss_File", 0)
+
+
+@contextlib.contextmanager
+def _paused(process: procs.Process) -> Iterator[None]:
+    """So that it takes no more while the raylet makes up its mind."""
+    procs.send(process, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        procs.send(process, signal.SIGCONT)
 
 
 class MemoryWatch:
@@ -123,7 +134,7 @@ class MemoryWatch:
                 oom.show_full_host(raylet, lambda: bool(gone()))
 
         if victim in workers:
-            with self._children.unreaped():
+            with self._children.unreaped(), _paused(victim):
                 REAL.spawn("prompting the raylet", prompt_raylet).join()
         if ended := gone():
             victim = max(ended, key=work.__getitem__)

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 
-from ray_slots.host.node import farewell
+from ray_slots.host.node import exit_reason
 from ray_slots.host.node.autoscaler import Autoscaler
 from ray_slots.host.node.children import Children
 from ray_slots.host.node.head_recovery import HeadRecovery
@@ -67,8 +67,8 @@ class RayProcesses:
             for role in filter(_VITAL.__contains__, dead):
                 if recovery and recovery.is_under_way:
                     break
-                why = farewell.of_raylet(self._spec.node.directory) if role == "raylet" else None
-                how = why or Ending(f"its {role} {farewell.of_status(self._forget(role))}")
+                why = exit_reason.of_raylet(self._spec.node.directory) if role == "raylet" else None
+                how = why or Ending(f"its {role} {exit_reason.of_status(self._forget(role))}")
                 if not recovery:
                     return how
                 self._by_role.pop(role, None)

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from ray_slots.host.devices.nvml import Nvml
 from ray_slots.host.devices.watcher import HealthWatcher
-from ray_slots.host.node import farewell, folder
+from ray_slots.host.node import exit_reason, folder
 from ray_slots.host.node.bringup import Commands
 from ray_slots.host.node.contained import ContainedWork
 from ray_slots.host.node.record import NodeRecord
@@ -23,7 +23,7 @@ from ray_slots.host.node.work import OwnWork, Work
 from ray_slots.host.state import cleanup, disks, temp_folder
 from ray_slots.host.state.head_watch import HeadWatch
 from ray_slots.host.state.ledger import Ledger
-from ray_slots.model.containers import Order
+from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.nodes import Ending, Node, Recipe
 from ray_slots.protocol import contained, control, node_shell
 from ray_slots.protocol.control import Done
@@ -127,18 +127,18 @@ class Supervisor:
             os.write(self._wake, b"\0")
 
     def _check(self) -> None:
-        pulse, now = self._work.check(), time.monotonic()
+        status, now = self._work.check(), time.monotonic()
         store.trim(self._ledger.log_path, log.LOG_BYTES)
-        for text in pulse.news:
+        for text in status.news:
             self._record.tell(text)
-        if pulse.has_lost_gpus:
+        if status.has_lost_gpus:
             self._leave_container()
         if os.getppid() != self._guard_pid:
             self._end("its guard process was killed")
         elif now >= self._drain_by:
             self._end(f"the deadline of its drain came: {self._drain_reason}")
-        elif pulse.ending:
-            self._ray_has_ended(pulse.ending)
+        elif status.ending:
+            self._ray_has_ended(status.ending)
         elif now >= self._start_by and self._ray_node_id:
             # Ray may have given it work by now, so a slow command after `ray start` is let be.
             store.append(self._ledger.log_path, b"--- Ray is up; the start commands go on\n")
@@ -147,8 +147,8 @@ class Supervisor:
         elif now >= self._start_by:
             cause = f"Ray was not up within start_timeout_s ({self._timing.start_timeout_s:g} s)"
             self._end(f"{cause}: {self._commands.last_words()}", failed=True)
-        if pulse.autoscaler_error != self._node.autoscaler_error:
-            self._record.note(autoscaler_error=pulse.autoscaler_error)
+        if status.autoscaler_error != self._node.autoscaler_error:
+            self._record.note(autoscaler_error=status.autoscaler_error)
 
     def _leave_container(self) -> None:
         """What has a GPU open keeps it, but no new process could have one."""
@@ -172,7 +172,7 @@ class Supervisor:
                 self._run_commands(recipe)
             self._declare_up()
         except Exception as error:
-            if (how := farewell.of_raylet(self._node.directory)) and how.is_drained:
+            if (how := exit_reason.of_raylet(self._node.directory)) and how.is_drained:
                 self._ray_has_ended(how)
             else:
                 self._end(self._with_disk(str(error)), failed=True)
@@ -184,8 +184,8 @@ class Supervisor:
         if self._contained and self._spec.launch.order:
             on_host = Commands(self._spec, self._on_host, self._is_warm, on_host=True)
             on_host.set_up(recipe.host_setup.commands, recipe.host_setup.key)
-            instance, has_head = self._contained.enter(self._spec.launch.order)
-            container_id = instance.id
+            running, has_head = self._contained.enter(self._spec.launch.order)
+            container_id = running.id
             if has_head:
                 setup = setup[recipe.setup.shared_with_head :]
         self._commands.set_up(setup, recipe.setup.key, container_id)
@@ -248,11 +248,11 @@ class Supervisor:
         def open_terminal() -> control.Terminal:
             assert self._contained
             terminal, ends = self._contained.open_terminal()
-            call.hand_over(ends)
+            call.attach_fds(ends)
             return terminal
 
         handlers = self._own_handlers(call)
-        handlers.add(control.Remember, self._remember)
+        handlers.add(control.SaveTags, self._save_tags)
         handlers.add(control.Stop, self._stop)
         handlers.add(control.Retype, self._retype)
         handlers.add(control.Release, release)
@@ -291,14 +291,14 @@ class Supervisor:
             handlers.add(control.StartLink, start_link)
         return handlers
 
-    def _enter(self, order: Order, may_move: bool) -> control.Entered:
+    def _enter(self, order: ContainerOrder, may_move: bool) -> control.Entered:
         assert self._contained
         if not may_move:
             self._contained.refill(order.files)
             return control.Entered(is_new=False)
         before = self._node.container
-        instance, had_head = self._contained.enter(order)
-        if instance.name != before:
+        running, had_head = self._contained.enter(order)
+        if running.name != before:
             self._ray_node_id = ""
             self._record.note(ray_up=False)
         return control.Entered(is_new=not had_head)
@@ -308,7 +308,7 @@ class Supervisor:
         is_warm, drain_s = not self._released.is_set(), left if left < math.inf else None
         return control.Description(self._node, is_warm, bool(self._ending), drain_s)
 
-    def _remember(self, tags: dict[str, str]) -> Done:
+    def _save_tags(self, tags: dict[str, str]) -> Done:
         self._record.node = replace(self._node, tags=tags)
         return Done()
 

@@ -12,7 +12,7 @@ from ray_slots.host.node.children import Children
 from ray_slots.host.node.ray_processes import RayProcesses
 from ray_slots.host.state import temp_folder
 from ray_slots.host.state.ledger import Ledger
-from ray_slots.protocol.contained import Pulse
+from ray_slots.protocol.contained import WorkStatus
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.system import procs
 
@@ -37,7 +37,7 @@ class Work(Protocol):
 
     def temp_folder(self, place: str) -> str: ...
 
-    def check(self) -> Pulse: ...
+    def check(self) -> WorkStatus: ...
 
     def stop_ray(self, grace_s: float) -> None: ...
 
@@ -90,10 +90,10 @@ class OwnWork:
         ledger = Ledger(self._spec.settings, self._spec.launch.slot.name)
         return temp_folder.make(ledger, self._spec.node, place)
 
-    def check(self) -> Pulse:
+    def check(self) -> WorkStatus:
         ending = self._ray.check()
         error = self._ray.autoscaler.error if self._ray.autoscaler else ""
-        return Pulse(ending, error, self._ray.take_news())
+        return WorkStatus(ending, error, self._ray.take_news())
 
     def stop_ray(self, grace_s: float) -> None:
         self._ray.stop(grace_s)

@@ -14,14 +14,14 @@ import socket
 from collections.abc import Iterable
 
 from ray_slots.host.preload import stand_in
-from ray_slots.host.preload.appearance import Appearance
+from ray_slots.host.preload.proc_environ import ProcEnviron
 from ray_slots.protocol import control
 from ray_slots.system import log, procs, programs
 
 _TO_GROUP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL)
 
 
-def fork_under(appearance: Appearance, unneeded: Iterable[socket.socket]) -> socket.socket:
+def fork_under(environ: ProcEnviron, unneeded: Iterable[socket.socket]) -> socket.socket:
     """This process becomes the adopter. The call returns in its child, with a line to it."""
     os.setsid()
     procs.become_subreaper()
@@ -36,17 +36,17 @@ def fork_under(appearance: Appearance, unneeded: Iterable[socket.socket]) -> soc
         for number in stand_in.PASSED_ON:
             signal.signal(number, signal.SIG_IGN)
         programs.set_name(procs.ADOPTER)
-        _adopt(child, ours, appearance)
+        _adopt(child, ours, environ)
     except Exception:
         log.crash("adopting a fork")
     finally:
         os._exit(0)
 
 
-def _adopt(child: int, line: socket.socket, appearance: Appearance) -> None:
+def _adopt(child: int, line: socket.socket, environ: ProcEnviron) -> None:
     try:
         marks, (descriptor,) = control.receive(line)
-        appearance.show_variables(marks)
+        environ.show(marks)
         caller = socket.socket(fileno=descriptor)
         caller.sendall(stand_in.READY)
         # Without this, the stand-in has given up waiting, and has become a Python itself.

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ray_slots.host.preload import hazards, imports, watching
-from ray_slots.host.preload.chance import Chance
-from ray_slots.host.preload.orders import News, Orders, Unfit
 from ray_slots.host.preload.origins import Origins
+from ray_slots.host.preload.seeds import RandomSeeds
+from ray_slots.host.preload.spec import CannotFork, PreloadSpec, Progress
 from ray_slots.host.preload.threads import Threads
 from ray_slots.model.preloads import Kind
 from ray_slots.policy import forking
@@ -24,9 +24,9 @@ _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"  # Or `torch.cuda.is_available()` in
 
 
 class Contents:
-    def __init__(self, orders: Orders, tell: Callable[[News], None]) -> None:
+    def __init__(self, spec: PreloadSpec, tell: Callable[[Progress], None]) -> None:
         """This does the imports. If forks could not rely on them, it tells why and exits."""
-        self.modules = orders.preload.modules
+        self.modules = spec.preload.modules
         self.cwd = os.getcwd()
         self._tell = tell
         self._importing = ""
@@ -36,36 +36,36 @@ class Contents:
         self._has_ray = adaptations.PRELOAD_RAY.is_on() and adaptations.PRELOAD_RAY.applies()
         lazy_arrow = adaptations.LAZY_ARROW.is_on() and adaptations.LAZY_ARROW.applies()
         os.environ[_ASK_NVML] = "1"
-        self.threads, self.chance, self.origins = Threads(), Chance(), Origins()
+        self.threads, self.seeds, self.origins = Threads(), RandomSeeds(), Origins()
         self.hazards = hazards.Hazards(lambda: self._give_up(hazards.CUDA, is_final=True))
         self.files, variables = watching.Files(), watching.Variables()
 
-        if orders.preload.kind is Kind.AGENTS:
+        if spec.preload.kind is Kind.AGENTS:
             self._import("ray", agents.import_ahead)
         elif self._has_ray:
             self._import("ray", lambda: workers.import_ahead(imports.after if lazy_arrow else None))
         self.origins.ray_is_imported()
-        folders = [os.path.abspath(os.path.expanduser(each)) for each in orders.preload.folders]
+        folders = [os.path.abspath(os.path.expanduser(each)) for each in spec.preload.folders]
         for module in self.modules:
             self.origins.borrow(module, folders)
             self._import(module, functools.partial(importlib.import_module, module))
 
-        for watcher in (variables, self.files, self.hazards, self.origins, self.chance):
+        for watcher in (variables, self.files, self.hazards, self.origins, self.seeds):
             watcher.stop()
         self.threads.stop()
         variables.readers.pop(_ASK_NVML, None)
-        self.reliance = forking.Reliance(
-            orders.env, variables.readers, variables.scanners, bool(self.modules)
+        self.env_use = forking.EnvironmentUse(
+            spec.env, variables.readers, variables.scanners, bool(self.modules)
         )
         now = {k: v for k, v in os.environ.items() if k not in (_ASK_NVML, envvars.SCOPE)}
-        self.set_variables = dict(now.items() - orders.env.items())
-        self.unset_variables = orders.env.keys() - now.keys() - {_ASK_NVML}
+        self.set_variables = dict(now.items() - spec.env.items())
+        self.unset_variables = spec.env.keys() - now.keys() - {_ASK_NVML}
         gc.collect()
         gc.freeze()  # Or a collection in any fork would copy the pages that they all share.
 
     def _import(self, name: str, work: Callable[[], object]) -> None:
         self._importing = name
-        self._tell(News(importing=name))
+        self._tell(Progress(importing=name))
         try:
             work()
         except (Exception, SystemExit) as error:
@@ -80,20 +80,20 @@ class Contents:
             self._give_up(hazard)
 
     def _give_up(self, what: str, is_final: bool = False) -> NoReturn:
-        self._tell(News(failure=f"{self._importing} {what}", is_final=is_final))
+        self._tell(Progress(failure=f"{self._importing} {what}", is_final=is_final))
         os._exit(1)
 
     def require_current(self) -> None:
         if path := self.files.changed():
-            raise Unfit(f"{path} has changed since it was preloaded")
+            raise CannotFork(f"{path} has changed since it was preloaded")
         if name := self.origins.changed():
-            raise Unfit(f"the module {name} has been installed or removed since the preload")
+            raise CannotFork(f"the module {name} has been installed or removed since the preload")
 
     def without_own_changes(self, env: dict[str, str]) -> dict[str, str]:
         """For a fork's child, which inherits what the imports did to the environment."""
         undone = {name for name, _ in env.items() & self.set_variables.items()}
         undone |= self.unset_variables - env.keys()
-        given = {name: value for name, value in self.reliance.env.items() if name in undone}
+        given = {name: value for name, value in self.env_use.env.items() if name in undone}
         return {**{name: value for name, value in env.items() if name not in undone}, **given}
 
     def path_for(self, first: str, env_path: str) -> list[str]:

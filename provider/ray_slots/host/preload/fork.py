@@ -18,10 +18,10 @@ from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
-from ray_slots.host.preload import likeness, stand_in
-from ray_slots.host.preload.appearance import Appearance
+from ray_slots.host.preload import process_state, stand_in
 from ray_slots.host.preload.contents import Contents
-from ray_slots.host.preload.orders import Unfit
+from ray_slots.host.preload.proc_environ import ProcEnviron
+from ray_slots.host.preload.spec import CannotFork
 from ray_slots.policy import forking
 from ray_slots.protocol import control, node_shell
 from ray_slots.ray_compat import agents, workers
@@ -31,9 +31,9 @@ _REQUEST_S = 10
 
 
 class Fork:
-    def __init__(self, contents: Contents, appearance: Appearance, adopter: socket.socket) -> None:
+    def __init__(self, contents: Contents, environ: ProcEnviron, adopter: socket.socket) -> None:
         self._contents = contents
-        self._appearance = appearance
+        self._environ = environ
         self._adopter = adopter
 
     def await_caller(self, listener: socket.socket, loaded: socket.socket) -> Callable[[], None]:
@@ -68,7 +68,7 @@ class Fork:
             with loaded:
                 self._require_current(loaded)
             marks = self._become(control.peer(caller)[0], name, python, arguments, streams)
-        except Unfit as reason:
+        except CannotFork as reason:
             caller.sendall(os.fsencode(str(reason)))
             return None
         with self._adopter:
@@ -76,13 +76,13 @@ class Fork:
             if self._adopter.recv(1) != stand_in.GO:
                 return None
         unbuffered = arguments[0] == "-u" or bool(os.environ.get("PYTHONUNBUFFERED"))
-        likeness.take_streams(streams, unbuffered)
+        process_state.take_streams(streams, unbuffered)
         return functools.partial(_run, sys.argv)
 
     def _require_current(self, loaded: socket.socket) -> None:
         try:
             self._contents.require_current()
-        except Unfit:
+        except CannotFork:
             with contextlib.suppress(OSError):  # It has ended anyway.
                 loaded.send(b"!")
             raise
@@ -93,20 +93,20 @@ class Fork:
         """Returns the variables by which its node will know it."""
         contents, is_worker = self._contents, name == stand_in.WORKER
         if not _is_this_python(python):
-            raise Unfit(f"it runs {python}, and the preload runs {sys.executable}")
-        likeness.take_on(pid)
+            raise CannotFork(f"it runs {python}, and the preload runs {sys.executable}")
+        process_state.take_on(pid)
         given = dict(each.partition("=")[::2] for each in procs.words(pid, "environ") if each)
         _set_environment(given)
         marks = {name: value for name, value in given.items() if name.startswith(envvars.PREFIX)}
         marks[envvars.FORKED] = marks[envvars.SCOPE]
-        self._appearance.show_variables(marks)
+        self._environ.show(marks)
         stand_ins = os.path.join(given[envvars.NODE_DIR], procs.STAND_INS)
         if is_worker:
             sys.argv = self._as_worker(arguments, stand_ins)
         elif name == stand_in.AGENT:
             sys.argv = agents.enter(arguments)
         else:
-            likeness.require_plain_streams(pid, streams)
+            process_state.require_plain_streams(pid, streams)
             sys.argv = stand_in.program_of(arguments)
             os.environ["PATH"] = node_shell.shared_path(given["PATH"], stand_ins)
         # Ray sets a title only if it finds the command line that Python was started with.
@@ -117,10 +117,12 @@ class Fork:
         shared = node_shell.shared_path(os.environ.get("PATH", ""), given[envvars.NODE_DIR])
         env = {**os.environ, "PATH": shared}
         env = env if is_rays else contents.without_own_changes(env)
-        if reason := forking.obstacle(contents.reliance, env, unsettled):
-            raise Unfit(reason)
+        if reason := forking.obstacle(contents.env_use, env, unsettled):
+            raise CannotFork(reason)
         if contents.files.relative and os.getcwd() != contents.cwd:
-            raise Unfit(f"the preload read {contents.files.relative} in another working folder")
+            raise CannotFork(
+                f"the preload read {contents.files.relative} in another working folder"
+            )
         first = os.path.dirname(os.path.realpath(sys.argv[0]))
         first = os.getcwd() if sys.argv[0] == "-m" else first
         first = workers.folder() if is_rays else first
@@ -133,21 +135,23 @@ class Fork:
         for variable in contents.unset_variables:
             os.environ.pop(variable, None)
         contents.hazards.reopen_files()
-        contents.chance.renew()
+        contents.seeds.renew()
         contents.threads.release(count_comes_later=forking.THREAD_COUNTS[0] in unsettled)
         return marks
 
     def _as_worker(self, arguments: list[str], stand_ins: str) -> list[str]:
         worker = workers.enter_runtime_env(arguments)
         if not worker:
-            raise Unfit("its runtime_env has a Python or packages of its own")
+            raise CannotFork("its runtime_env has a Python or packages of its own")
         if worker.runs_a_job and self._contents.modules:  # So that the job's own Python is forked.
             os.environ["PATH"] = os.pathsep.join([stand_ins, os.environ.get("PATH", "")])
         return worker.arguments
 
     def _jobs_folders(self) -> list[str]:
         if (folders := workers.jobs_folders(sys.argv)) is None:
-            raise Unfit("Ray has started it ahead of any job, whose modules may shadow the preload")
+            raise CannotFork(
+                "Ray has started it ahead of any job, whose modules may shadow the preload"
+            )
         return folders
 
 

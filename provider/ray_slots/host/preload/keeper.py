@@ -18,8 +18,8 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from ray_slots.host.preload import appearance
-from ray_slots.host.preload.orders import News, Orders
+from ray_slots.host.preload import proc_environ
+from ray_slots.host.preload.spec import PreloadSpec, Progress
 from ray_slots.host.state import preloads
 from ray_slots.host.state.head_watch import HeadWatch
 from ray_slots.model.preloads import Phase, PreloadStatus
@@ -36,11 +36,11 @@ _SEE_LOG = "`ray-slots logs FILE HOST` has its traceback"
 
 
 class _Keeper:
-    def __init__(self, orders: Orders, appointment: int) -> None:
-        self._orders = orders
+    def __init__(self, spec: PreloadSpec, appointment: int) -> None:
+        self._spec = spec
         self._appointment = appointment
-        self._folder = preloads.Folder(orders.host_directory, orders.preload.name)
-        preload = orders.preload
+        self._folder = preloads.Folder(spec.host_directory, spec.preload.name)
+        preload = spec.preload
         self._status = PreloadStatus(
             preload.name, preload.modules, Phase.LOADING, kind=preload.kind
         )
@@ -49,10 +49,10 @@ class _Keeper:
         self._importing = ""
         self._endings = 0
         self._since = time.monotonic()  # Of the present phase.
-        self._due = self._since + orders.delay_s  # The next load, or the next word from this one.
+        self._due = self._since + spec.delay_s  # The next load, or the next word from this one.
 
     def run(self) -> None:
-        head = HeadWatch(self._orders.head_ip, self._orders.head_port)
+        head = HeadWatch(self._spec.head_ip, self._spec.head_port)
         # An earlier keeper has this until its process has gone, and with that its memory.
         fcntl.flock(os.open(self._folder.path, os.O_RDONLY), fcntl.LOCK_EX)
         self._folder.publish(self._status)
@@ -93,27 +93,25 @@ class _Keeper:
             self._ask_where(self._process)
 
     def _fits(self) -> bool:
-        known = {each.name: each for each in preloads.statuses(self._orders.host_directory)}
+        known = {each.name: each for each in preloads.statuses(self._spec.host_directory)}
         own = replace(self._status, used_at=known.get(self._status.name, self._status).used_at)
-        return own.name in preloading.kept(
-            {**known, own.name: own}.values(), self._orders.allowance
-        )
+        return own.name in preloading.kept({**known, own.name: own}.values(), self._spec.allowance)
 
     def _drop(self) -> None:
         if self._status.phase is not Phase.DROPPED:
-            allowance = f"`preload_memory` ({self._orders.allowance / 2**30:.1f} GiB)"
+            allowance = f"`preload_memory` ({self._spec.allowance / 2**30:.1f} GiB)"
             reason = f"others that were used since have filled {allowance}; it returns when used"
-            if self._status.size > self._orders.allowance:
+            if self._status.size > self._spec.allowance:
                 reason = f"it needs more than {allowance}; raise that"
             log.note(f"dropped: {reason}")
             self._unload()
             self._say(phase=Phase.DROPPED, reason=reason)
 
     def _load(self) -> None:
-        orders, (ours, theirs) = self._orders, socket.socketpair()
-        output = store.open_log(os.path.join(orders.host_directory, paths.LOG))
-        env = {**orders.env, envvars.SCOPE: self._folder.scope}
-        command, env = appearance.with_room([orders.python, *Program.PRELOAD.arguments], env)
+        spec, (ours, theirs) = self._spec, socket.socketpair()
+        output = store.open_log(os.path.join(spec.host_directory, paths.LOG))
+        env = {**spec.env, envvars.SCOPE: self._folder.scope}
+        command, env = proc_environ.with_padding([spec.python, *Program.PRELOAD.arguments], env)
         with theirs, open(output, "wb") as file:
             self._process = subprocess.Popen(
                 command,
@@ -127,12 +125,12 @@ class _Keeper:
         self._channel, self._importing = ours, "Python"
         self._due = time.monotonic() + _LOAD_S  # Before its first word, it could not answer.
         self._say(phase=Phase.LOADING, reason="")
-        control.send(ours, encode(orders))
+        control.send(ours, encode(spec))
 
     def _ask_where(self, process: subprocess.Popen[bytes]) -> None:
         if time.monotonic() - self._since >= _LOAD_S:
             return self._ended(f"{self._importing} has not loaded in an hour; {_SEE_LOG}")
-        reason = f"{self._importing} is still being imported after {self._orders.patience_s:g} s"
+        reason = f"{self._importing} is still being imported after {self._spec.patience_s:g} s"
         log.note(f"{reason}, at:")
         if identity := procs.identify(process.pid):
             procs.send(identity, signal.SIGUSR1)
@@ -142,14 +140,17 @@ class _Keeper:
     def _hear(self, channel: socket.socket) -> None:
         assert self._process
         try:
-            news = decode(News, control.receive(channel)[0])
+            progress = decode(Progress, control.receive(channel)[0])
         except OSError:
             where = f" while importing {self._importing}" if self._importing else ""
             return self._ended(f"its process has ended{where}, and is started again")
-        if news.failure:
-            self._ended(news.failure, news.is_final)
-        elif news.importing:
-            self._importing, self._due = news.importing, time.monotonic() + self._orders.patience_s
+        if progress.failure:
+            self._ended(progress.failure, progress.is_final)
+        elif progress.importing:
+            self._importing, self._due = (
+                progress.importing,
+                time.monotonic() + self._spec.patience_s,
+            )
         else:
             self._importing = ""
             self._say(phase=Phase.READY, reason="", size=_resident(self._process.pid))
@@ -185,14 +186,14 @@ def _resident(pid: int) -> int:
 
 
 def main() -> None:
-    orders = decode(Orders, json.load(sys.stdin))
+    spec = decode(PreloadSpec, json.load(sys.stdin))
     if os.fork():
         os._exit(0)
-    log.begin(orders.host_directory, f"preload {orders.preload.name}")
+    log.begin(spec.host_directory, f"preload {spec.preload.name}")
     sys.excepthook = lambda *error: log.crash("keeping the preload", error)
     procs.become_subreaper()
     store.keep_from_cleaners(programs.CODE_DIR)
     # Undo what the node that started us had. Each fork takes on its own node's.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.sched_setaffinity(0, range(os.cpu_count() or 1))
-    _Keeper(orders, int(sys.argv[1])).run()
+    _Keeper(spec, int(sys.argv[1])).run()

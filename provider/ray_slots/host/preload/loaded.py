@@ -10,10 +10,10 @@ import sys
 from collections.abc import Callable
 
 from ray_slots.host.preload import adopter
-from ray_slots.host.preload.appearance import Appearance
 from ray_slots.host.preload.contents import Contents
 from ray_slots.host.preload.fork import Fork
-from ray_slots.host.preload.orders import News, Orders, Unfit
+from ray_slots.host.preload.proc_environ import ProcEnviron
+from ray_slots.host.preload.spec import CannotFork, PreloadSpec, Progress
 from ray_slots.host.state import preloads
 from ray_slots.protocol import control
 from ray_slots.protocol.codec import decode, encode
@@ -24,37 +24,37 @@ _CHECK_S = 30.0
 
 def main() -> None:
     procs.end_with_parent()
-    appearance, keeper = Appearance(), socket.socket(fileno=os.dup(0))
+    environ, keeper = ProcEnviron(), socket.socket(fileno=os.dup(0))
     with open(os.devnull) as null:
         os.dup2(null.fileno(), 0)
-    orders = decode(Orders, control.receive(keeper)[0])
-    programs.set_name(f"preload {orders.preload.name}")
-    log.begin(orders.host_directory, f"preload {orders.preload.name}")
+    spec = decode(PreloadSpec, control.receive(keeper)[0])
+    programs.set_name(f"preload {spec.preload.name}")
+    log.begin(spec.host_directory, f"preload {spec.preload.name}")
 
-    def tell(news: News) -> None:
-        control.send(keeper, encode(news))
+    def tell(progress: Progress) -> None:
+        control.send(keeper, encode(progress))
 
     faulthandler.register(signal.SIGUSR1)
-    contents = Contents(orders, tell)
+    contents = Contents(spec, tell)
     faulthandler.unregister(signal.SIGUSR1)
     signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))
     try:
         contents.require_current()
-        listener = locks.take(preloads.Folder(orders.host_directory, orders.preload.name).scope)
+        listener = locks.take(preloads.Folder(spec.host_directory, spec.preload.name).scope)
         if not listener:
-            raise Unfit("another process has its socket")
+            raise CannotFork("another process has its socket")
         listener.listen(128)
-        tell(News())
-        program = _serve(listener, keeper, contents, appearance)
-    except Unfit as reason:
-        tell(News(failure=f"{reason}; it is loaded again"))
+        tell(Progress())
+        program = _serve(listener, keeper, contents, environ)
+    except CannotFork as reason:
+        tell(Progress(failure=f"{reason}; it is loaded again"))
         os._exit(0)
     log.end()
     program()  # From here, so that it ends as any Python program does.
 
 
 def _serve(
-    listener: socket.socket, keeper: socket.socket, contents: Contents, appearance: Appearance
+    listener: socket.socket, keeper: socket.socket, contents: Contents, environ: ProcEnviron
 ) -> Callable[[], None]:
     """Returns only in a fork, with what that is to run."""
     while True:
@@ -64,8 +64,8 @@ def _serve(
         if not os.fork():
             keeper.close()
             ours.close()
-            to_adopter = adopter.fork_under(appearance, unneeded=(listener, theirs))
-            return Fork(contents, appearance, to_adopter).await_caller(listener, theirs)
+            to_adopter = adopter.fork_under(environ, unneeded=(listener, theirs))
+            return Fork(contents, environ, to_adopter).await_caller(listener, theirs)
         theirs.close()
         with ours:
             while not procs.readable(ours.fileno(), _CHECK_S):

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from importlib.machinery import PathFinder
 from typing import Any
 
-from ray_slots.host.preload.orders import Unfit
+from ray_slots.host.preload.spec import CannotFork
 
 _AT_START = ("sitecustomize", "usercustomize")
 
@@ -93,8 +93,8 @@ class Origins:
             was = self._origins[name]
             if origin:
                 what = f"the preloaded {was[0]}" if was else "a module that the preload lacked"
-                raise Unfit(f"its own {origin[0]} shadows {what}")
+                raise CannotFork(f"its own {origin[0]} shadows {what}")
             if not was[0].startswith(borrowed):
-                raise Unfit(f"its path does not have the preloaded {was[0]}")
+                raise CannotFork(f"its path does not have the preloaded {was[0]}")
         for name in [name for name in sys.modules if name.partition(".")[0] in moved]:
             del sys.modules[name]  # A fresh process could not import it, so nor can this one.

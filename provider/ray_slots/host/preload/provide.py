@@ -10,7 +10,7 @@ import time
 
 from ray_slots.host.devices import limits
 from ray_slots.host.preload import stand_in
-from ray_slots.host.preload.orders import Orders
+from ray_slots.host.preload.spec import PreloadSpec
 from ray_slots.host.state import preloads
 from ray_slots.model.nodes import Preloading, Recipe
 from ray_slots.model.preloads import Kind, Phase, Preload
@@ -43,7 +43,7 @@ def provide(spec: NodeSpec, recipe: Recipe) -> dict[str, str]:
             if folder.name not in wanted.all_names:
                 folder.dismiss()
         for preload in filter(None, [*wanted.by_type.values(), wanted.agents]):
-            orders = Orders(
+            preload_spec = PreloadSpec(
                 preload,
                 directory,
                 sys.executable,
@@ -54,7 +54,7 @@ def provide(spec: NodeSpec, recipe: Recipe) -> dict[str, str]:
                 spec.settings.timing.start_timeout_s,
                 0 if spec.warm else _COLD_DELAY_S,
             )
-            keep(orders)
+            keep(preload_spec)
     names = {workers.COMMAND_FLAG: stand_in.WORKER} if wanted.by_type else {}
     if wanted.agents:
         names.update({flag: stand_in.AGENT for flag, _ in agents.AGENTS.values()})
@@ -81,19 +81,19 @@ def _shared_environment(spec: NodeSpec, preload: Preload) -> dict[str, str]:
     return {**(agents.DEFAULTS if preload.kind is Kind.AGENTS else workers.DEFAULTS), **env}
 
 
-def keep(orders: Orders) -> None:
+def keep(preload_spec: PreloadSpec) -> None:
     """Start a keeper, unless the preload has one for this version."""
-    folder = preloads.Folder(orders.host_directory, orders.preload.name)
-    version = digest(orders.preload, orders.python, programs.CODE_DIR)
+    folder = preloads.Folder(preload_spec.host_directory, preload_spec.preload.name)
+    version = digest(preload_spec.preload, preload_spec.python, programs.CODE_DIR)
     if folder.kept_version() == version:
         return
     with folder.appoint(version) as appointment:
         subprocess.run(
             [*Program.PRELOAD_KEEPER.command, str(appointment.fileno())],
-            input=json.dumps(encode(orders)).encode(),
+            input=json.dumps(encode(preload_spec)).encode(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env={**orders.env, envvars.SCOPE: folder.scope},
+            env={**preload_spec.env, envvars.SCOPE: folder.scope},
             pass_fds=[appointment.fileno()],
             start_new_session=True,
             check=True,

@@ -64,7 +64,7 @@ def _discard(folder: str) -> None:
         os.rename(folder, folder + LEFT)
 
 
-def hand_back(node: Node) -> None:
+def release_to_host(node: Node) -> None:
     """In a container, as a node ends: leave Ray's logs where the host can read and remove them."""
     link, latest = (os.path.join(node.directory, name) for name in (LINK, session.LATEST))
     if os.path.islink(link):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ray_slots.config import shell
-from ray_slots.config import slots as slot_config
+from ray_slots.config.commands import shell
+from ray_slots.config.reading import slots as slot_config
 from ray_slots.fleet.connection import Connection
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.launcher.checks.findings import Finding, verdict

@@ -14,13 +14,13 @@ from ray_slots.fleet.fleet import Fleet
 from ray_slots.launcher import credentials
 from ray_slots.launcher.checks.findings import Finding, on_each, verdict
 from ray_slots.launcher.checks.software import Environment
-from ray_slots.model.route import Route
+from ray_slots.model.hops import Hops
 from ray_slots.protocol import calls, questions
 from ray_slots.protocol.codec import encode
 from ray_slots.retry import _retry
 from ray_slots.transport import openssh
 from ray_slots.transport.dial import from_inside
-from ray_slots.transport.route import handshake_turn
+from ray_slots.transport.hops import handshake_turn
 
 
 def check(fleet: Fleet, on_head: Environment | None) -> list[Finding]:
@@ -68,10 +68,12 @@ def from_head(
     head, hosts = fleet.connections[fleet.spec.head], fleet.spec.hosts
     assert head.facts
     folder = f"private/trial-{fleet.runtime.token(4)}"
-    routes, files = credentials.for_head(fleet, folder)
+    hops_by_host, files = credentials.for_head(fleet, folder)
     contained = bool(fleet.spec.containers)
     tried = {name: hosts[name] for name in workers if not contained}
-    trial = questions.Trial(tried, routes, {name: hosts[name].vm for name in vms}, fleet.spec.cloud)
+    trial = questions.Trial(
+        tried, hops_by_host, {name: hosts[name].vm for name in vms}, fleet.spec.cloud
+    )
     name, python = f"{folder}/request.json", environment.python()
     try:
         head.call(calls.Put({**files, name: json.dumps(encode(trial))}))
@@ -80,7 +82,7 @@ def from_head(
             path = os.path.join(head.facts.cluster_dir, name)
             reached = head.call(questions.Reach(path, python), python.patience_s + 30)
         if contained:
-            return replace(reached, ssh=_with_hosts_ssh(fleet, workers, routes, folder))
+            return replace(reached, ssh=_with_hosts_ssh(fleet, workers, hops_by_host, folder))
         return reached
     except Refused as error:
         failure = error.message
@@ -90,25 +92,25 @@ def from_head(
 
 
 def _with_hosts_ssh(
-    fleet: Fleet, workers: list[str], routes: dict[str, Route], folder: str
+    fleet: Fleet, workers: list[str], hops_by_host: dict[str, Hops], folder: str
 ) -> dict[str, str | None]:
     """As a head in a container logs in."""
     head = fleet.connections[fleet.spec.head]
 
     def log_in(worker: Connection) -> None:
         name, login = f"{folder}/{worker.host.name}.trusted", worker.host.login
-        head.call(calls.Put({name: openssh.trusted_text(routes[worker.host.name][-1])}))
+        head.call(calls.Put({name: openssh.trusted_text(hops_by_host[worker.host.name][-1])}))
 
-        def attempt(route: Route) -> None:
+        def attempt(hops: Hops) -> None:
             assert login and head.facts
             trusted = os.path.join(head.facts.cluster_dir, name)
-            command = openssh.command(login, route, True, trusted, elsewhere=True)
-            wait_s = sum(hop.connect_s for hop in route) + openssh.LOG_IN_S
-            with handshake_turn(route[0]):
+            command = openssh.command(login, hops, True, trusted, elsewhere=True)
+            wait_s = sum(hop.connect_s for hop in hops) + openssh.LOG_IN_S
+            with handshake_turn(hops[0]):
                 if said := head.call(questions.TryCommand(command, wait_s), wait_s + 30):
-                    raise openssh.failure(said, route)
+                    raise openssh.failure(said, hops)
 
-        _retry(from_inside)(routes[worker.host.name], attempt)
+        _retry(from_inside)(hops_by_host[worker.host.name], attempt)
 
     failures = fleet.each(workers, log_in)
     return {name: error.message if error else None for name, error in failures.items()}

@@ -31,7 +31,7 @@ def main() -> None:
     trial = decode(Trial, json.load(sys.stdin))
 
     def log_in(host: str) -> None:
-        _retry(dial)(trial.workers[host], trial.routes[host], from_head=True).close()
+        _retry(dial)(trial.workers[host], trial.hops_by_host[host], from_head=True).close()
 
     def read_vm(host: str) -> None:
         if vm := trial.vms[host]:

@@ -8,14 +8,14 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ray_slots.config import shell
+from ray_slots.config.commands import shell
 from ray_slots.errors import SlotsError
 from ray_slots.fleet.connection import Connection
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.launcher.checks.findings import Finding, verdict
 from ray_slots.model.containers import Container
 from ray_slots.model.nodes import HEAD
-from ray_slots.model.spec import WayIn
+from ray_slots.model.spec import RayInvocation
 from ray_slots.protocol.questions import Installed, Python, Versions
 from ray_slots.ray_compat import adaptations
 from ray_slots.ray_compat.package import release
@@ -29,7 +29,7 @@ _RAYS_PACKAGES = ("ray", "aiohttp")  # The second comes with `ray[default]`.
 class Environment:
     """Where a host's Ray runs."""
 
-    way_in: WayIn = field(default_factory=WayIn)
+    way_in: RayInvocation = field(default_factory=RayInvocation)
     activate: str = ""  # In place of the host's own.
     may_sync: bool = False  # `uv run` installs what its project lacks, and looking must not.
     container: Container | None = None
@@ -72,13 +72,16 @@ class Software:
         self._config = config
         self._head_is_set_up = head_is_set_up
 
-    def _way_in(self, place: Place) -> WayIn | None:
+    def _way_in(self, place: Place) -> RayInvocation | None:
         return shell.way_in(self._config[f"{place.role}_start_ray_commands"])
 
     def environment(self, place: Place) -> Environment:
         about_to_start = self._head_is_set_up and place.is_head
         head = self._fleet.head_node() if about_to_start else None
-        way_in, running = self._way_in(place) or WayIn(), head.node.container if head else ""
+        way_in, running = (
+            self._way_in(place) or RayInvocation(),
+            head.node.container if head else "",
+        )
         return Environment(way_in, "", about_to_start, place.container, running)
 
     def _versions(self, place: Place) -> Installed | SlotsError:

@@ -140,7 +140,7 @@ def _let_go(node: _Node) -> None:
 def _release(node: _Node) -> None:
     """Nothing of the node is left."""
     with log.failure("hand a node's folder back", OSError):
-        temp_folder.hand_back(node.request.spec.node)
+        temp_folder.release_to_host(node.request.spec.node)
     with log.failure("record that a node has gone", OSError):
         os.ftruncate(node.occupancy, 0)
     _let_go(node)
@@ -154,9 +154,9 @@ def _handlers() -> Handlers:
     return handlers
 
 
-def _probe(command: list[str], given: str, timeout_s: float) -> contained.Said:
+def _probe(command: list[str], given: str, timeout_s: float) -> contained.ShellOutput:
     try:
-        return contained.Said(*bash.output_of(command, given, timeout_s))
+        return contained.ShellOutput(*bash.output_of(command, given, timeout_s))
     except subprocess.TimeoutExpired:
         raise HostError(f"the container's shell has not answered in {timeout_s:.0f} s") from None
 

@@ -78,7 +78,7 @@ class _Runner:
                 return control.Exit(self._work.run(command, call.fds[:3], caller, terminal))
 
         def open_terminal() -> control.Terminal:
-            call.hand_over(ends := os.openpty())
+            call.attach_fds(ends := os.openpty())
             return control.Terminal(os.ttyname(ends[1]))
 
         handlers = Handlers()
@@ -92,7 +92,7 @@ class _Runner:
         handlers.add(control.TempFolder, self._temp_folder)
         call.answer(handlers)
 
-    def _check(self) -> contained.Pulse:
+    def _check(self) -> contained.WorkStatus:
         return replace(self._work.check(), has_lost_gpus=self._had_gpus and survey.is_denied_gpus())
 
     def _retype(self, node: Node, recipe: Recipe) -> Done:

@@ -27,7 +27,7 @@ from ray_slots.system.programs import Program
 _LOOK_S = 0.05
 
 
-class Orders(NamedTuple):
+class GateSpec(NamedTuple):
     scope: str
     raylet_socket: str
     launch: dict[str, Any]  # What the raylet's command was worked out for.
@@ -64,9 +64,9 @@ def deferred(command: list[str], options: dict[str, Any]) -> dict[str, Any] | No
     return {"args": command, **kept} if plain else None
 
 
-def take_over(orders: Orders) -> NoReturn:
+def take_over(spec: GateSpec) -> NoReturn:
     with tempfile.TemporaryFile("w+") as file:  # They hold secrets, so the file has no name.
-        json.dump(orders._asdict(), file)
+        json.dump(spec._asdict(), file)
         file.seek(0)
         os.set_inheritable(file.fileno(), True)
         sys.stdout.flush()
@@ -86,17 +86,17 @@ def _serves(address: str) -> bool:
 
 def main() -> None:
     with open(int(sys.argv[1])) as file:
-        orders = Orders(**json.load(file))
+        spec = GateSpec(**json.load(file))
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # As Ray starts its processes.
-    was, locks = decode(Launch, orders.launch), await_locks(orders.scope)
-    raylet = as_launched(was, orders.raylet)
+    was, locks = decode(Launch, spec.launch), await_locks(spec.scope)
+    raylet = as_launched(was, spec.raylet)
     process = subprocess.Popen(**raylet, pass_fds=locks)
-    report(orders.scope, "raylet", process.pid, raylet["args"], raylet["env"])
+    report(spec.scope, "raylet", process.pid, raylet["args"], raylet["env"])
     agents.announce_port_if_late(raylet["args"])
-    monitor = subprocess.Popen(**orders.log_monitor)
-    report(orders.scope, "log_monitor", monitor.pid, orders.log_monitor["args"])
+    monitor = subprocess.Popen(**spec.log_monitor)
+    report(spec.scope, "log_monitor", monitor.pid, spec.log_monitor["args"])
     while process.poll() is None:
-        if _serves(orders.raylet_socket):
+        if _serves(spec.raylet_socket):
             os._exit(0)
         time.sleep(_LOOK_S)
     sys.exit(f"the raylet exited with {process.returncode} as it started")

@@ -101,7 +101,7 @@ class _Starter:
         self._await_preload()
         spec, socket = self._spec, ray_node.raylet_socket(command)
         launch = encode(spec.launch)
-        gate.take_over(gate.Orders(spec.scope, socket, launch, raylet, log_monitor))
+        gate.take_over(gate.GateSpec(spec.scope, socket, launch, raylet, log_monitor))
 
 
 def main(parameters: Any, head: bool) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from ray_slots.host.preload import imports
 
 
-class Chance:
+class RandomSeeds:
     """Make this before the imports."""
 
     def __init__(self) -> None:

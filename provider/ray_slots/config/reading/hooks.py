@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ray_slots.config import cluster, file
-from ray_slots.config.fleet import WRITTEN_KEY
+from ray_slots.config.reading import cluster, file
+from ray_slots.config.reading.fleet import WRITTEN_KEY
 from ray_slots.errors import ConfigError
 from ray_slots.ray_compat import ray_launcher
 

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ray_slots.config import values
+from ray_slots.config.reading import values
 from ray_slots.model.containers import Container
 from ray_slots.model.nodes import HEAD
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
-from ray_slots.config import shell
+from ray_slots.config.commands import shell
 
 _AMOUNTS = {"--num-cpus": "CPU", "--memory": "memory"}
 

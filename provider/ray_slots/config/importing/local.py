@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 import yaml
 
-from ray_slots.config import cluster, document, file, generate, shell, values
+from ray_slots.config.commands import shell
+from ray_slots.config.generating import cluster_file
+from ray_slots.config.reading import cluster, document, file, values
 from ray_slots.errors import ConfigError
 from ray_slots.ray_compat import installed
 
@@ -57,7 +59,7 @@ class _Import:
         if least:
             keys["available_node_types"] = {_TYPE: {"min_workers": least}}
         title = "Imported from a file for Ray's `local` provider. Check it with `ray-slots doctor`."
-        return generate.render(name, {"hosts": hosts}, most, [title, *self.notes], keys)
+        return cluster_file.render(name, {"hosts": hosts}, most, [title, *self.notes], keys)
 
     def _hosts(self, provider: dict[str, Any]) -> dict[str, dict[str, Any]]:
         head = _read(_address, provider.pop("head_ip", None), "provider.head_ip")
@@ -66,7 +68,7 @@ class _Import:
         )
         listed = _read(values.items, provider.pop("worker_ips", None) or [], "provider.worker_ips")
         workers = [_read(_address, each, "provider.worker_ips") for each in listed]
-        hosts = generate.host_blocks([outside, *(each for each in workers if each != head)])
+        hosts = cluster_file.host_blocks([outside, *(each for each in workers if each != head)])
         if outside != head:
             self._through_head(list(hosts.values()), head, outside)
         for key in provider.keys() - {"type"}:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ray_slots.config import schema, shell, slot_groups, slots, stages, values
-from ray_slots.config.schema import checked, choose
+from ray_slots.config.commands import shell
+from ray_slots.config.reading import schema, slot_groups, slots, stages, values
+from ray_slots.config.reading.schema import checked, choose
 from ray_slots.errors import ConfigError
 from ray_slots.model.containers import Container
 from ray_slots.model.hardware import VISIBLE_GPUS, Tolerance

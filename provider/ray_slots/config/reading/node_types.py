@@ -6,9 +6,9 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from ray_slots.config import start_flags
-from ray_slots.config.fleet import uncounted
-from ray_slots.config.slots import fleet_slots
+from ray_slots.config.commands import start_flags
+from ray_slots.config.reading.fleet import uncounted
+from ray_slots.config.reading.slots import fleet_slots
 from ray_slots.model.hardware import Facts
 from ray_slots.model.nodes import Slot
 from ray_slots.model.spec import FleetSpec

@@ -27,7 +27,7 @@ _INHERITANCE_S = 120.0
 RayNodes = Callable[[], dict[str, RayNode]]  # By our id for each.
 
 
-class Presumption:
+class UnreportedNodes:
     def __init__(self, context: Context, ask_ray: RayNodes) -> None:
         self._is_blind = False
         self.inherited: dict[str, str] = {}  # By id, the types of the nodes from before our start.
@@ -74,7 +74,7 @@ class Presumption:
         places = {node_id_stem(slot, each): slot for slot in slots for each in slot.types}
         for node_id, (node_type, is_draining) in in_ray.items():
             if slot := places.get(node_id.rpartition("-")[0]):
-                self._cache.presume(slot, _node(node_id, node_type, is_draining, plan))
+                self._cache.assume_running(slot, _node(node_id, node_type, is_draining, plan))
 
 
 def _node(node_id: str, node_type: str, is_draining: bool, plan: Plan) -> Node:

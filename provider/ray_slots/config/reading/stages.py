@@ -6,7 +6,7 @@ import ipaddress
 from dataclasses import fields
 from typing import Any
 
-from ray_slots.config import schema
+from ray_slots.config.reading import schema
 from ray_slots.model.nodes import Slot
 from ray_slots.model.spec import FleetSpec, Http, Policy, Stage
 

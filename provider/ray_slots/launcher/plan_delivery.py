@@ -6,8 +6,9 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from ray_slots.config import autoscaler_file, node_types
-from ray_slots.config.fleet import MOUNTS_KEY, WRITTEN_KEY
+from ray_slots.config.generating import autoscaler_file
+from ray_slots.config.reading import node_types
+from ray_slots.config.reading.fleet import MOUNTS_KEY, WRITTEN_KEY
 from ray_slots.errors import SlotsError
 from ray_slots.fleet import sync
 from ray_slots.fleet.fleet import Fleet
@@ -15,15 +16,15 @@ from ray_slots.launcher import credentials, tokens
 from ray_slots.launcher.checks.suite import HeadsRay
 from ray_slots.launcher.teardown import stored_plan
 from ray_slots.model.hardware import Facts
+from ray_slots.model.hops import Hops
 from ray_slots.model.nodes import Node
-from ray_slots.model.route import Route
 from ray_slots.model.spec import HostSpec
 from ray_slots.protocol import calls, paths, records
 from ray_slots.protocol.plan import Plan, read_view
 from ray_slots.ray_compat import adaptations, ray_launcher
 
 
-class Handover:
+class PlanDelivery:
     def __init__(self, fleet: Fleet, config: dict[str, Any], restarts: bool, edition: str) -> None:
         """Unless Ray `restarts` on the head, the autoscaler that runs there gets the new plan."""
         self.previous = stored_plan(fleet)
@@ -59,8 +60,8 @@ class Handover:
         head, view = self._head, self._fleet.head_node()
         if not (view and head.facts):
             raise SlotsError("the head node has ended; `ray-slots events` shows why")
-        routes, files = credentials.for_head(self._fleet, "private/keys")
-        plan = self._plan(view.node, routes, ray)
+        hops_by_host, files = credentials.for_head(self._fleet, "private/keys")
+        plan = self._plan(view.node, hops_by_host, ray)
         if self._restarts:
             path = os.path.join(head.facts.cluster_dir, paths.PLAN_FILE)
             files[paths.AUTOSCALER_FILE] = autoscaler_file.render(plan, path, {})
@@ -72,22 +73,20 @@ class Handover:
         head.insist(calls.Put({**files, paths.PLAN_FILE: records.dumps(plan).decode()}))
         return plan
 
-    def _plan(self, head: Node, routes: dict[str, Route], ray: HeadsRay) -> Plan:
+    def _plan(self, head: Node, hops_by_host: dict[str, Hops], ray: HeadsRay) -> Plan:
         config, previous, written = self._config, self.previous, self._written
         kept = None if self._restarts else previous
         v1 = kept.v1 if kept else ray_launcher.chose_autoscaler_v1()
         retired, types = self._retired(), self.types()
-        earlier_routes = previous.routes if previous else {}
-        retired_routes = {
-            h.name: earlier_routes[h.name] for h in retired if h.name in earlier_routes
-        }
+        earlier_hops = previous.routes if previous else {}
+        retired_hops = {h.name: earlier_hops[h.name] for h in retired if h.name in earlier_hops}
         rest = {key: value for key, value in config.items() if key not in ("provider", "auth")}
         mounts = config["provider"].get(MOUNTS_KEY, {}).values()
         reasons = adaptations.reasons_off(self._fleet.spec.speedups_off, ray.obstacles, v1)
         return Plan(
             self._fleet.spec,
             self.facts(),
-            {**routes, **retired_routes},
+            {**hops_by_host, **retired_hops},
             {**rest, "available_node_types": types},
             kept.epoch if kept else self._fleet.runtime.token(8),
             head.ip,

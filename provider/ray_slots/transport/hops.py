@@ -11,9 +11,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ray_slots.config import values
+from ray_slots.config.reading import values
 from ray_slots.errors import SlotsError
-from ray_slots.model.route import CONNECT_S, DEFAULT_KEYS, Hop, Route
+from ray_slots.model.hops import CONNECT_S, DEFAULT_KEYS, Hop, Hops
 from ray_slots.model.spec import Login
 from ray_slots.system.users import user_name
 from ray_slots.transport import ssh_config
@@ -58,7 +58,7 @@ def handshake(hop: Hop) -> Iterator[None]:
         server.answered_at = time.monotonic()
 
 
-def resolve(login: Login, key_name: str = "", depth: int = 0) -> Route:
+def resolve(login: Login, key_name: str = "", depth: int = 0) -> Hops:
     if depth > _MOST_HOPS:
         raise SlotsError(
             f"ProxyJump for {login.address} goes round in a circle; mend ~/.ssh/config"

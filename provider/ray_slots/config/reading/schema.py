@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from ray_slots.config import values
+from ray_slots.config.reading import values
 
 
 def _not_a_boolean(value: Any) -> Any:

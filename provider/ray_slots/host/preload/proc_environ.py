@@ -16,7 +16,7 @@ from ray_slots.system import envvars, store
 _VARIABLES_BYTES, _TITLE_BYTES = 8192, 1024
 
 
-def with_room(command: list[str], env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+def with_padding(command: list[str], env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
     """Readers take a variable's first value, so the room comes before all that a fork changes.
 
     It does not come first: Ray finds its title by going back from the first variable.
@@ -25,7 +25,7 @@ def with_room(command: list[str], env: Mapping[str, str]) -> tuple[list[str], di
     return [*command, " " * _TITLE_BYTES], {**first, envvars.PADDING: " " * _VARIABLES_BYTES, **env}
 
 
-class Appearance:
+class ProcEnviron:
     """Make this in the loaded process, before anything reads its environment."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Appearance:
         self._variables = variables + offset
         del os.environ[envvars.PADDING]
 
-    def show_variables(self, env: Mapping[str, str]) -> None:
+    def show(self, env: Mapping[str, str]) -> None:
         text = _joined(f"{name}={value}" for name, value in env.items())
         size = len(envvars.PADDING) + 1 + _VARIABLES_BYTES
         if len(text) >= size:

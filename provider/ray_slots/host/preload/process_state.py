@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ray_slots.host.preload import stand_in
-from ray_slots.host.preload.orders import Unfit
+from ray_slots.host.preload.spec import CannotFork
 from ray_slots.system import store
 
 _FIXED = ("Uid", "Gid", "Groups", "NoNewPrivs", "Seccomp", "CapEff")
@@ -31,14 +31,14 @@ def _place(pid: int) -> list[object]:
 
 def take_on(pid: int) -> None:
     if not pid or _place(pid) != _place(os.getpid()):
-        raise Unfit("it has another user, control group or container than the preload")
+        raise CannotFork("it has another user, control group or container than the preload")
     status = _status(pid)
     try:
         for limit in _LIMITS:
             resource.setrlimit(limit, resource.prlimit(pid, limit))
         os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, pid))
     except (ValueError, PermissionError):
-        raise Unfit("it has higher limits or a higher priority than the preload") from None
+        raise CannotFork("it has higher limits or a higher priority than the preload") from None
     os.sched_setaffinity(0, os.sched_getaffinity(pid))
     os.chdir(f"/proc/{pid}/cwd")
     os.umask(int(status["Umask"], 8))
@@ -56,9 +56,9 @@ def take_on(pid: int) -> None:
 
 def require_plain_streams(pid: int, streams: Sequence[int]) -> None:
     if any(map(os.isatty, streams)):
-        raise Unfit("it runs in a terminal")
+        raise CannotFork("it runs in a terminal")
     if len(os.listdir(f"/proc/{pid}/fd")) > len(streams) + 1:  # The one more is its call to us.
-        raise Unfit("it has been given more files than its three streams")
+        raise CannotFork("it has been given more files than its three streams")
 
 
 def take_streams(streams: Sequence[int], unbuffered: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import yaml
 
-from ray_slots.config.cluster import MODULE, SETUP_KEYS
+from ray_slots.config.reading.cluster import MODULE, SETUP_KEYS
 from ray_slots.policy.capacity import Limit
 from ray_slots.protocol.plan import PLAN_KEY, Plan
 from ray_slots.ray_compat import ray_autoscaler

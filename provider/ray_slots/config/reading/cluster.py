@@ -9,8 +9,9 @@ from typing import Any
 
 import jsonschema
 
-from ray_slots.config import containers, node_types, schema, shell, values
-from ray_slots.config import fleet as fleet_config
+from ray_slots.config.commands import shell
+from ray_slots.config.reading import containers, node_types, schema, values
+from ray_slots.config.reading import fleet as fleet_config
 from ray_slots.errors import ConfigError
 from ray_slots.model.nodes import HEAD, HEAD_PORTS
 from ray_slots.model.spec import FleetSpec

@@ -9,8 +9,9 @@ import operator
 import sys
 from dataclasses import dataclass
 
-from ray_slots.config import node_types, shell
-from ray_slots.model.containers import Order
+from ray_slots.config.commands import shell
+from ray_slots.config.reading import node_types
+from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.nodes import HEAD, HeadRun, Offer, Preloading, Recipe, Setup, Slot, node_number
 from ray_slots.model.preloads import Kind, Preload
 from ray_slots.protocol.codec import digest
@@ -53,12 +54,12 @@ class Recipes:
         written = shell.flag(self.plan.ray["worker_start_ray_commands"], "--num-cpus") or "0"
         return int(written) if written.isdecimal() else sys.maxsize
 
-    def order(self, node_type: str) -> Order | None:
+    def order(self, node_type: str) -> ContainerOrder | None:
         containers = self.plan.fleet.containers
         if not containers:
             return None
         wanted, files = tuple(dict.fromkeys(containers.values())), tuple(self.plan.synced_paths)
-        return Order(containers[node_type], self.plan.edition, wanted, files)
+        return ContainerOrder(containers[node_type], self.plan.edition, wanted, files)
 
     def awaited_setups(self, host: str, node_type: str) -> set[str]:
         """The keys of the setups that have to have run before a slot can be warm."""

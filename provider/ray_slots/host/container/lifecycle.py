@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 
 from ray_slots.host.container import arguments, shares
 from ray_slots.host.container.engine import CALL_S, PULL_S, Engine, Unanswered
-from ray_slots.model.containers import Container, Order
+from ray_slots.model.containers import Container, ContainerOrder
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol import control, paths, records
 from ray_slots.protocol.codec import digest
@@ -29,7 +29,7 @@ _ENGINES = ("docker", "podman")
 
 
 @dataclass(frozen=True)
-class Instance:
+class RunningContainer:
     """The container that the host last provided for a `Container`."""
 
     engine: str
@@ -38,7 +38,7 @@ class Instance:
     edition: str
 
 
-class Instances:
+class RunningContainers:
     def __init__(self, settings: HostSettings) -> None:
         self._settings = settings
         self._directory = os.path.join(paths.host_dir(settings), paths.CONTAINERS)
@@ -46,9 +46,9 @@ class Instances:
     def _record_path(self, container: Container) -> str:
         return os.path.join(self._directory, "images", f"{digest(container)}.json")
 
-    def _load(self, path: str) -> Instance | None:
+    def _load(self, path: str) -> RunningContainer | None:
         with contextlib.suppress(records.Damaged):  # The engine is asked again.
-            return records.load(Instance, path)
+            return records.load(RunningContainer, path)
         return None
 
     def socket(self, name: str) -> str:
@@ -64,7 +64,7 @@ class Instances:
             return True
         return False
 
-    def running(self, container: Container) -> Instance | None:
+    def running(self, container: Container) -> RunningContainer | None:
         known = self._load(self._record_path(container))
         return known if known and self.answers(known.name) else None
 
@@ -74,8 +74,8 @@ class Instances:
 
     @contextlib.contextmanager
     def use(
-        self, order: Order, waiting: Callable[[str], None], called_off: threading.Event
-    ) -> Iterator[Instance]:
+        self, order: ContainerOrder, waiting: Callable[[str], None], called_off: threading.Event
+    ) -> Iterator[RunningContainer]:
         """Provide the container, and keep it from being removed. If it is running, and its image
         has been pulled since the last `ray up`, the engine is not needed."""
         container = order.container
@@ -115,7 +115,7 @@ class Instances:
             os.close(descriptor)
 
     def _fetch(
-        self, order: Order, waiting: Callable[[str], None], called_off: threading.Event
+        self, order: ContainerOrder, waiting: Callable[[str], None], called_off: threading.Event
     ) -> str:
         container, known = order.container, self._load(self._record_path(order.container))
         engine = Engine(container.engine, self._settings)
@@ -136,15 +136,15 @@ class Instances:
     def _retired_mark(self, name: str) -> str:
         return os.path.join(self.folder(name), "retired")
 
-    def retire(self, instance: Instance) -> None:
+    def retire(self, running: RunningContainer) -> None:
         """No node starts in it again, and it goes with its last."""
         with store.locked(self._directory, _TURN_S):
-            store.write_private(self._retired_mark(instance.name), b"")
+            store.write_private(self._retired_mark(running.name), b"")
             for path in self._records():
-                if (known := self._load(path)) and known.name == instance.name:
+                if (known := self._load(path)) and known.name == running.name:
                     store.remove(path)
 
-    def _start(self, order: Order, name: str, image_id: str) -> Instance:
+    def _start(self, order: ContainerOrder, name: str, image_id: str) -> RunningContainer:
         container, settings = order.container, self._settings
         engine = Engine(container.engine, settings)
         store.write_private(os.path.join(self._directory, engine.name), b"")  # It has been used.
@@ -168,7 +168,7 @@ class Instances:
                     self._remove(engine, name)
                 raise
         found = engine.inspect("container", name, "{{.Id}}")
-        return Instance(engine.name, name, found or "", order.edition)
+        return RunningContainer(engine.name, name, found or "", order.edition)
 
     def _await_resident(self, engine: Engine, name: str) -> None:
         began = asked = time.monotonic()
@@ -239,17 +239,17 @@ class Instances:
                 if not self._ours(engine):
                     store.remove(os.path.join(self._directory, engine.name))
 
-    def why_ended(self, instance: Instance) -> str:
-        engine, state = Engine(instance.engine, self._settings), None
+    def why_ended(self, running: RunningContainer) -> str:
+        engine, state = Engine(running.engine, self._settings), None
         template = "{{.State.Running}} {{.State.OOMKilled}} {{.State.ExitCode}}"
         deadline = time.monotonic() + 10
         try:
-            while (state := engine.inspect("container", instance.name, template)) and (
+            while (state := engine.inspect("container", running.name, template)) and (
                 state.startswith("true") and time.monotonic() < deadline
             ):
                 time.sleep(0.2)  # The engine has yet to notice.
         except Unanswered:
-            return f"its container {instance.name} ended as the daemon was stopped or restarted"
+            return f"its container {running.name} ended as the daemon was stopped or restarted"
         how = "was removed"
         if state:
             _, out_of_memory, code = state.split()
@@ -264,4 +264,4 @@ class Instances:
             )
             if out_of_memory == "true" and code == "137":
                 how += " for want of memory"
-        return f"its container {instance.name} {how}"
+        return f"its container {running.name} {how}"

@@ -28,4 +28,4 @@ class Hop:
         return f"{self.user}@{self.hostname}:{self.port}"
 
 
-Route = tuple[Hop, ...]  # Jump hosts first.
+Hops = tuple[Hop, ...]  # Jump hosts first.

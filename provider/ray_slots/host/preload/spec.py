@@ -8,7 +8,7 @@ from ray_slots.model.preloads import Preload
 
 
 @dataclass(frozen=True)
-class Orders:
+class PreloadSpec:
     preload: Preload
     host_directory: str
     python: str
@@ -21,7 +21,7 @@ class Orders:
 
 
 @dataclass(frozen=True)
-class News:
+class Progress:
     """With nothing set, it is ready."""
 
     importing: str = ""
@@ -29,5 +29,5 @@ class News:
     is_final: bool = False  # Another try would use a GPU that the preload has no claim on.
 
 
-class Unfit(Exception):
+class CannotFork(Exception):
     """Why a process must not be forked, with the remedy where there is one."""

@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
-from ray_slots.config import values
-from ray_slots.config.cluster import MODULE, SETUP_KEYS
+from ray_slots.config.reading import values
+from ray_slots.config.reading.cluster import MODULE, SETUP_KEYS
 from ray_slots.errors import SlotsError
 from ray_slots.model.hardware import Facts, Gpu
 from ray_slots.policy import visibility

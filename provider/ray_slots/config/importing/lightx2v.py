@@ -11,7 +11,8 @@ from typing import Any
 
 import yaml
 
-from ray_slots.config import cluster, generate, values
+from ray_slots.config.generating import cluster_file
+from ray_slots.config.reading import cluster, values
 from ray_slots.errors import SlotsError
 
 _STAGES = ("encoder", "transformer", "decoder")
@@ -216,6 +217,6 @@ def convert(path: str) -> tuple[str, list[str]]:
         *(f"  {item}" for item in left),
     ]
     slots = sum(len(host["slots"]) for host in provider["hosts"].values())
-    text = generate.render("lightx2v", provider, slots, notes, {"file_mounts": job.mounts})
+    text = cluster_file.render("lightx2v", provider, slots, notes, {"file_mounts": job.mounts})
     cluster.complete(yaml.safe_load(text))
     return text, left

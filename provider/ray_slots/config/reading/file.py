@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ray_slots.config import cluster, document
+from ray_slots.config.reading import cluster, document
 from ray_slots.errors import ConfigError
 from ray_slots.ray_compat import ray_launcher
 

@@ -12,8 +12,8 @@ import re
 import shlex
 from collections.abc import Collection, Iterable, Iterator
 
-from ray_slots.config.shell_words import Command, commands
-from ray_slots.model.spec import WayIn
+from ray_slots.config.commands.shell_words import Command, commands
+from ray_slots.model.spec import RayInvocation
 from ray_slots.protocol.node_shell import SHIM
 from ray_slots.ray_compat import variables
 
@@ -144,7 +144,7 @@ def safe_to_retype(start_commands: list[str]) -> bool:
     return all(list(every)[-1].span == start.span for every, start in shells)
 
 
-def way_in(start_commands: list[str]) -> WayIn | None:
+def way_in(start_commands: list[str]) -> RayInvocation | None:
     """How to get where these commands start Ray, without their other work. None if unseen."""
     for text in start_commands:  # Each runs in a shell of its own.
         if found := _start(text):
@@ -156,7 +156,7 @@ def way_in(start_commands: list[str]) -> WayIn | None:
             ]
             offset = start.starts[place]
             program = text[offset : start.ends[place]]
-            return WayIn("\n".join(steps), text[start.span.start : offset], program)
+            return RayInvocation("\n".join(steps), text[start.span.start : offset], program)
     return None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ray_slots.config import schema, values
+from ray_slots.config.reading import schema, values
 from ray_slots.model.nodes import PORT_UNIT
 from ray_slots.model.spec import HostSettings, SlotGroup
 

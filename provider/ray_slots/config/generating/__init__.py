@@ -1,0 +1,1 @@
+"""What is worked out from a fleet: cluster files, the autoscaler's file, and recipes."""

@@ -1,0 +1,1 @@
+"""From a cluster file to a validated fleet and Ray's node types."""
