@@ -13,7 +13,7 @@ FIGURES = {
         "early-tick",
         "quick-connect",
         "warm-nodes",
-        "spares",
+        "preload-agents",
         "preload-ray",
         "lazy-arrow",
     ],

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import ray_slots
+from ray_slots.system.programs import Program
 from testbed.system import find
 
 
@@ -46,3 +47,35 @@ def test_tests_search_folders_in_a_way_that_bears_changes():
     files = [path for each in ("tests", "testbed") for path in find(root / each, "*.py")]
     searches = re.compile(r"\.rglob\(|(?<!ROOT)\.glob\(.*\*\*/")
     assert [path for path in files if searches.search(path.read_text())] == []
+
+
+def sources():
+    package = Path(ray_slots.__file__).parent
+    return {str(path.relative_to(package)): path.read_text() for path in find(package, "*.py")}
+
+
+def test_each_entry_point_is_listed():
+    with_main = {name for name, text in sources().items() if re.search(r"(?m)^def main\(", text)}
+    listed = {each.value.removeprefix("ray_slots.").replace(".", "/") + ".py" for each in Program}
+    assert with_main - listed == {"cli/main.py", "host/boot.py"} and listed <= with_main
+
+
+def test_our_variables_are_named_in_one_file():
+    naming = [name for name, text in sources().items() if re.search(r"[\"']_?RAY_SLOTS_", text)]
+    assert naming == ["system/envvars.py"]
+
+
+def test_no_text_or_list_is_multiplied_by_a_condition():
+    def is_conditional(node):
+        is_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
+        if not (is_product and isinstance(node.left, (ast.List, ast.JoinedStr, ast.Constant))):
+            return False
+        is_number = isinstance(getattr(node.left, "value", None), (int, float))
+        is_count = isinstance(node.right, ast.Constant) or ast.unparse(node.right).isupper()
+        return not (is_number or is_count)
+
+    assert is_conditional(ast.parse('["a"] * (b > 1)', mode="eval").body)
+    trees = {name: ast.walk(ast.parse(text)) for name, text in sources().items()}
+    assert [
+        (name, n.lineno) for name, tree in trees.items() for n in tree if is_conditional(n)
+    ] == []

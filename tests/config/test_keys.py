@@ -243,12 +243,17 @@ def test_help_has_an_example_and_imports_nothing_heavy():
 
 @pytest.mark.parametrize(
     ("typed", "expected"),
-    [("Spares, early_tick", ("spares", "early-tick")), (True, ("all",)), (False, ()), ([], ())],
+    [
+        ("Spares, early_tick", ("preload-agents", "early-tick")),
+        (True, ("all",)),
+        (False, ()),
+        ([], ()),
+    ],
 )
 def test_speedups_as_people_type_them(typed, expected):
     assert cluster.complete(written(speedups_off=typed)).fleet.speedups_off == expected
 
 
 def test_an_unknown_speedup_is_refused_with_the_known_ones():
-    with pytest.raises(ConfigError, match=r"provider\.speedups_off: 'spare' is not .* spares"):
+    with pytest.raises(ConfigError, match=r"provider\.speedups_off: 'spare' is not .* preload"):
         cluster.complete(written(speedups_off="spare"))

@@ -62,7 +62,7 @@ def test_a_failed_job_says_so_and_its_output_outlives_its_node(cluster):
     cluster.await_slot("localhost/0", node_id=None)
     assert "by-42" in cluster.cli("logs", "--job", re.search(r"raysubmit_\w+", output)[0])
     log = cluster.cli("logs", "localhost/0")
-    assert "by-42" in log and "agent starts afresh: it has its own" not in log
+    assert "by-42" in log and "An agent starts fresh" not in log
     assert "check its id" in cluster.cli("logs", "--job", "../log", code=1)
 
 

@@ -168,7 +168,7 @@ def test_a_warm_node_takes_another_type_and_is_like_one_that_was_started_for_it(
 
 
 def test_status_shows_the_preloads_and_new_code_from_ray_up_is_loaded(cluster):
-    shown = cluster.status()["preloads"]
+    shown = [each for each in cluster.status()["preloads"] if each["kind"] != "agents"]
     assert [(p["host"], p["type"], p["state"], p["modules"]) for p in shown] == [
         ("localhost", kind, "ready", ["weights"]) for kind in "ab"
     ]
@@ -182,4 +182,4 @@ def test_status_shows_the_preloads_and_new_code_from_ray_up_is_loaded(cluster):
     new = ray.remote(lambda: [look()["forked"], sys.modules["weights"].NEW])
     result(ray.get(new.options(**on("a")).remote()))
     """
-    assert len(before) == 2 and cluster.drive(script) == [True, True]
+    assert len(before) == 3 and cluster.drive(script) == [True, True]

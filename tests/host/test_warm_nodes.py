@@ -119,23 +119,32 @@ def test_a_forked_worker_cannot_be_told_from_a_fresh_one(cluster):
     assert "A worker starts fresh: PYTHONHASHSEED differs" in cluster.cli("logs", SLOT)
 
 
-@pytest.mark.contract("spares")
-@pytest.mark.parametrize(
-    "number", [0, signal.SIGSTOP, signal.SIGKILL], ids=["well", "stalled", "dead"]
-)
-def test_the_spares_become_the_agents_or_else_are_done_without(cluster, number):
-    spares = cluster.pids("host.node.start.spares", RAY_SLOTS_NODE_ID=warm_node(cluster, SLOT))
-    kill(spares, number)
-    titles = cluster.drive(f"""
-    actor = Holder.options(**on("small"), runtime_env={{"env_vars": {{"MINE": "1"}}}}).remote()
+@pytest.mark.contract("preload-agents")
+@pytest.mark.parametrize("is_forked", [True, False])
+def test_the_agents_are_forked_or_else_start_fresh(cluster, is_forked):
+    warm_node(cluster, SLOT)
+    if not is_forked:
+        kill(cluster.pids("ray-slots: preload-keeper _agents"))
+        until(lambda: not cluster.pids("ray-slots: preload _agents"))
+    agents = cluster.drive("""
+    actor = Holder.options(**on("small"), runtime_env={"env_vars": {"MINE": "1"}}).remote()
     assert ray.get(actor.run.remote())["MINE"] == "1"
-    def titles(): return sorted(open(f"/proc/{{pid}}/cmdline").read(14) for pid in {spares})
-    while {number == 0} and not titles()[0].startswith("ray::"):
-        time.sleep(0.1)
-    result(titles() if {number == 0} else [])
+    def agents():
+        import psutil
+        def is_ours(agent):
+            with open(f"/proc/{agent.ppid()}/environ") as file:
+                return f"={os.environ['RAY_SLOTS_SCOPE']}" in file.read()
+        titled = (p for p in psutil.process_iter() if p.name().endswith("Agent"))
+        return {p.name(): [p.pid, p.parent().name()] for p in titled if is_ours(p)}
+    while len(found := ray.get(actor.run.remote(agents))) < 2: time.sleep(0.2)
+    result(found)
     """)
-    assert len(spares) == 2 and titles == ["ray::Dashboard", "ray::RuntimeEn"] * (number == 0)
-    until(lambda: not any(map(alive, spares)))
+    assert sorted(agents) == ["ray::DashboardAgent", "ray::RuntimeEnvAgent"]
+    assert {above for _, above in agents.values()} == {
+        "ray-slots: adopter" if is_forked else "raylet"
+    }
+    cluster.await_workers()
+    assert not any(alive(pid) for pid, _ in agents.values())
 
 
 @pytest.mark.contract("quiet-agent")

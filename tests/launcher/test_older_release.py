@@ -1,90 +1,48 @@
 """A cluster that an earlier release started.
 
-`0.1.0.tar.xz` is that release: `git archive eff5020 provider | xz`.
+That release is this one under another number. `tests/protocol` pins what 0.1.0 itself understands.
 """
 
-import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from ray_slots.config.commands import shell
-from ray_slots.config.reading import cluster as cluster_config
-from ray_slots.launcher.live_change import unknown_to_first_release
+import ray_slots
 from testbed.cluster import LEAN_HEAD
-from testbed.files import written
-from testbed.system import alive, program, until
+from testbed.system import alive, until
 
 pytestmark = pytest.mark.cluster
+REFUSAL = "ray-slots 0.0.9 started this cluster"
 
 
 @pytest.fixture
-def released(bed):
-    """What to put on PYTHONPATH."""
-    archive = Path(__file__).with_name("0.1.0.tar.xz")
-    shutil.unpack_archive(archive, bed.folder)
-    return str(bed.folder / "provider")
-
-
-@pytest.mark.parametrize(
-    ("config", "count"),
-    [
-        (written(top={"worker_start_ray_commands": ["ray stop; ray start"]}), 0),
-        (written(top={"worker_start_ray_commands": ["uv run ray stop", "ray start"]}), 1),
-        (written({"count": 2, "types": "t"}, temp_dir="/scratch", ignore_xids=[48]), 3),
-    ],
-)
-def test_what_the_first_releases_autoscaler_would_get_wrong_is_named(config, count):
-    loaded = cluster_config.complete(config)
-    assert len(list(unknown_to_first_release(loaded.fleet, {}, loaded.config))) == count
-
-
-def test_a_wrapped_command_does_not_run_in_a_shell_that_cannot_scope_it(tmp_path):
-    (stub := tmp_path / "ray").write_text("#!/bin/sh\necho ran")
-    stub.chmod(0o755)
-    command = ["bash", "-c", shell.scoped(f"env {stub} stop")]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.stdout == "" and "older ray-slots" in result.stderr
-
-
-@pytest.mark.contract("launcher-arguments")
-def test_its_nodes_and_records_are_taken_over(bed, released):
-    hosts = {"a": bed.sshd().host(), "b": bed.sshd().host({"gpus": "0-2", "types": "t"})}
-    cluster = bed.cluster(hosts, {"head_start_ray_commands": LEAN_HEAD}, warm_slots_per_host=1)
-    cluster.env["PYTHONPATH"] = released
+def cluster(bed):
+    shutil.copytree(Path(ray_slots.__file__).parent, copy := bed.folder / "earlier/ray_slots")
+    (copy / "model/release.py").write_text('VERSION = "0.0.9"\n')
+    hosts = {"a": bed.sshd().host(), "b": bed.sshd().host({"gpus": 0, "types": "t"})}
+    cluster = bed.cluster(hosts, {"head_start_ray_commands": LEAN_HEAD}, warm_slots_per_host=0)
+    cluster.env["PYTHONPATH"] = str(copy.parent)
     cluster.up()
-    cluster.cli("cordon", "b/2", "--reason", "an old reason")
-    kept, drained = cluster.drive("result([keep_busy('t', name) for name in 'ab'])")
-    until(lambda: len(cluster.in_state("running")) == 2)
-    before, history = cluster.status(), json.loads(cluster.cli("events", "--json"))
-    assert cluster.pids("ray_slots.host.guard") and not cluster.pids("ray_slots.host.node.guard")
-
+    cluster.busy = cluster.drive("result(keep_busy('t', 'a'))")
     del cluster.env["PYTHONPATH"]
-    assert before.items() <= cluster.status().items()
-    assert json.loads(cluster.cli("events", "--json")) == history
-    cluster.up("--no-restart")
-    assert cluster.status()["head"] == before["head"]
-    cluster.cli("drain", drained["RAY_SLOTS_SLOT"], "--deadline", 0)
-    until(lambda: not alive(drained["pid"]))
-    assert alive(kept["pid"])
+    return cluster
 
-    cluster.up()
-    cluster.cause_of_end(kept["RAY_SLOTS_NODE_ID"])  # The new head ends it, or its raylet does.
-    assert cluster.drive("result(keep_busy('t', 'c'))")["RAY_SLOTS_SLOT"] == kept["RAY_SLOTS_SLOT"]
-    until(lambda: not cluster.pids("ray_slots.host.guard"), what=cluster.processes)
-    assert "an old reason" in cluster.slots()["b/2"]["reason"]
-    cluster.down()
+
+def test_it_is_shown_and_taken_down_and_all_else_is_refused(cluster):
+    cluster.await_slot("b/0", state="running")
+    assert REFUSAL in cluster.up("--no-restart", code=1)
+    assert REFUSAL in cluster.ray("exec", "true", code=1)
+    assert REFUSAL in cluster.ray("rsync-up", cluster.path, "~/copy", code=1)
+    assert REFUSAL in cluster.cli("instance list", code=1)
+    assert REFUSAL in cluster.cli("drain", "b/0", code=1)
+    assert alive(cluster.busy["pid"]) and cluster.in_state("running") == ["b/0"]
+    assert REFUSAL not in cluster.down()
     cluster.await_no_processes()
 
 
-def test_it_can_be_ended_from_its_own_head(bed, released):
-    hosts = {"localhost": {"slots": [{"gpus": 0, "types": "t"}]}}
-    cluster = bed.cluster(hosts, {"head_start_ray_commands": LEAN_HEAD}, warm_slots_per_host=0)
-    cluster.env["PYTHONPATH"] = released
+@pytest.mark.contract("launcher-arguments")
+def test_a_plain_ray_up_replaces_it(cluster):
     cluster.up()
-    del cluster.env["PYTHONPATH"]
-    program("tmux")
-    cluster.ray("exec", "true", "--stop", "--tmux")
-    until(lambda: not cluster.processes(), what=cluster.processes)
+    until(lambda: not alive(cluster.busy["pid"]), what=cluster.story)
+    assert cluster.drive("result(keep_busy('t', 'b'))")["RAY_SLOTS_SLOT"] == "b/0"

@@ -1,6 +1,6 @@
 import pytest
 
-from ray_slots.model.preloads import Phase, PreloadStatus
+from ray_slots.model.preloads import Kind, Phase, PreloadStatus
 from ray_slots.policy import forking, preloading
 
 READY, LOADING, DROPPED, FAILED = Phase.READY, Phase.LOADING, Phase.DROPPED, Phase.FAILED
@@ -23,6 +23,12 @@ def test_the_most_recently_used_that_fit_are_kept(preloads, kept):
         for name, (phase, size, used_at) in zip("abcd", preloads, strict=False)
     ]
     assert preloading.kept(statuses, 10) == set(kept)
+
+
+def test_the_agents_preload_takes_no_models_place():
+    agents = PreloadStatus("agents", (), READY, size=5, used_at=2, kind=Kind.AGENTS)
+    model = PreloadStatus("model", ("weights",), READY, size=10, used_at=1)
+    assert preloading.kept([agents, model], 10) == {"agents", "model"}
 
 
 def test_the_pause_grows_to_an_hour():

@@ -1,6 +1,6 @@
 import dataclasses
 import json
-from dataclasses import fields
+import socket
 
 import pytest
 
@@ -54,15 +54,29 @@ def test_the_requests_on_a_link_have_different_names():
     assert len(names) == len(set(names)) > 30
 
 
-def test_what_the_first_releases_supervisor_understands_is_unchanged():
-    sent = {name_of(each): [f.name for f in fields(each)] for each in requests(control)}
-    released = {
-        "describe": [],
-        "remember": ["tags"],
-        "stop": ["cause"],
-        "release": ["node"],
-        "drain": ["deadline_s", "reason"],
-        "stop_ray": ["force"],
-        "run": ["text", "setup", "terminal"],
-    }
-    assert {name: sent[name] for name in released} == released
+@pytest.mark.parametrize(
+    ("asked", "as_0_1_0_reads_it"),
+    [
+        (control.Describe(), {"op": "describe"}),
+        (control.Stop("why"), {"op": "stop", "cause": "why"}),
+        (control.StopRay(force=False), {"op": "stop_ray", "force": False}),
+    ],
+)
+def test_a_released_supervisor_understands_what_it_takes_to_end_its_node(asked, as_0_1_0_reads_it):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        control.post(ours, asked)
+        sent = theirs.recv(4096)
+    assert int.from_bytes(sent[:4], "big") == len(sent[4:])
+    assert json.loads(sent[4:]) == as_0_1_0_reads_it
+
+
+def test_a_released_supervisors_reply_is_understood():
+    node = {"id": "t-h-0-ab", "type": "t", "gpu_keys": ["GPU-1"], "protocol": 2}
+    body = json.dumps({"node": node, "warm": False, "ending": True, "drain_s": None}).encode()
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(len(body).to_bytes(4, "big") + body)
+        reply = read_reply(control.Describe(), control.receive(ours)[0])
+    assert reply == control.Description(NODE, False, True, None)
+    assert reply.node.release == "0.1.0"

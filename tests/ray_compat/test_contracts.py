@@ -30,8 +30,8 @@ def test_what_the_oldest_ray_does_without():
     assert subprocess.check_output([python, "-c", code], text=True).split() == [
         "gcs-storage",
         "agent-port",
-        "spares",
         "preload-ray",
+        "preload-agents",
         "lazy-arrow",
     ]
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import logging
 import os
 import runpy
 import subprocess
@@ -44,7 +45,9 @@ def import_ahead() -> None:
         with contextlib.suppress(ImportError):  # Ray too goes on without it.
             importlib.import_module(name)
     utils = importlib.import_module("ray.dashboard.utils")
+    utils.logger.setLevel(logging.WARNING)  # It would list them in the host's log.
     utils.get_all_modules(utils.DashboardAgentModule)
+    utils.logger.setLevel(logging.NOTSET)
 
 
 def enter(arguments: list[str]) -> list[str]:

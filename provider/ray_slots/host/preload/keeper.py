@@ -189,6 +189,7 @@ def main() -> None:
     spec = decode(PreloadSpec, json.load(sys.stdin))
     if os.fork():
         os._exit(0)
+    programs.set_name(f"preload-keeper {spec.preload.name}")
     log.begin(spec.host_directory, f"preload {spec.preload.name}")
     sys.excepthook = lambda *error: log.crash("keeping the preload", error)
     procs.become_subreaper()
