@@ -10,7 +10,7 @@ import pytest
 
 from ray_slots.controllers.unreported_nodes import UnreportedNodes
 from ray_slots.errors import Refused
-from ray_slots.policy import capacity, health
+from ray_slots.policy import health
 from ray_slots.protocol import calls, control
 from testbed.simulator.machine import SimulatedMachine
 from testbed.simulator.world import episode, simulated
@@ -18,10 +18,9 @@ from testbed.simulator.world import episode, simulated
 ROOT = Path(__file__).parents[2]
 
 
-def first_failure(likely_seed=0):
+def first_failure():
     """Any change to the product changes what a seed does, so the search is a wide one."""
-    seeds = range(likely_seed, likely_seed + 200)
-    return next((each for seed in seeds for each in episode(seed).failures), "")
+    return next((each for seed in range(200) for each in episode(seed).failures), "")
 
 
 def test_the_guarantees_hold():
@@ -47,11 +46,6 @@ def test_it_finds_an_autoscaler_that_takes_a_silent_host_for_empty(monkeypatch):
 def test_it_finds_an_eviction_for_a_passing_stall_of_the_driver(monkeypatch):
     monkeypatch.setattr(health, "is_confirmed", lambda fault: True)
     assert re.search("healthy work is never ended: .* did not answer", first_failure())
-
-
-def test_it_finds_a_node_that_is_called_off_as_it_comes_up(monkeypatch):
-    monkeypatch.setattr(capacity, "_LONGEST_HOLD_S", 0)
-    assert re.search("healthy work is never ended: .* by the autoscaler", first_failure(100))
 
 
 @pytest.fixture

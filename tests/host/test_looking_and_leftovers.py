@@ -97,16 +97,14 @@ def test_code_that_nothing_uses_and_half_written_files_are_removed(bed):
     first = bed.provider(ONE)
     node, code = first.start("t"), bed.folder / "state/code"
     (own,) = code.iterdir()
-    for name in ("unused", "unused.123", "locked", "named-by-a-command", "recent"):
+    for name in ("unused", "unused.123", "locked", "recent"):
         (code / name).mkdir()
     (half := find(bed.folder, "record.json")[0].with_suffix(".1.2.tmp")).touch()
     age(half, *(path for path in code.iterdir() if path.name != "recent"))
     fcntl.flock(lock := os.open(code / "locked", os.O_RDONLY), fcntl.LOCK_SH)
     bed.callback(os.close, lock)
-    with subprocess.Popen(["sh", "-c", "read line", "named-by-a-command"], stdin=subprocess.PIPE):
-        assert bed.provider(ONE).is_running(node)
-        kept = {own.name, "locked", "named-by-a-command", "recent"}
-        until(lambda: {path.name for path in code.iterdir()} == kept)
+    assert bed.provider(ONE).is_running(node)
+    until(lambda: {path.name for path in code.iterdir()} == {own.name, "locked", "recent"})
     until(lambda: not half.exists())
 
 

@@ -10,7 +10,6 @@ TYPE = "RAY_SLOTS_TYPE"
 RANK = "RAY_SLOTS_RANK"
 NODE_ID = "RAY_SLOTS_NODE_ID"
 NODE_IP = "RAY_SLOTS_NODE_IP"
-NODE_DIR = "RAY_SLOTS_NODE_DIR"
 # and for a stage's service:
 INSTANCE = "RAY_SLOTS_INSTANCE"
 PORT = "RAY_SLOTS_PORT"
@@ -28,6 +27,7 @@ BOOT_SOURCE = "RAY_SLOTS_BOOT"  # The text of `host/boot.py`.
 LAUNCHERS_BIN = "RAY_SLOTS_DIRECT"  # Without SSH: the folder of the Python that ran `ray up`.
 
 # For a node's processes:
+NODE_DIR = "RAY_SLOTS_NODE_DIR"  # Its own folder.
 PLAN = "RAY_SLOTS_PLAN"  # On the head: the plan's path.
 SPEEDUPS = "_RAY_SLOTS_SPEEDUPS"  # The names of those that are on, with commas between.
 SUPERVISOR_SOCKET = "_RAY_SLOTS_SUPERVISOR"  # In a container: its path.
