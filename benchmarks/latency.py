@@ -145,8 +145,9 @@ def _ours(rig, **variables):
 
 
 def _own(rig):
-    """The host program, guards, supervisors, NVML readers, placeholders, stand-ins and adopters."""
-    return [pid for pid, line in _ours(rig).items() if any(m in line for m in _OWN_MARKS)]
+    """This package's processes, without the preloads."""
+    lines = {pid: line for pid, line in _ours(rig).items() if "ray-slots: preload " not in line}
+    return [pid for pid, line in lines.items() if any(mark in line for mark in _OWN_MARKS)]
 
 
 def await_warm(rig, count=8):
@@ -255,6 +256,7 @@ def _footprint(rig):
     own = _own(rig)
     running = set(own) & _ours(rig, RAY_SLOTS_SCOPE="").keys()
     found["memory: running slot, MB"] = [megabytes(running) / 8]
+    found["memory: running slot, with Ray, MB"] = [megabytes(_ours(rig, RAY_SLOTS_SCOPE="")) / 8]
     found["idle CPU: host with 8 running slots, %"] = [_cpu_percent(own)]
     return found
 

@@ -4,12 +4,13 @@ import collections
 import functools
 import json
 import random
+import re
 import sys
 import time
 
 from benchmarks import latency
 from testbed import models
-from testbed.system import processes, until
+from testbed.system import parent, processes, until
 
 NAME = "google/flan-t5-base"
 TYPES = ["transformer", "decoder"]
@@ -119,8 +120,11 @@ def _memory():
             rig.ask("answer", on(TYPES[0]))
         time.sleep(10)  # For Ray's helpers to finish starting.
         every = processes(HOME=str(rig.worker.sshd.home))
-        own = processes(HOME=str(rig.worker.sshd.home), _RAY_SLOTS_FORKED="")
-        own.update({pid: line for pid, line in every.items() if "host.preload" in line})
+        typed = processes(HOME=str(rig.worker.sshd.home), RAY_SLOTS_TYPE=TYPES[0])
+        forks = processes(HOME=str(rig.worker.sshd.home), _RAY_SLOTS_FORKED="")
+        agents = {pid for pid, line in every.items() if re.match(r"ray::\w+Agent", line)}
+        own = forks.keys() - agents - set(map(parent, agents))
+        own |= {pid for pid, line in typed.items() if line.startswith("ray-slots: preload")}
         found[f"model memory: {count} running, whole host, MB"] = [latency.megabytes(every)]
         found[f"model memory: {count} running, preload and forks, MB"] = [latency.megabytes(own)]
         rig.close()

@@ -173,7 +173,8 @@ def test_status_shows_the_preloads_and_new_code_from_ray_up_is_loaded(cluster):
         ("localhost", kind, "ready", ["weights"]) for kind in "ab"
     ]
     assert all(2**25 < each["memory"] < 2**29 for each in shown)
-    before, source = cluster.pids("ray-slots: preload-keeper"), cluster.folder / "app/weights.py"
+    before = [pid for kind in "ab" for pid in cluster.pids(f"ray-slots: preload-keeper {kind}")]
+    source = cluster.folder / "app/weights.py"
     source.write_text(WEIGHTS + "NEW = True\n")
     cluster.up("--no-restart")
     until(lambda: not any(map(alive, before)), what=cluster.story)
@@ -182,4 +183,4 @@ def test_status_shows_the_preloads_and_new_code_from_ray_up_is_loaded(cluster):
     new = ray.remote(lambda: [look()["forked"], sys.modules["weights"].NEW])
     result(ray.get(new.options(**on("a")).remote()))
     """
-    assert len(before) == 3 and cluster.drive(script) == [True, True]
+    assert len(before) == 2 and cluster.drive(script) == [True, True]

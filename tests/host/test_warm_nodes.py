@@ -132,9 +132,10 @@ def test_the_agents_are_forked_or_else_start_fresh(cluster, is_forked):
     def agents():
         import psutil
         def is_ours(agent):
-            with open(f"/proc/{agent.ppid()}/environ") as file:
-                return f"={os.environ['RAY_SLOTS_SCOPE']}" in file.read()
-        titled = (p for p in psutil.process_iter() if p.name().endswith("Agent"))
+            try: above = open(f"/proc/{agent.ppid()}/environ", errors="replace").read()
+            except (OSError, psutil.Error): return False
+            return f"={os.environ['RAY_SLOTS_SCOPE']}" in above
+        titled = (p for p in psutil.process_iter(["name"]) if p.info["name"].endswith("Agent"))
         return {p.name(): [p.pid, p.parent().name()] for p in titled if is_ours(p)}
     while len(found := ray.get(actor.run.remote(agents))) < 2: time.sleep(0.2)
     result(found)

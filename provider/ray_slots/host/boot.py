@@ -107,7 +107,8 @@ def main(state_dir: str, version: str) -> None:
     os.umask(umask)
     sys.path.insert(0, code_dir)
     _say(ready=True)
-    importlib.import_module("ray_slots.system.programs").run("HOST", state_dir)
+    programs = importlib.import_module("ray_slots.system.programs")
+    programs.run(programs.Program.HOST, state_dir)
 
 
 def _keep(code_dir: str) -> bool:

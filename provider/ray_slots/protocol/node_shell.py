@@ -83,7 +83,8 @@ def shared_path(path: str, folder: str) -> str:
 
 def in_rays_python(program: Program, *given: str) -> str:
     """Shell text for a node. The start hook has noted which Python that is."""
-    return f'"$(cat "${envvars.NODE_DIR}/python")" {shlex.join([*program.arguments, *given])}'
+    flag, code = program.arguments  # In double quotes: `--tmux` puts a command in single ones.
+    return f'"$(cat "${envvars.NODE_DIR}/python")" {flag} "{code}" {shlex.join(given)}'
 
 
 def own_spec() -> NodeSpec:

@@ -42,7 +42,7 @@ class Program(enum.Enum):
     @property
     def arguments(self) -> list[str]:
         """For a Python that has this package on its path."""
-        return ["-c", f"from {__name__} import run; run('{self.name}')"]
+        return ["-c", f"from {__name__} import Program, run; run(Program.{self.name})"]
 
     @property
     def isolated_arguments(self) -> list[str]:
@@ -55,9 +55,9 @@ class Program(enum.Enum):
         return [sys.executable, *self.isolated_arguments]
 
 
-def run(name: str, *given: str) -> None:
-    set_name(name.lower().replace("_", "-"))
-    importlib.import_module(Program[name].value).main(*given)
+def run(program: Program, *given: str) -> None:
+    set_name(program.name.lower().replace("_", "-"))
+    importlib.import_module(program.value).main(*given)
 
 
 def set_name(name: str) -> None:
