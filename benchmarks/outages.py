@@ -8,7 +8,7 @@ import time
 
 from benchmarks import latency, speedups
 from testbed.namespaces import FOLDER
-from testbed.system import kill, processes
+from testbed.system import kill, processes, until
 
 CUT_S = 295  # Just within the default `unreachable_timeout_s`.
 DRIVER = """
@@ -32,6 +32,8 @@ for line in sys.stdin:
         value = sum(node["Alive"] for node in ray.nodes()) - 1
     elif command == "new actor":  # Which only a GCS can give.
         ray.get(Busy.options(num_gpus=0, num_cpus=0).remote().run.remote(os.getpid))
+    elif command == "ended":
+        value = len(ray.wait(calls, num_returns=2, timeout=5)[0]) == 2
     elif command == "lost":
         ray.wait(calls, num_returns=2)
         value = 0
@@ -83,7 +85,9 @@ def _restarts(count):
 
 
 def cut(_):
-    """Three clusters at once, each with a busy actor and a task that may not be retried."""
+    """Four clusters at once, each with a busy actor and a task that may not be retried."""
+    gone = latency.Rig("gone", latency.slots, DRIVER)
+    _begin_work(gone, FOLDER / "never")
     end, rigs, severed = FOLDER / "mended", {}, []
     for number, name in enumerate(["both ways", "head to worker", "worker to head"]):
         rig = rigs[name] = latency.Rig(f"cut-{number}", latency.slots, DRIVER)
@@ -92,13 +96,18 @@ def cut(_):
         severed += [(rig.worker, rig.head)] if name != "head to worker" else []
     for sender, receiver in severed:
         sender.lose_packets_to(receiver.ip, True)
+    gone.worker.set_cable(False)
+    began = time.monotonic()
     time.sleep(CUT_S)
     for sender, receiver in severed:
         sender.lose_packets_to(receiver.ip, False)
     end.touch()
-    time.sleep(180)  # Until every timeout that the cut has started would have run out.
-    samples = {f"cut {name}: calls lost": [rig.ask("lost")] for name, rig in rigs.items()}
+    until(lambda: gone.ask("ended"), 600)
+    samples = {"host gone for good: to its calls' errors, s": [time.monotonic() - began]}
+    time.sleep(max(0, began + 2 * CUT_S - time.monotonic()))  # For every timeout to run out.
+    samples |= {f"cut {name}: calls lost": [rig.ask("lost")] for name, rig in rigs.items()}
     print(samples, file=sys.stderr)
-    for rig in rigs.values():
+    gone.worker.set_cable(True)
+    for rig in (gone, *rigs.values()):
         rig.close()
     return samples

@@ -85,10 +85,10 @@ class Cluster:
         self.path.write_text(yaml.safe_dump(self.config, sort_keys=False))
 
     def start(self, program, *arguments, **options):
-        options = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT, **options}
+        usual = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT, "env": self.env}
         command = [*self.prefix, str(self.binaries / program), *map(str, arguments)]
         return Process(
-            command, env=self.env, cwd=self.folder, stdout=subprocess.PIPE, text=True, **options
+            command, cwd=self.folder, stdout=subprocess.PIPE, text=True, **(usual | options)
         )
 
     def run(self, program, *arguments, code=0, **options):

@@ -47,6 +47,7 @@ def cluster(shared_bed):
         stages=stages,
         http={"listen": port, "token_file": str(bed.folder / "token")},
         warm_slots_per_host=0,
+        env={"RAY_grpc_client_keepalive_time_ms": 8000},  # So that a ping falls early in a cut.
     )
     cluster.client, cluster.machine = door.Client(port, TOKEN), machine
     cluster.up()
@@ -57,6 +58,13 @@ def cluster(shared_bed):
 
 def services(cluster):
     return cluster.pids("http_service.py", RAY_SLOTS_TYPE="web")
+
+
+def own_driver(cluster, script):
+    """From the user's own shell, which has none of a node's variables."""
+    address = cluster.status()["head"]["address"]
+    env = {**cluster.env, "RAY_AUTH_MODE": "token", "RAY_ADDRESS": address}
+    return cluster.start("python", cluster.script(script), env=env)
 
 
 def heads(cluster, program):
@@ -98,6 +106,7 @@ def test_the_head_sees_no_gpu(cluster):
     assert cluster.drive("result(here())")["CUDA_VISIBLE_DEVICES"] == ""
 
 
+@pytest.mark.contract("long-cuts")
 def test_a_task_and_an_actor_live_through_a_cut_that_ray_alone_would_not_bear(cluster):
     began, mended = cluster.folder / "began", cluster.folder / "mended"
     script = f"""{COUNTER}
@@ -111,10 +120,10 @@ def test_a_task_and_an_actor_live_through_a_cut_that_ray_alone_would_not_bear(cl
     """
     cluster.client.echo("/web/x")
     service = services(cluster)
-    with cluster.driver(script) as driver:
+    with own_driver(cluster, script) as driver:
         until(began.exists, what=cluster.story)
         with cluster.machine.cut_off():
-            time.sleep(75)  # A raylet's own limit is 60 s.
+            time.sleep(75)  # A raylet's own limit is 60 s, and so is gRPC's for a ping.
         mended.touch()
         (pid, count), outcome, after = next_result(driver.stdout)
     assert (outcome, after) == ("finished", [pid, count + 1])
@@ -186,7 +195,7 @@ def test_only_a_plain_ray_up_gives_the_head_a_new_env_and_timeout(cluster):
     cluster.up()
     seen = cluster.drive("result(here())")
     assert seen["CUDA_VISIBLE_DEVICES"] == "7"
-    assert seen["RAY_gcs_rpc_server_reconnect_timeout_s"] == "330"
+    assert seen["RAY_gcs_rpc_server_reconnect_timeout_s"] == "350"
 
 
 def test_on_a_ray_that_cannot_store_its_state_the_head_comes_back_empty_and_says_so(bed):

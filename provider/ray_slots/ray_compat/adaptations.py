@@ -222,6 +222,11 @@ NODE_VARIABLES = _add(
         "autoscaler/_private/constants.py": ["AUTOSCALER_METRIC_PORT"],
     },
 )
+LONG_CUTS = _add(
+    "long-cuts",
+    "Ray would end a call after a minute without a network, in any driver that is not told better.",
+    {"_private/parameter.py": ["self._system_config = _system_config or {}"]},
+)
 SLOT_MEMORY = _add(
     "slot-memory",
     "When one slot fills the host, every raylet's memory monitor would kill a worker of its own.",

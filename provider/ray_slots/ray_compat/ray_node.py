@@ -9,7 +9,7 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ray_slots.ray_compat import adaptations, ray_launcher
@@ -42,6 +42,11 @@ def correct(parameters: Any, temp_folder: str, client_port: int | None) -> None:
     parameters.temp_dir = temp_folder  # Older Ray drops the flag on workers.
     if client_port and parameters.ray_client_server_port:  # The flag would turn the server on.
         parameters.ray_client_server_port = client_port
+
+
+def add_system_config(parameters: Any, defaults: Mapping[str, int]) -> None:
+    """On the head, beneath the user's own `--system-config`."""
+    parameters._system_config = {**defaults, **parameters._system_config}
 
 
 def node_id(raylet: list[str]) -> str:

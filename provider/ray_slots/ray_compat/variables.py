@@ -18,6 +18,13 @@ _LABELS = "RAY_OVERRIDE_LABELS"
 _ID, _TYPE = "RAY_CLOUD_INSTANCE_ID", "RAY_NODE_TYPE_NAME"
 PER_NODE = (_ID, _TYPE, _RESOURCES, _LABELS)
 OF_TYPE = (*PER_NODE, envvars.TYPE, envvars.NODE_ID)  # What changes with a node's type.
+NEVER_MS = 2**31 - 1  # What gRPC takes for no timeout.
+# What a driver needs in order to bear a cut, wherever it was started.
+_FOR_DRIVERS = (
+    *("grpc_keepalive_timeout_ms", "grpc_client_keepalive_timeout_ms"),
+    *("grpc_client_keepalive_time_ms", "subscriber_timeout_ms", "fetch_fail_timeout_milliseconds"),
+    "gcs_rpc_server_reconnect_timeout_s",
+)
 _QUICK_TICKS = {
     "AUTOSCALER_UPDATE_INTERVAL_S": "1",
     "RAY_gcs_pull_resource_loads_period_milliseconds": "100",
@@ -70,19 +77,25 @@ def head_defaults(speedups: Collection[str], token_auth: bool) -> dict[str, str]
     return defaults
 
 
+def longest_cut_s(timing: Timing) -> int:
+    """TCP and gRPC back off as a cut goes on, so they see its end up to two minutes late."""
+    return math.ceil(timing.unreachable_s + min(timing.unreachable_s, 120) + 30)
+
+
 def patience(timing: Timing) -> dict[str, str]:
     """For every process of a cluster: how long Ray bears with a cut network, and a busy host."""
-    # TCP and gRPC back off as a cut goes on, so they see its end up to two minutes late.
-    cut_s = math.ceil(timing.unreachable_s + min(timing.unreachable_s, 120) + 10)
+    cut_s = longest_cut_s(timing)
     start_s = math.ceil(max(300, timing.start_timeout_s))
     chosen = {
         "RAY_health_check_failure_threshold": 21,
         "RAY_health_check_period_ms": 1000 * cut_s // 20,
         "RAY_health_check_timeout_ms": max(1000, 1000 * cut_s // 80),
         "RAY_gcs_rpc_server_reconnect_timeout_s": cut_s,
-        # A call that is under way, such as a whole task, ends with its connection.
-        "RAY_grpc_keepalive_timeout_ms": 1000 * cut_s,
-        "RAY_grpc_client_keepalive_timeout_ms": 1000 * max(120, cut_s),
+        # A call that is under way, such as a whole task, ends with its connection. The node's
+        # supervisor gives that its deadline: see `silent_peers`.
+        "RAY_grpc_keepalive_timeout_ms": NEVER_MS,
+        "RAY_grpc_client_keepalive_timeout_ms": NEVER_MS,
+        "RAY_grpc_client_keepalive_time_ms": 70_000,  # Ray's servers allow a ping a minute.
         "RAY_subscriber_timeout_ms": 1000 * (300 + cut_s),
         "RAY_fetch_fail_timeout_milliseconds": 1000 * (600 + cut_s),
         "RAY_agent_register_timeout_ms": 1000 * start_s,
@@ -92,6 +105,11 @@ def patience(timing: Timing) -> dict[str, str]:
         "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": start_s,
     }
     return as_text(chosen)
+
+
+def system_config(env: Mapping[str, str]) -> dict[str, int]:
+    """The part of the head's `patience` that Ray is to hand to every driver."""
+    return {name: int(env[f"RAY_{name}"]) for name in _FOR_DRIVERS if f"RAY_{name}" in env}
 
 
 def metrics_ports(autoscaler: int, dashboard: int) -> dict[str, str]:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ipaddress
+import os
 import re
 import socket
 import struct
 from collections.abc import Iterable
 
 from ray_slots.system import store
+
+_TABLES = ("/proc/net/tcp", "/proc/net/tcp6")
 
 
 def in_use(port: int) -> bool:
@@ -32,9 +35,15 @@ def join_address(ip: str, port: int) -> str:
 def listeners(port: int) -> set[str]:
     """The addresses at which something listens on this port."""
     found = set()
-    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+    for table in _TABLES:
         for digits in re.findall(rf"(?m)^ *\d+: (\w+):{port:04X} \S+ 0A ", store.text(table)):
             words = [int(word, 16) for word in re.findall(".{8}", digits)]
             ip = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
             found.add(str(getattr(ip, "ipv4_mapped", None) or ip))
     return found
+
+
+def unanswered() -> set[int]:
+    """The inodes of this user's connections that have sent the same data three times in vain."""
+    rows = (line.split() for table in _TABLES for line in store.text(table).splitlines()[1:])
+    return {int(row[9]) for row in rows if int(row[6], 16) >= 3 and int(row[7]) == os.getuid()}

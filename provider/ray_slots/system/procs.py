@@ -18,7 +18,7 @@ from ray_slots.system.envvars import FORKED, SCOPE
 ADOPTER = "adopter"  # Its name.
 STAND_INS = "stand-ins"  # The folder, in a node's, of the programs that ask for a fork.
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # The same on x86-64, Arm and POWER.
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _PIDFD_GETFD = 424, 434, 438  # On x86-64, Arm and POWER alike.
 _DAEMON_GRACE_S = 0.3
 _SIGKILL_S = 10
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -107,6 +107,28 @@ def variable(pid: int, name: str) -> str | None:
     prefix = f"{name}="
     values = (each[len(prefix) :] for each in words(pid, "environ") if each.startswith(prefix))
     return next(values, None)
+
+
+def open_files(process: Process) -> dict[int, str]:
+    """What each of its descriptors names."""
+    found, folder = {}, f"/proc/{process.pid}/fd"
+    with contextlib.suppress(OSError):  # It has gone, or is not ours to read.
+        for number in os.listdir(folder):
+            with contextlib.suppress(FileNotFoundError):  # Closed meanwhile.
+                found[int(number)] = os.readlink(f"{folder}/{number}")
+    return found
+
+
+def copy_of_descriptor(process: Process, number: int) -> int:
+    """This takes Linux 5.6, and the right to trace the process."""
+    handle = _libc.syscall(_PIDFD_OPEN, process.pid, 0)
+    copy: int = _libc.syscall(_PIDFD_GETFD, handle, number, 0)
+    error = ctypes.get_errno()
+    if handle >= 0:
+        os.close(handle)
+    if copy < 0:
+        raise OSError(error, f"cannot reach into process {process.pid}: {os.strerror(error)}")
+    return copy
 
 
 class Tree:

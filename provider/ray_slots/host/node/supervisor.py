@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from ray_slots.host.devices.nvml import Nvml
 from ray_slots.host.devices.watcher import HealthWatcher
-from ray_slots.host.node import exit_reason, folder
+from ray_slots.host.node import exit_reason, folder, silent_peers
 from ray_slots.host.node.bringup import Commands
 from ray_slots.host.node.contained import ContainedWork
 from ray_slots.host.node.record import NodeRecord
@@ -161,6 +161,7 @@ class Supervisor:
         if self._contained:
             self._contained.hold(self._locks)
         self._released.set()
+        REAL.spawn("watching for silent hosts", silent_peers.watch, self._spec.scope, self._timing)
         if self._watcher:
             self._watcher.start()
 

@@ -114,6 +114,7 @@ def main(parameters: Any, head: bool) -> None:
     ray_node.correct(parameters, os.environ.pop(envvars.TEMP_FOLDER), spec.node.ports.get("client"))
     if spec.is_head:
         gcs_storage.turn_on(spec.node.directory)
+        ray_node.add_system_config(parameters, variables.system_config(os.environ))
     if spec.gpus:
         installed.name_accelerator([gpu.name for gpu in spec.gpus])
     store.write_private(spec.path("python"), os.fsencode(sys.executable))

@@ -1,0 +1,42 @@
+"""Giving Ray's connections to a silent host a deadline, so that its tasks are run elsewhere.
+
+The gRPC in recent Rays ends a call when a ping has had no answer for one minute, unless its
+keepalive timeout is infinite. So `variables.patience` makes it infinite. But gRPC gives that
+timeout to TCP too, which would then never give up on a host that does not come back.
+"""
+
+from __future__ import annotations
+
+import socket
+import time
+
+from ray_slots.model.spec import Timing
+from ray_slots.ray_compat import variables
+from ray_slots.system import envvars, log, ports, procs
+
+_TIMEOUT = socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT
+
+
+def watch(scope: str, timing: Timing) -> None:
+    limit_s = variables.longest_cut_s(timing)
+    while True:
+        time.sleep(limit_s / 4)
+        set_deadlines(scope, limit_s)
+
+
+def set_deadlines(scope: str, limit_s: int) -> None:
+    """For this node's processes, and for drivers that no node has started."""
+    unanswered = {f"socket:[{inode}]" for inode in ports.unanswered()}
+    for process in procs.Tree().all if unanswered else ():
+        if procs.variable(process.pid, envvars.SCOPE) not in (None, scope):
+            continue
+        for number, name in procs.open_files(process).items():
+            if name in unanswered:
+                with log.failure("give a connection to a silent host a deadline", OSError):
+                    _set_deadline(process, number, limit_s)
+
+
+def _set_deadline(process: procs.Process, number: int, limit_s: int) -> None:
+    with socket.socket(fileno=procs.copy_of_descriptor(process, number)) as connection:
+        if connection.getsockopt(*_TIMEOUT) == variables.NEVER_MS:
+            connection.setsockopt(*_TIMEOUT, 1000 * limit_s)
