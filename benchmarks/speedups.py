@@ -1,6 +1,7 @@
 """What each speed-up buys: the figure that it is meant for, with all on and with it alone off."""
 
 import collections
+import itertools
 import random
 import sys
 import time
@@ -17,19 +18,22 @@ FIGURES = {
         "preload-ray",
         "lazy-arrow",
     ],
+    "launch as the other type": ["retyping"],
     "cold launch": ["lean-start"],
     "ray down": ["quick-teardown"],
 }
 
 
-def launches(rig, count, is_warm):
+def launches(rig, count, is_warm, types=("transformer",)):
+    rig.cluster.config["provider"]["hosts"]["worker"]["slots"][0]["types"] = list(types)
+    rig.cluster.save()
     rig.cluster.up()
-    for _ in range(count + 1):
+    for kind in itertools.islice(itertools.cycle(types), count + 1):
         rig.await_workers(0)
         if is_warm:
             latency.await_warm(rig, 1)
         time.sleep(random.uniform(0.5, 1.5))
-        yield rig.ask("time", latency.EIGHT[-1:])
+        yield rig.ask("time", [{"num_gpus": 1, "resources": {kind: 1}}])
     rig.close()
 
 
@@ -52,7 +56,8 @@ def measure(count):
             if figure == "ray down":
                 values = list(_downs(rig, min(count, 3)))
             else:  # A driver's first task is slow, whatever is on.
-                values = list(launches(rig, count, "warm-nodes" not in off))[1:]
+                types = ["transformer", "decoder"] if "retyping" in names else ["transformer"]
+                values = list(launches(rig, count, "warm-nodes" not in off, types))[1:]
             label = f"without {name}" if name else "all on"
             samples[f"{figure}, {label}, s"] = values
             print(figure, label, [round(each, 2) for each in values], file=sys.stderr)
