@@ -25,17 +25,20 @@ for line in sys.stdin:
     value = None
     if command == "begin":
         actor = Busy.remote()
-        ray.get(actor.run.remote(os.getpid))
+        ray.wait([stored := actor.run.remote(bytes, 10**7)], fetch_local=False)
         task = ray.remote(num_gpus=1, max_retries=0)(wait_for)
         calls = [actor.run.remote(wait_for, path), task.remote(path)]
     elif command == "count":
         value = sum(node["Alive"] for node in ray.nodes()) - 1
     elif command == "new actor":  # Which only a GCS can give.
         ray.get(Busy.options(num_gpus=0, num_cpus=0).remote().run.remote(os.getpid))
+    elif command == "fetch":
+        on_head = {"num_cpus": 0, "max_retries": 0, "resources": {"node:__internal_head__": 0.01}}
+        calls.append(ray.remote(**on_head)(lambda kept: len(ray.get(kept[0]))).remote([stored]))
     elif command == "ended":
         value = len(ray.wait(calls, num_returns=2, timeout=5)[0]) == 2
     elif command == "lost":
-        ray.wait(calls, num_returns=2)
+        ray.wait(calls, num_returns=len(calls))
         value = 0
         for call in [*calls, actor.run.remote(os.getpid)]:
             try: ray.get(call)
@@ -85,7 +88,10 @@ def _restarts(count):
 
 
 def cut(_):
-    """Four clusters at once, each with a busy actor and a task that may not be retried."""
+    """Four clusters at once, each with a busy actor, a task that may not be retried, and an object.
+
+    The one whose host does not come back takes longest, so the others' timeouts have run out too.
+    """
     gone = latency.Rig("gone", latency.slots, DRIVER)
     _begin_work(gone, FOLDER / "never")
     end, rigs, severed = FOLDER / "mended", {}, []
@@ -98,13 +104,14 @@ def cut(_):
         sender.lose_packets_to(receiver.ip, True)
     gone.worker.set_cable(False)
     began = time.monotonic()
-    time.sleep(CUT_S)
+    for rig in rigs.values():
+        rig.ask("fetch")
+    time.sleep(began + CUT_S - time.monotonic())
     for sender, receiver in severed:
         sender.lose_packets_to(receiver.ip, False)
     end.touch()
-    until(lambda: gone.ask("ended"), 600)
+    until(lambda: gone.ask("ended"), 900)
     samples = {"host gone for good: to its calls' errors, s": [time.monotonic() - began]}
-    time.sleep(max(0, began + 2 * CUT_S - time.monotonic()))  # For every timeout to run out.
     samples |= {f"cut {name}: calls lost": [rig.ask("lost")] for name, rig in rigs.items()}
     print(samples, file=sys.stderr)
     gone.worker.set_cable(True)

@@ -46,6 +46,6 @@ def test_a_supervisor_gives_a_deadline_only_where_ray_has_none(bed):
     )
     strangers.close()
     bed.provider({"gpus": 0, "types": "t"}, unreachable_timeout_s=10).start("t")
-    until(lambda: rays.getsockopt(*TIMEOUT) == 50_000)
+    until(lambda: rays.getsockopt(*TIMEOUT) == 83_000)
     assert (users.getsockopt(*TIMEOUT), healthy.getsockopt(*TIMEOUT)) == (999_000, NEVER_MS)
     assert int(stranger.communicate()[0]) == NEVER_MS

@@ -77,19 +77,32 @@ def head_defaults(speedups: Collection[str], token_auth: bool) -> dict[str, str]
     return defaults
 
 
-def longest_cut_s(timing: Timing) -> int:
+def _longest_cut_s(timing: Timing) -> int:
     """TCP and gRPC back off as a cut goes on, so they see its end up to two minutes late."""
     return math.ceil(timing.unreachable_s + min(timing.unreachable_s, 120) + 30)
 
 
+def _health_checks(timing: Timing) -> tuple[int, int, int]:
+    """How many a node may fail in a row, the ms between them, and the ms that each may take."""
+    cut_ms = 1000 * _longest_cut_s(timing)
+    return 21, cut_ms // 20, max(1000, cut_ms // 80)
+
+
+def node_is_given_up_s(timing: Timing) -> int:
+    """By then the head has called a silent node dead."""
+    count, period_ms, timeout_ms = _health_checks(timing)
+    return count * (period_ms + timeout_ms) // 1000 + 10
+
+
 def patience(timing: Timing) -> dict[str, str]:
     """For every process of a cluster: how long Ray bears with a cut network, and a busy host."""
-    cut_s = longest_cut_s(timing)
+    cut_s = _longest_cut_s(timing)
+    count, period_ms, timeout_ms = _health_checks(timing)
     start_s = math.ceil(max(300, timing.start_timeout_s))
     chosen = {
-        "RAY_health_check_failure_threshold": 21,
-        "RAY_health_check_period_ms": 1000 * cut_s // 20,
-        "RAY_health_check_timeout_ms": max(1000, 1000 * cut_s // 80),
+        "RAY_health_check_failure_threshold": count,
+        "RAY_health_check_period_ms": period_ms,
+        "RAY_health_check_timeout_ms": timeout_ms,
         "RAY_gcs_rpc_server_reconnect_timeout_s": cut_s,
         # A call that is under way, such as a whole task, ends with its connection. The node's
         # supervisor gives that its deadline: see `silent_peers`.
@@ -97,7 +110,8 @@ def patience(timing: Timing) -> dict[str, str]:
         "RAY_grpc_client_keepalive_timeout_ms": NEVER_MS,
         "RAY_grpc_client_keepalive_time_ms": 70_000,  # Ray's servers allow a ping a minute.
         "RAY_subscriber_timeout_ms": 1000 * (300 + cut_s),
-        "RAY_fetch_fail_timeout_milliseconds": 1000 * (600 + cut_s),
+        # The pauses between tries to fetch an object double.
+        "RAY_fetch_fail_timeout_milliseconds": 1000 * (600 + 2 * cut_s),
         "RAY_agent_register_timeout_ms": 1000 * start_s,
         "RAY_worker_register_timeout_seconds": start_s,
         "RAY_gcs_server_port_wait_time_s": start_s,

@@ -18,7 +18,8 @@ _TIMEOUT = socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT
 
 
 def watch(scope: str, timing: Timing) -> None:
-    limit_s = variables.longest_cut_s(timing)
+    # Any sooner, a caller would ask the silent node why its task has failed, and wait once more.
+    limit_s = variables.node_is_given_up_s(timing)
     while True:
         time.sleep(limit_s / 4)
         set_deadlines(scope, limit_s)
