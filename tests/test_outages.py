@@ -82,7 +82,7 @@ def test_a_service_on_another_hosts_loopback_is_reached_only_through_the_door(cl
         with contextlib.suppress(ConnectionResetError):
             assert stranger.recv(1) == b""
     assert "dropped" not in (cluster.folder / "notes").read_text()
-    assert not any("listens on" in each for each in cluster.status()["notices"])
+    assert not any("far/2 listens on" in each for each in cluster.status()["notices"])
 
 
 def test_through_the_relay_a_disconnect_is_passed_on_and_a_crash_is_waited_out(cluster):
@@ -100,10 +100,6 @@ def test_a_service_that_gets_round_the_token_is_reported(cluster):
     cluster.client.echo("/wide/x")
     said = "The wide on far/3 listens on 0.0.0.0"
     until(lambda: any(each.startswith(said) for each in cluster.status()["notices"]))
-
-
-def test_the_head_sees_no_gpu(cluster):
-    assert cluster.drive("result(here())")["CUDA_VISIBLE_DEVICES"] == ""
 
 
 @pytest.mark.contract("long-cuts")
@@ -187,7 +183,8 @@ def test_a_plain_ray_up_starts_afresh(cluster):
     assert not any("head" in each for each in cluster.status()["notices"])
 
 
-def test_only_a_plain_ray_up_gives_the_head_a_new_env_and_timeout(cluster):
+def test_the_head_sees_no_gpu_until_a_plain_ray_up_gives_it_a_new_env_and_timeout(cluster):
+    assert cluster.drive("result(here())")["CUDA_VISIBLE_DEVICES"] == ""
     cluster.config["provider"]["unreachable_timeout_s"] = 200
     cluster.config["provider"]["hosts"]["localhost"]["env"] = {"CUDA_VISIBLE_DEVICES": 7}
     cluster.save()

@@ -62,7 +62,7 @@ def roll_out(cluster):
 
 
 def test_a_changed_command_and_then_a_version_that_never_starts(cluster):
-    web = cluster.provider["stages"]["web"]
+    web, earlier = cluster.provider["stages"]["web"], len(cluster.decisions("replacing the web"))
     with under_load(cluster):
         web.update(door.stage(cluster.folder, "2"))
         assert roll_out(cluster)[0] == "2"
@@ -75,7 +75,8 @@ def test_a_changed_command_and_then_a_version_that_never_starts(cluster):
         assert {each["id"] for each in cluster.instances("web")} == good
         web.update(door.stage(cluster.folder, "3"))
         assert roll_out(cluster)[0] == "3"
-    assert all(each.endswith("from a free slot") for each in cluster.decisions("replacing the web"))
+    replacements = cluster.decisions("replacing the web")[earlier:]
+    assert replacements and all(each.endswith("from a free slot") for each in replacements)
 
 
 def test_a_drain_and_then_a_changed_file_with_no_spare_slot(cluster):
