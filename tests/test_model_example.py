@@ -29,7 +29,8 @@ def cluster(variables, shared_bed):
     cluster.config["provider"].update(state_dir=str(folder / "state"), env=variables)
     cluster.save()
     cluster.up()
-    until(lambda: any('"ready"' in p.read_text() for p in find(folder, "status.json")))
+    # The model's preload, and that of Ray's agents.
+    until(lambda: sum('"ready"' in p.read_text() for p in find(folder, "status.json")) == 2)
     yield cluster
     cluster.down()
     cluster.await_no_processes()
