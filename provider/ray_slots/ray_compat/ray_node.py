@@ -46,7 +46,8 @@ def correct(parameters: Any, temp_folder: str, client_port: int | None) -> None:
 
 def add_system_config(parameters: Any, defaults: Mapping[str, int]) -> None:
     """On the head, beneath the user's own `--system-config`."""
-    parameters._system_config = {**defaults, **parameters._system_config}
+    if adaptations.LONG_CUTS.applies():
+        parameters._system_config = {**defaults, **parameters._system_config}
 
 
 def node_id(raylet: list[str]) -> str:
