@@ -93,10 +93,11 @@ def main() -> None:
     process = subprocess.Popen(**raylet, pass_fds=locks)
     report(spec.scope, "raylet", process.pid, raylet["args"], raylet["env"])
     agents.announce_port_if_late(raylet["args"])
+    while not _serves(spec.raylet_socket):
+        if process.poll() is not None:
+            sys.exit(f"the raylet exited with {process.returncode} as it started")
+        time.sleep(_LOOK_S)
+    # Not before: it imports Ray, and work would wait for the CPUs. It reads each log from its start.
     monitor = subprocess.Popen(**spec.log_monitor)
     report(spec.scope, "log_monitor", monitor.pid, spec.log_monitor["args"])
-    while process.poll() is None:
-        if _serves(spec.raylet_socket):
-            os._exit(0)
-        time.sleep(_LOOK_S)
-    sys.exit(f"the raylet exited with {process.returncode} as it started")
+    os._exit(0)
