@@ -5,7 +5,7 @@ RUN := $(VENV)/bin/python
 CONDA_PYTHONS := $(if $(shell command -v micromamba),3.10 3.14)
 RAY_3.10 := 'ray[default]==2.52.*' # The oldest Python gets the oldest Ray.
 
-.PHONY: demo environments test test-fast simulate lint bench bench-stages chaos soak
+.PHONY: demo environments test test-fast test-gpu simulate lint bench bench-stages chaos soak
 
 demo: $(VENV)/.demo
 	@$(RUN) examples/demo.py $(ARGS)
@@ -17,6 +17,10 @@ test: environments
 
 test-fast: $(VENV)/.dev
 	$(RUN) -m pytest $(addprefix tests/,model policy protocol config system) $(ARGS)
+
+# With your own Python, which has to have PyTorch for your GPU. Nothing is installed.
+test-gpu:
+	PYTHONPATH=provider $(PYTHON) -m testbed.gpu_check $(ARGS)
 
 simulate: $(VENV)/.dev
 	@$(RUN) -m testbed.simulator $(ARGS)

@@ -18,7 +18,7 @@ DRIVER = """
 import json, os, sys, tempfile, time, ray
 os.chdir(tempfile.mkdtemp())
 with open("job.py", "w") as file:
-    file.write("QUESTION = 'Translate to German: Good morning'")
+    file.write("QUESTION = 'translate English to German: How old are you?'")
 settings = {"working_dir": ".", "env_vars": {"JOB_SETTING": "1"}}
 ray.init(address=sys.argv[1], runtime_env=settings, logging_level=40, log_to_driver=False)
 @ray.remote

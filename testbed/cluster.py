@@ -12,7 +12,7 @@ import yaml
 
 from testbed.door import Client
 from testbed.sshd import make_home, ray_variables
-from testbed.system import EXIT_S, PATIENCE_S, find, heavy_turn, kill, processes, until
+from testbed.system import EXIT_S, PATIENCE_S, Process, find, heavy_turn, kill, processes, until
 
 BIN = Path(sys.executable).parent
 _PRELUDE = """
@@ -48,13 +48,6 @@ def cluster_file(provider, **top):
         **top,
         "provider": {"type": "external", "module": "ray_slots.StaticSlotNodeProvider", **provider},
     }
-
-
-class Process(subprocess.Popen):
-    def __exit__(self, failure, *rest):
-        if failure:  # Or a failed test would wait for it for ever.
-            self.kill()
-        super().__exit__(failure, *rest)
 
 
 class Cluster:

@@ -24,6 +24,13 @@ class Gpus:
         for index, each in enumerate(self.uuids):
             self.set(index, uuid=each, name=name, device="")
 
+    def add_cuda(self):
+        """A libcuda that does nothing. The path that is returned exists once it is initialised."""
+        source, library = Path(__file__).with_name("cuda_standin.c"), self.folder / "libcuda.so.1"
+        subprocess.run([program("cc"), "-shared", "-fPIC", "-o", library, source], check=True)
+        self.env["CUDA_STANDIN"] = str(used := self.folder / "cuda-was-initialised")
+        return used
+
     def set(self, index, **properties):
         for key, value in properties.items():
             staging = self.folder / f"{index}.{key}.new"

@@ -2,14 +2,16 @@
  * "N.key" holds one property of device N, so a test can inject a fault at any time.
  * Devices from 100 up are MIG instances: 100 * (GPU + 1) + instance. */
 #include <poll.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/inotify.h>
 #include <unistd.h>
 
-enum { OK, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NOT_LOADED = 9, TIMEOUT = 10, LOST = 15 };
+enum { OK, UNINITIALISED, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NOT_LOADED = 9, TIMEOUT = 10, LOST = 15 };
 enum { NO_ATTACH = 2, RECOVERY_ACTION = 230, UNKNOWN = 999 };
 typedef unsigned long long u64;
 typedef struct { unsigned id, scope; long long times[2]; int type, code; u64 value; } field;
@@ -53,22 +55,35 @@ static void attach(unsigned index) {
     if (log) fprintf(log, "%u %d\n", index, getpid()), fclose(log);
 }
 
+/* Recent drivers leave a thread and a descriptor behind. */
+static void *wait_for_ever(void *unused) { for (;;) pause(); }
+static int initialisations, has_thread;
+
 int nvmlInitWithFlags(unsigned flags) {
+    pthread_t thread;
+    if (number(1, "thread") && !has_thread++) eventfd(0, 0), pthread_create(&thread, 0, wait_for_ever, 0);
     if (number(1, "unloaded")) return NOT_LOADED;
     /* A container that has lost its GPUs may not open this. */
     if (!access("/dev/nvidiactl", F_OK) && access("/dev/nvidiactl", R_OK)) return UNKNOWN;
     for (unsigned index = 0; !(flags & NO_ATTACH) && index < number(1, "count"); index++) attach(index);
+    initialisations++;
     return OK;
 }
 int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+int nvmlInit(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) {
+    if (!initialisations) return UNINITIALISED;
+    if (--initialisations) return OK;
     for (int index = 0; index < 100; index++)
         if (opened[index]) fclose(opened[index]), opened[index] = NULL;
     return OK;
 }
 const char *nvmlErrorString(int code) { return code == LOST ? "GPU is lost" : "stand-in error"; }
 int nvmlSystemGetDriverVersion(char *out, unsigned size) { strcpy(out, "580.0"); return OK; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = number(1, "count"); return OK; }
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    *count = number(1, "count");
+    return initialisations ? OK : UNINITIALISED;
+}
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *out) {
     attach(index);

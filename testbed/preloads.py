@@ -4,30 +4,33 @@ import json
 import os
 import socket
 import subprocess
+import sys
 import textwrap
+from unittest import mock
 
+from ray_slots.config.commands import services
 from ray_slots.host.preload import provide
 from ray_slots.host.preload.spec import PreloadSpec
 from ray_slots.host.state import preloads
 from ray_slots.model.nodes import Launch, Node, Preloading, Slot
 from ray_slots.model.preloads import Preload
 from ray_slots.model.spec import HostSettings
+from ray_slots.protocol import starts
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.paths import host_dir
 from ray_slots.system import envvars, procs, programs, store
-from testbed.cluster import Process
-from testbed.system import PATIENCE_S, until
+from testbed.system import PATIENCE_S, Process, until
 
 _SCRIPT = "import json, os, sys\ndef result(value): print(json.dumps(value), flush=True)\n"
 
 
 class Preloads:
-    def __init__(self, bed, with_ray=False):
-        self.folder = bed.folder / os.urandom(4).hex()
+    def __init__(self, folder, python, with_ray=False):
+        self.folder = folder / os.urandom(4).hex()
         self.library, self.work = self.folder / "library", self.folder / "work"
-        for each in (self.library, self.work):
+        self.home, self.python = self.folder / "home", str(python)
+        for each in (self.library, self.work, self.home):
             each.mkdir(parents=True)
-        self.python = str(bed.prefix / "bin/python")
         self.head = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.scope = f"test/{self.folder.name}"
         settings = HostSettings("test", "here", str(self.folder))
@@ -37,9 +40,9 @@ class Preloads:
         self._directory, self._known = host_dir(settings), {}
         store.make_dirs(os.path.dirname(self._spec.log_path))
         self.env = {
-            "HOME": str(bed.home),
+            "HOME": str(self.home),
             "LANG": "C.UTF-8",
-            "PATH": f"{bed.prefix}/bin:/usr/bin:/bin",
+            "PATH": f"{os.path.dirname(python)}:/usr/bin:/bin",
             "PYTHONPATH": f"{self.library}:{programs.CODE_DIR}",
             "CUDA_VISIBLE_DEVICES": "0",
             envvars.SPEEDUPS: "preload,preload-ray" if with_ray else "preload",
@@ -55,21 +58,26 @@ class Preloads:
         path.write_text(textwrap.dedent(text))
         return path
 
-    def keep(self, *modules, name="t", version="1", allowance=2**40, patience_s=600, folders=()):
-        preload = self._known[name] = Preload(name, version, modules, folders)
+    def keep(self, *modules, name="t", version="1", allowance=2**40, patience_s=600, command=""):
+        """`command` is that of a stage whose `workdir` is `work`."""
+        service = services.invocation(command, str(self.work))
+        preload = self._known[name] = Preload(name, version, modules, name, service)
         head = self.head.getsockname()
-        preload_spec = PreloadSpec(
-            preload, self._directory, self.python, self.env, allowance, *head, patience_s
+        provide.keep(
+            PreloadSpec(
+                preload, self._directory, self.python, self.env, allowance, *head, patience_s
+            )
         )
-        before = os.getcwd()
-        os.chdir(self.work)
-        try:
-            provide.keep(preload_spec)
-        finally:
-            os.chdir(before)
-        provide.write_stand_ins(
-            self._spec.path(procs.STAND_INS), self._spec, Preloading(self._known)
-        )
+        wanted = Preloading(tuple(self._known.values()))
+        with mock.patch.object(sys, "executable", self.python):
+            provide.write_stand_ins(self._spec.path(procs.STAND_INS), self._spec, wanted)
+
+    def reload(self, name="t"):
+        preloads.reload(self._directory, [name], os.urandom(4).hex())
+
+    def why_fresh(self):
+        """Of the last start. Empty if it was a fork."""
+        return starts.latest(self._spec.node.directory)[-1].why_fresh
 
     def status(self, name="t"):
         return preloads.Folder(self._directory, name).status()
@@ -87,15 +95,19 @@ class Preloads:
     def slot_log(self):
         return store.text(self._spec.log_path)
 
+    def write_program(self, script):
+        self.write("program.py", _SCRIPT + textwrap.dedent(script), self.work)
+
     def start(self, script, *arguments, name="t", forked=True, env=(), command=None, **options):
-        """`python FILE`, as a node's service would run it."""
-        path = self.write("program.py", _SCRIPT + textwrap.dedent(script), self.work)
+        """`python program.py`, as a node's service would run it."""
+        if script is not None:
+            self.write_program(script)
         own = {envvars.SCOPE: self.scope, "RAY_SLOTS_NODE_DIR": self._spec.node.directory}
         given = {**self.env, **own, "RAY_SLOTS_TYPE": name, **dict(env)}
         if forked:
             given["PATH"] = f"{self._spec.path(procs.STAND_INS)}:{given['PATH']}"
         options = {"cwd": self.work, "stdin": subprocess.DEVNULL, **options}
-        words = [*(command or ["python", path.name]), *arguments]
+        words = [*(command or ["python", "program.py"]), *arguments]
         return Process(words, env=given, stdout=subprocess.PIPE, text=True, **options)
 
     def run(self, *given, **more):

@@ -13,12 +13,21 @@ import sys
 import time
 from pathlib import Path
 
-PATIENCE_S = 240  # Only a hang should reach it, however slow and busy the machine.
+PATIENCE_S = int(
+    os.environ.get("PAT", 240)
+)  # Only a hang should reach it, however slow and busy the machine.
 EXIT_S = 45  # For what was told to end. After 60 s without a head, Ray ends by itself.
 
 
 class Unavailable(Exception):
     """This machine lacks something that a test needs."""
+
+
+class Process(subprocess.Popen):
+    def __exit__(self, failure, *rest):
+        if failure:  # Or a failed test would wait for it for ever.
+            self.kill()
+        super().__exit__(failure, *rest)
 
 
 def program(name):

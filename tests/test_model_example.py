@@ -11,7 +11,7 @@ from testbed.system import find, need_root, program, until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.libraries]
 MODEL = "google/flan-t5-small"
-QUESTION = "Translate to German: Good morning"
+QUESTION = "translate English to German: How old are you?"
 
 
 @pytest.fixture(scope="session")
@@ -29,8 +29,8 @@ def cluster(variables, shared_bed):
     cluster.config["provider"].update(state_dir=str(folder / "state"), env=variables)
     cluster.save()
     cluster.up()
-    # The model's preload, and that of Ray's agents.
-    until(lambda: sum('"ready"' in p.read_text() for p in find(folder, "status.json")) == 2)
+    # The model's preload, and those of Ray's workers and agents.
+    until(lambda: sum('"ready"' in p.read_text() for p in find(folder, "status.json")) == 3)
     yield cluster
     cluster.down()
     cluster.await_no_processes()

@@ -18,7 +18,7 @@ class Model:
 
 
 ray.init(address="auto")
-question = " ".join(sys.argv[1:]) or "Translate to German: Good morning"
+question = " ".join(sys.argv[1:]) or "translate English to German: How old are you?"
 began = time.monotonic()
 answer = ray.get(Model.remote().answer.remote(question))
 print(f"{answer} ({time.monotonic() - began:.1f} s)")

@@ -119,7 +119,7 @@ def test_doctor_tries_googles_credentials_on_the_head(bed):
     assert cloud.violations == []
 
 
-def test_doctor_lists_the_speedups_and_an_unknown_ray_gets_none(bed):
+def test_doctor_lists_the_speedups_and_tries_none_on_an_unknown_ray(bed):
     def listed(**provider):
         cluster = bed.cluster({"localhost": {"slots": [ONE]}}, **provider)
         checks = json.loads(cluster.cli("doctor", "--json"))["checks"]
@@ -131,7 +131,7 @@ def test_doctor_lists_the_speedups_and_an_unknown_ray_gets_none(bed):
     (bed.folder / "new/ray-9.0.0.dist-info").mkdir(parents=True)
     (bed.folder / "new/ray-9.0.0.dist-info/METADATA").write_text("Name: ray\nVersion: 9.0.0\n")
     text = listed(env={"PYTHONPATH": str(bed.folder / "new")})
-    assert text.startswith("on: none; off: ") and "early-tick (not tested on Ray 9.0.0)" in text
+    assert text.startswith("on: none; off: ") and "early-tick (`ray up` will first try it" in text
 
 
 def test_status_says_when_much_of_a_fleet_has_failed_at_once(bed):

@@ -1,6 +1,6 @@
 import pytest
 
-from ray_slots.config.commands import shell
+from ray_slots.config.commands import services, shell
 from ray_slots.config.reading import fleet
 from ray_slots.errors import ConfigError
 
@@ -48,3 +48,22 @@ def test_a_mistake_is_named(keys, message):
 )
 def test_a_warm_node_changes_type_only_if_its_shell_cannot_have_used_the_old(commands, is_safe):
     assert shell.safe_to_retype(commands) == is_safe
+
+
+@pytest.mark.parametrize(
+    ("command", "words", "folder", "env"),
+    [
+        ("python -m app --size 'very large'", "python|-m|app|--size|very large", "/w", {}),
+        ("exec env A=1 uvicorn app:app >log 2>&1", "uvicorn|app:app", "/w", {"A": "1"}),
+        (
+            "export A='x y'\ncd sub && B=$A python a.py | tee log",
+            "python|a.py",
+            "/w/sub",
+            {"A": "x y", "B": "$A"},
+        ),
+        ("./prepare.sh; cd ~/app; python a.py", "python|a.py", "~/app", {}),
+    ],
+)
+def test_a_stages_modules_are_imported_as_its_command_would(command, words, folder, env):
+    found = services.invocation(command, "/w")
+    assert ("|".join(found.words), found.folder, found.env) == (words, folder, env)

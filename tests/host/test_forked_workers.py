@@ -1,6 +1,7 @@
 """Each kind of work on slots that have a preload, under a real autoscaler."""
 
 import json
+import re
 import urllib.request
 
 import pytest
@@ -139,8 +140,15 @@ def test_a_stages_service_is_forked(cluster):
     address = cluster.cli("instance create", "b").split()[-1]
     with urllib.request.urlopen(f"http://{address}") as reply:
         seen = json.load(reply)
+    listed = cluster.cli("instance list")
+    starts = [each for slot in cluster.slots().values() for each in slot["starts"]]
+    loaded = cluster.pids("ray-slots: preload b")
+    cluster.cli("instance restart", "b")
+    until(lambda: not any(map(alive, loaded)))
     cluster.cli("instance reclaim", "b")
     assert seen["forked"], cluster.cli("status")
+    assert re.search(r"RANK .* START\n.* forked\n", listed)
+    assert [each["forked"] for each in starts if each["program"] == "python -m service"] == [True]
 
 
 @pytest.mark.contract("retyping")
@@ -168,12 +176,14 @@ def test_a_warm_node_takes_another_type_and_is_like_one_that_was_started_for_it(
 
 
 def test_status_shows_the_preloads_and_new_code_from_ray_up_is_loaded(cluster):
-    shown = [each for each in cluster.status()["preloads"] if each["kind"] != "agents"]
+    shown = [each for each in cluster.status()["preloads"] if each["kind"] == "modules"]
     assert [(p["host"], p["type"], p["state"], p["modules"]) for p in shown] == [
         ("localhost", kind, "ready", ["weights"]) for kind in "ab"
     ]
     assert all(2**25 < each["memory"] < 2**29 for each in shown)
     before = [pid for kind in "ab" for pid in cluster.pids(f"ray-slots: preload-keeper {kind}")]
+    cluster.up("--no-restart")
+    assert len({p["state"] for p in cluster.status()["preloads"]}) == 1 and all(map(alive, before))
     source = cluster.folder / "app/weights.py"
     source.write_text(WEIGHTS + "NEW = True\n")
     cluster.up("--no-restart")

@@ -10,7 +10,7 @@ import pytest
 from ray_slots.system import envvars, procs
 from testbed.direct import ESCAPE
 from testbed.preloads import Preloads
-from testbed.system import alive, kill, parent, processes, program, until
+from testbed.system import alive, kill, parent, processes, until
 
 WEIGHTS = """
     import logging, os, random
@@ -29,7 +29,7 @@ IS_FORK = "import weights; result(weights.LOADED_BY != os.getpid())"
 
 
 def made(bed):
-    rig = Preloads(bed)
+    rig = Preloads(bed.folder, bed.prefix / "bin/python")
     rig.write("weights.py", WEIGHTS)
     rig.write("weights.bin", "v1")
     return rig
@@ -201,45 +201,41 @@ def test_a_changed_file_a_new_package_and_a_new_version_are_each_loaded_anew(own
     until(lambda: own.run(script) == [True, "v2", False])
     own.write("optional.py", "")
     assert own.run(script) == [False, "v2", True]
-    own.write("other.py", "")
-    own.keep("weights", "other", version="2")
-    until(lambda: own.run("result('other' in sys.modules)"))
+    own.keep("weights", "wave", version="2")
+    until(lambda: own.run("result('wave' in sys.modules)"))
     assert len(processes(RAY_SLOTS_SCOPE="preload/", PYTHONPATH=own.library)) <= 4
 
 
 def test_a_module_from_the_working_folder_is_there_only_for_those_who_could_import_it(own):
     own.write("local.py", "import os; LOADED_BY = os.getpid()", own.work)
-    own.keep("local", folders=(str(own.library), str(own.work)))
+    own.keep("local")
     own.reach("ready")
     assert own.run("import local; result(local.LOADED_BY != os.getpid())")
-    elsewhere = own.write("a.py", "import sys; print(int('local' in sys.modules))", own.folder)
+    script = "import importlib.util as u; print(int(bool(u.find_spec('local'))))"
+    elsewhere = own.write("a.py", script, own.folder)
     assert own.run("", command=["python", elsewhere]) == 0 and not own.status().started_fresh
 
 
-CUDA = "int ready; int cuInit(){ready=1;return 0;} int cuDeviceGetCount(){return ready?0:3;}"
 UNFIT = {
     "raises": ("raise ValueError('no weights')", "raised ValueError: no weights"),
     "absent": (None, "put its folder on PYTHONPATH"),
     "threads": (
         "import threading as t; t.Thread(target=t.Event().wait, name='feeder').start()",
-        "leaves threads running (feeder); end them",
+        "leaves threads running (feeder); do that in the actor",
     ),
-    "connects": ("import socket; s = socket.socket()", "open, which forks would share; close it"),
+    "connects": ("import socket; s = socket.socket()", "leaves a socket open"),
     "spawns": ("import subprocess; subprocess.Popen(['sleep', '600'])", "running (sleep 600)"),
     "with_ray": ("import ray", "imports Ray, which takes the speed-up `preload-ray`"),
-    "shares": ("import mmap; m = mmap.mmap(-1, 9)", "makes shared memory"),
-    "cuda": ("import ctypes; ctypes.CDLL('./libcuda.so.1').cuInit()", "initialises CUDA; at"),
+    "rings": ("import signal; signal.alarm(9999)", "sets an alarm"),
+    "locks": ("import fcntl; fcntl.flock(f := open(__file__), fcntl.LOCK_EX)", "keeps a lock on"),
 }
 
 
 def test_a_module_that_cannot_be_forked_is_named_with_the_fix_and_costs_only_speed(own):
-    build = [program("cc"), "-shared", "-fPIC", "-xc", "-", "-o", own.work / "libcuda.so.1"]
-    subprocess.run(build, input=CUDA, text=True, check=True)
-    own.write("loads_cuda.py", "import ctypes; ctypes.CDLL('./libcuda.so.1')")
     for name, (text, _) in UNFIT.items():
         if text:
             own.write(f"{name}.py", text)
-        own.keep("loads_cuda", name, name=name)
+        own.keep("wave", name, name=name)
     for name, (_, reason) in UNFIT.items():
         assert own.reach("failed", name, reason).reason.startswith(f"{name} ")
         assert own.run(IS_FORK, name=name) is False
@@ -256,10 +252,61 @@ def test_a_module_that_hangs_shows_where_and_ends_with_the_head(own):
     until(lambda: not processes(PYTHONPATH=own.library))
 
 
+def test_a_reload_is_never_served_by_the_old_preload(own):
+    loaded_by = "import weights; result([weights.LOADED_BY, os.getpid()])"
+    own.keep("weights")
+    own.reach("ready")
+    old, _ = own.run(loaded_by)
+    own.reload()
+    assert own.run(loaded_by)[0] != old
+    until(lambda: len(set(own.run(loaded_by)) - {old}) == 2)
+
+
+def test_a_service_that_its_command_hides_is_learned_from_its_first_start(own):
+    needs = "parser = argparse.ArgumentParser(); parser.add_argument('size'); parser.parse_args()"
+    own.write("model.py", f"import argparse, os; {needs}; AT = os.getpid(), os.environ['MODE']")
+    own.write("run.sh", "export MODE=fast; cd ..; exec python work/program.py large", own.work)
+    own.keep("model", command="sh run.sh")
+    own.reach("failed")
+    script = "import model; result([model.AT[0] != os.getpid(), model.AT[1]])"
+    given = {"command": ["sh", "run.sh"], "env": {envvars.INSTANCE: "1"}}
+    assert own.run(script, **given) == [False, "fast"]
+    own.reach("ready")
+    assert own.run(script, **given) == [True, "fast"], own.why_fresh()
+
+
+def test_an_unused_preload_removes_its_temporary_folder_as_it_ends(own):
+    own.write("scratch.py", "import tempfile; kept = tempfile.TemporaryDirectory(dir='.')")
+    own.keep("scratch")
+    own.reach("ready", reason="each load serves one start")
+    assert list(own.work.glob("tmp*"))
+    own.close()
+    assert not list(own.work.glob("tmp*"))
+
+
+def test_an_import_that_overwrites_a_file_is_not_tried_for_ever(own):
+    own.write("pid", "", own.work)
+    own.write("writes.py", "import os; print(os.getpid(), file=open('pid', 'w'))")
+    own.keep("writes")
+    own.reach("failed", reason=f"an import changes {own.work}/pid")
+
+
+def test_mapped_weights_are_brought_in_and_counted(own):
+    with (own.work / "weights").open("wb") as file:
+        file.write(bytes(64 * 2**20))
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    own.write("maps.py", "import mmap; m = mmap.mmap((f := open('weights')).fileno(), 0, prot=1)")
+    own.keep("maps", name="roomy")
+    assert own.reach("ready", "roomy").size > 64 * 2**20
+    own.keep("maps", name="tight", allowance=60 * 2**20)
+    own.reach("dropped", "tight", "it needs more than `preload_memory`")
+
+
 def test_the_least_recently_used_is_dropped_and_returns_when_used(own):
     own.write("big.py", "data = b'x' * 200 * 2**20")
     own.write("vast.py", "import time; data = b'x' * 600 * 2**20; time.sleep(3600)")
-    allowance, is_fork = 400 * 2**20, "result('big' in sys.modules)"
+    allowance, is_fork = 400 * 2**20, "result('_FORKED' in open('/proc/self/environ').read())"
     own.keep("big", name="a", allowance=allowance)
     assert 200 * 2**20 < own.reach("ready", "a").size < allowance
     own.keep("big", name="b", allowance=allowance)

@@ -51,16 +51,17 @@ COUNTED = {"readers": {forking.GPU_COUNT: "torch.cuda"}}
         ({}, {"PYTHONHASHSEED": "0"}, "PYTHONHASHSEED differs"),
         ({}, {"PYTORCH_ALLOC_CONF": "x"}, None),
         ({"has_libraries": True}, {"PYTORCH_ALLOC_CONF": "x"}, "PYTORCH_ALLOC_CONF differs"),
-        ({"scanners": ["settings"]}, {"B": "1"}, "settings read every variable"),
-        ({"scanners": ["settings"]}, {"RAY_JOB_ID": "1", "CUDA_VISIBLE_DEVICES": "3"}, None),
-        ({"scanners": ["tqdm.utils", "urllib.request"]}, {"B": "1"}, None),
-        ({"scanners": ["tqdm.utils"]}, {"TQDM_DISABLE": "1"}, "tqdm.utils read every"),
-        ({"scanners": ["urllib.request"]}, {"https_proxy": "x"}, "urllib.request read every"),
+        ({"scanners": {"library": False}}, {"B": "1"}, "library had every variable"),
+        ({"scanners": {"library": False}}, {"RAY_JOB_ID": "1", "CUDA_VISIBLE_DEVICES": "3"}, None),
+        ({"scanners": {"settings": True}}, {"RAY_SLOTS_RANK": "1"}, "settings had every variable"),
+        ({"scanners": {"tqdm.utils": False, "urllib.request": True}}, {"B": "1"}, None),
+        ({"scanners": {"fsspec.config": False}}, {"FSSPEC_S3": "1"}, "fsspec.config had every"),
+        ({"scanners": {"urllib.request": True}}, {"https_proxy": "x"}, "urllib.request had every"),
         (COUNTED, {"CUDA_VISIBLE_DEVICES": "3"}, None),
         (COUNTED, {"CUDA_VISIBLE_DEVICES": ""}, "torch.cuda read the number of GPUs"),
     ],
 )
 def test_a_variable_stands_in_the_way_only_if_an_import_may_have_used_it(env_use, changes, reason):
-    relied = forking.EnvironmentUse(BEFORE, **{"readers": {}, **env_use})
-    found = forking.obstacle(relied, {**BEFORE, **changes}, unsettled=["OMP_NUM_THREADS"])
+    relied = forking.VariableUse(BEFORE, **env_use)
+    found = forking.variable_obstacle(relied, {**BEFORE, **changes}, unsettled=["OMP_NUM_THREADS"])
     assert found.startswith(reason) if reason else found is None

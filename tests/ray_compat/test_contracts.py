@@ -48,11 +48,12 @@ def test_without_the_start_hook_ray_start_says_which_ray_to_install(monkeypatch)
         ray_node.intercept_process_starts(print)
 
 
-def test_an_unknown_ray_gets_no_speedup_and_keeps_the_rest(monkeypatch):
-    monkeypatch.setattr(adaptations, "installed_version", lambda: "3.0.0.dev0")
-    assert set(adaptations.obstacles()) == {
-        each.name for each in adaptations.ALL if each.is_speedup
-    }
+def test_only_a_newer_ray_than_those_tested_needs_a_trial():
+    assert [*map(adaptations.needs_trial, ["2.61.3", "2.62.0", "3.0.0.dev0"])] == [
+        False,
+        True,
+        True,
+    ]
 
 
 @pytest.mark.contract("quick-ticks", "node-variables")

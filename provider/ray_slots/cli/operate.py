@@ -86,21 +86,31 @@ def _await_empty(fleet: Fleet, host: Connection, slots: tuple[str, ...], deadlin
 
 
 def instance(path: str, as_json: bool, operation: str, *arguments: str | None) -> None:
-    with connected(file.load(path).fleet, HEAD) as fleet:
+    spec = file.load(path).fleet
+    reloads = operation == "restart" and arguments[0] in spec.preload
+    with connected(spec, None if reloads else HEAD) as fleet:
         link = fleet.connections[fleet.spec.head].link()
         head = fleet.head_node()
         if not head or not head.node.ray_up:
             raise SlotsError(f"the cluster is not running; start it with `ray up {path}`")
         releases.require_ours(head.node)
+        if reloads:
+            reload = calls.ReloadPreloads((str(arguments[0]),), fleet.runtime.token(8))
+            fleet.each(fleet.reachable(), lambda connection: connection.call(reload))
         with output.progress(f"Asking the head to {operation}"):
             value = remote.ask_stages(link, head, operation, *filter(None, arguments))
     if as_json:
         output.show_json({_JSON_KEYS.get(operation, "address"): value})
     elif operation == "list":
         rows = [
-            [*(each[key] for key in ("type", "address", "slot", "rank")), *output.vitals(each)]
+            [
+                *(each[key] for key in ("type", "address", "slot", "rank")),
+                *output.vitals(each),
+                output.how_started(each),
+            ]
             for each in value
         ]
-        output.show(output.table(["TYPE", "ADDRESS", "SLOT", "RANK", *output.VITALS], rows))
+        headings = ["TYPE", "ADDRESS", "SLOT", "RANK", *output.VITALS, "START"]
+        output.show(output.table(headings, rows))
     else:
         click.echo(f"Instances replaced: {value}" if operation == "restart" else value)

@@ -68,6 +68,10 @@ def gibibytes(size: int | None) -> str:
     return "?" if size is None else f"{size / 2**30:.1f}"
 
 
+def how_started(start: Mapping[str, Any]) -> str:
+    return "forked" if start["forked"] else f"fresh: {start['why_fresh']}"
+
+
 def vitals(instance: Mapping[str, Any]) -> list[object]:
     """The cells under `VITALS`."""
     age, requests = datetime.timedelta(seconds=int(max(0, instance["age_s"]))), instance["requests"]

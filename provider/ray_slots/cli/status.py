@@ -27,6 +27,7 @@ from ray_slots.policy import eviction, health
 from ray_slots.policy.power import reason_to_stay_on
 from ray_slots.protocol import calls, node_shell, paths, stages
 from ray_slots.protocol.messages import Request
+from ray_slots.protocol.starts import Start
 from ray_slots.system import ports
 from ray_slots.system.programs import Program
 from ray_slots.system.runtime import REAL
@@ -42,9 +43,12 @@ class _View:
         self._readings: dict[str, tuple[Gpu, ...]] = {}
         self._stages = stages.StagesView()
         self._preloads: dict[str, tuple[PreloadStatus, ...]] = {}
+        self._starts: dict[str, tuple[Start, ...]] = {}  # By node.
 
     def read_hosts(self) -> None:
         self._readings, self._preloads = self._ask(calls.Readings()), self._ask(calls.Preloads())
+        by_host = self._ask(calls.Starts()).values()
+        self._starts = {each.node_id: each.starts for nodes in by_host for each in nodes}
         self._stages, head = stages.StagesView(), self._fleet.head_node()
         if head and head.node.ray_up:
             with contextlib.suppress(SlotsError):  # The host is shown as unreachable.
@@ -99,6 +103,10 @@ class _View:
             "utilisation": utilisation and utilisation // len(gpus),
             "memory_used": total("memory_used"),
             "memory_total": total("memory_total"),
+            "starts": [
+                {"program": each.program, "forked": not each.why_fresh, "why_fresh": each.why_fresh}
+                for each in self._starts.get(status.node.id if status.node else "", ())
+            ],
         }
 
     def _host(self, name: str) -> dict[str, Any]:
@@ -146,12 +154,21 @@ class _View:
 def _instance(listed: stages.ListedInstance) -> dict[str, Any]:
     shown = {key: getattr(listed, key) for key in ("type", "address", "slot", "version")}
     shown.update(age_s=int(time.time() - listed.created), requests=listed.requests)
+    shown.update(forked=not listed.why_fresh, why_fresh=listed.why_fresh)
     return {**shown, "ready": listed.is_ready, "by_hand": listed.by_hand}
 
 
 def _instance_detail(instance: dict[str, Any]) -> str:
     remarks = {"not ready": not instance["ready"], "made by hand": instance["by_hand"]}
+    remarks[output.how_started(instance)] = True
     return ", ".join(text for text, applies in remarks.items() if applies)
+
+
+def _slot_detail(slot: dict[str, Any]) -> str:
+    work = [each for each in slot["starts"] if each["program"] != "agent"]
+    last = f", its last {work[-1]['program']} {output.how_started(work[-1])}" if work else ""
+    node = slot["node_id"] and slot["node_id"] + last
+    return str(slot["reason"] or node or ("warm" if slot["warm"] else ""))
 
 
 def _instances_table(instances: list[dict[str, Any]]) -> list[RenderableType]:
@@ -190,7 +207,7 @@ def _preloads_table(preloads: list[dict[str, Any]]) -> list[RenderableType]:
             each["state"],
             f"{output.gibibytes(each['memory'])} GiB",
             each["reason"]
-            or (each["started_fresh"] and f"the last worker started fresh: {each['started_fresh']}")
+            or (each["started_fresh"] and f"the last start was fresh: {each['started_fresh']}")
             or ", ".join(each["modules"]),
         ]
         for each in preloads
@@ -215,7 +232,7 @@ def _render(report: dict[str, Any]) -> list[RenderableType]:
             if slot["memory_total"] is None
             else "/".join(output.gibibytes(slot[k]) for k in ("memory_used", "memory_total"))
             + " GiB",
-            slot["reason"] or slot["node_id"] or ("warm" if slot["warm"] else ""),
+            _slot_detail(slot),
         ]
         for slot in report["slots"]
     ]

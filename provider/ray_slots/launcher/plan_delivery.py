@@ -20,6 +20,7 @@ from ray_slots.model.hops import Hops
 from ray_slots.model.nodes import Node
 from ray_slots.model.spec import HostSpec
 from ray_slots.protocol import calls, paths, records
+from ray_slots.protocol.codec import digest
 from ray_slots.protocol.plan import Plan, read_view
 from ray_slots.ray_compat import adaptations, ray_launcher
 
@@ -83,7 +84,7 @@ class PlanDelivery:
         rest = {key: value for key, value in config.items() if key not in ("provider", "auth")}
         mounts = config["provider"].get(MOUNTS_KEY, {}).values()
         reasons = adaptations.reasons_off(self._fleet.spec.speedups_off, ray.obstacles, v1)
-        return Plan(
+        plan = Plan(
             self._fleet.spec,
             self.facts(),
             {**hops_by_host, **retired_hops},
@@ -104,6 +105,8 @@ class PlanDelivery:
             speedups=tuple(name for name, reason in reasons.items() if not reason),
             edition=self._edition,
         )
+        file = {key: value for key, value in plan.ray.items() if key != "no_restart"}
+        return replace(plan, content=digest(plan.epoch, plan.fleet, file, plan.mounts_version))
 
     def _retired(self) -> tuple[HostSpec, ...]:
         """Hosts that the file has dropped, until the head has seen them clean."""

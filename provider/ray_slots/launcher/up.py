@@ -100,8 +100,11 @@ class Up:
             self._network = fleet.runtime.submit("checking the network", checks.network)
             if not self.new_head:  # A new head has no work to lose, so Ray may start meanwhile.
                 self.confirm_network()
-            self._plan = self._delivery.deliver(checks.heads_ray())
+            self._plan = self._delivery.deliver(checks.tried_ray(may_try=True))
         fleet.each(fleet.reachable(), lambda connection: connection.call(calls.ResetFailures()))
+        if (previous := self._delivery.previous) and previous.content != self._plan.content:
+            reload = calls.ReloadPreloads(tuple(fleet.spec.preload), self._edition)
+            fleet.each(fleet.reachable(), lambda connection: connection.call(reload))
         return self._plan
 
     def start_environment(self, head: Node, given: dict[str, Any]) -> str:

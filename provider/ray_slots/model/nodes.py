@@ -68,8 +68,9 @@ class Offer:
 
 @dataclass(frozen=True)
 class Preloading:
-    # The node's own type, and those that it could still change to while it is warm.
-    by_type: dict[str, Preload] = field(default_factory=dict)
+    # For the node's own type, and those that it could still change to while it is warm.
+    modules: tuple[Preload, ...] = ()
+    ray: Preload | None = None
     agents: Preload | None = None
     all_names: tuple[str, ...] = ()  # All that the file has. The host ends any other.
 

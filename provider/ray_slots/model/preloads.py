@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 class Kind(enum.Enum):
     MODULES = "modules"  # For the workers and services of one type.
-    RAY = "ray"  # For the workers of all types that list no module.
-    AGENTS = "agents"  # For every raylet's two agents.
+    RAY = "ray"  # For every other worker.
+    AGENTS = "agents"  # For every node's two agents and its log monitor.
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """How a stage's service is started. Its modules are imported in the same way."""
+
+    words: tuple[str, ...] = ()
+    folder: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+    is_expanded: bool = False  # Otherwise these are as the cluster file has them, with `$` and `~`.
 
 
 @dataclass(frozen=True)
@@ -17,7 +27,8 @@ class Preload:
     name: str
     version: str  # A host loads it anew when this changes.
     modules: tuple[str, ...] = ()
-    folders: tuple[str, ...] = ()  # Where to look for a module that is not on a worker's path.
+    type: str = ""  # Of the nodes that use its modules.
+    service: Invocation = Invocation()
     kind: Kind = Kind.MODULES
 
 

@@ -15,7 +15,7 @@ def kept(preloads: Iterable[PreloadStatus], allowance: int) -> set[str]:
     wanting = (each for each in preloads if each.phase in _CLAIMS)
     names = set()
     for each in sorted(wanting, key=lambda p: (-p.used_at, _CLAIMS.index(p.phase), p.name)):
-        if each.kind is Kind.AGENTS:  # It saves each node more than its own size.
+        if each.kind is not Kind.MODULES:  # It saves each node more than its own size.
             names.add(each.name)
         elif each.size <= allowance:
             allowance -= each.size

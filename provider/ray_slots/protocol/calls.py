@@ -16,6 +16,7 @@ from ray_slots.model.preloads import PreloadStatus
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol.control import Entered
 from ray_slots.protocol.messages import Request
+from ray_slots.protocol.starts import NodesStarts
 
 R = TypeVar("R")
 
@@ -155,6 +156,17 @@ class Readings(Request[tuple[Gpu, ...]]):
 
 @dataclass(frozen=True)
 class Preloads(Request[tuple[PreloadStatus, ...]]):
+    pass
+
+
+@dataclass(frozen=True)
+class ReloadPreloads(Request[None]):
+    names: tuple[str, ...]
+    token: str  # Tells a repeat from a new request.
+
+
+@dataclass(frozen=True)
+class Starts(Request[tuple[NodesStarts, ...]]):
     pass
 
 

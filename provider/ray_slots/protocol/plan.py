@@ -36,6 +36,7 @@ class Plan:
     retired: tuple[HostSpec, ...] = ()
     speedups: tuple[str, ...] = ()  # Those that the file allows, and that suit the head's Ray.
     edition: str = ""  # New at each `ray up`.
+    content: str = ""  # New at each `ray up` that changes anything.
 
     @property
     def types(self) -> dict[str, dict[str, Any]]:

@@ -65,6 +65,13 @@ class Reach(Request[Reached]):
 
 
 @dataclass(frozen=True)
+class TrySpeedups(Request[dict[str, str]]):
+    """On the head. The reply says why each that has failed is to be off."""
+
+    python: Python
+
+
+@dataclass(frozen=True)
 class Inside:
     """What a container of some image is given."""
 

@@ -19,6 +19,7 @@ class ListedInstance:
     is_ready: bool
     requests: int | None  # In flight through the front door. None without a route.
     by_hand: bool
+    why_fresh: str = "an earlier release started it"  # Empty if its service is a fork.
 
 
 @dataclass(frozen=True)

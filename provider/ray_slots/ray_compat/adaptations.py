@@ -34,8 +34,8 @@ class Adaptation:
 
     def obstacle(self) -> str | None:
         """Why it does not apply to the installed Ray. This reads Ray's files, and imports none."""
-        if self.since and not self.since <= release(version := installed_version()) <= NEWEST:
-            return f"not tested on Ray {version}"
+        if self.since and release(installed_version()) < self.since:
+            return "it needs Ray {}.{}".format(*self.since)
         for name, marks in self.marks.items():
             text = _source(name)
             if missing := [mark for mark in marks if mark not in text]:
@@ -338,7 +338,7 @@ PRELOAD_RAY = _add(
 )
 PRELOAD_AGENTS = _add(
     "preload-agents",
-    "A raylet's two agents are forked too, from a preload of their own.",
+    "A node's two agents and its log monitor are forked too, from a preload of their own.",
     {"_private/services.py": ["--dashboard_agent_command=", "--runtime_env_agent_command="]},
     (2, 61),
 )
@@ -355,6 +355,11 @@ _NEEDS = {
     LAZY_ARROW.name: PRELOAD_RAY.name,
 }
 FORMER_NAMES = {"spares": PRELOAD_AGENTS.name}  # Which cluster files may have.
+
+
+def needs_trial(version: str) -> bool:
+    """Whether only a trial can tell that the speed-ups work. Marks show just that they might."""
+    return release(version) > NEWEST and envvars.ON_TRIAL not in os.environ
 
 
 def obstacles() -> dict[str, str]:

@@ -24,11 +24,11 @@ AGENTS = {
     "dashboard_agent": ("--dashboard_agent_command=", "dashboard/agent.py"),
     "runtime_env_agent": ("--runtime_env_agent_command=", "_private/runtime_env/agent/main.py"),
 }
-
-
+FLAGS = tuple(flag for flag, _ in AGENTS.values())
 # What a raylet adds to each one's environment, and is read at import.
 DEFAULTS = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
 _LATE_IMPORTS = ("grpc.aio", "ray._private.grpc_utils", "ray.dashboard.http_server_agent")
+_LOG_MONITOR = "_private/log_monitor.py"
 _PORT_PATIENCE_S = 8
 
 
@@ -37,7 +37,8 @@ def _script(role: str) -> str:
 
 
 def import_ahead() -> None:
-    """In a preload: all that either agent would import as it starts."""
+    """In a preload: all that either agent, or the log monitor, would import as it starts."""
+    runpy.run_path(os.path.join(package_folder(), _LOG_MONITOR))
     for role in AGENTS:
         runpy.run_path(_script(role))
         mend(role)
@@ -52,6 +53,8 @@ def import_ahead() -> None:
 
 def enter(arguments: list[str]) -> list[str]:
     """In a fork of that preload: its `sys.argv`, from what the raylet gave to Python."""
+    if arguments[1].endswith(_LOG_MONITOR):
+        return arguments[1:]
     _take_raylet_for_parent()
     scripts = set(map(_script, AGENTS))
     return arguments[next(place for place, word in enumerate(arguments) if word in scripts) :]
@@ -122,7 +125,7 @@ def _accept_a_drain() -> None:
 
 def in_command(raylet: list[str]) -> list[str]:
     """The raylet's command, with this program before each agent's script."""
-    for flag, _ in AGENTS.values():
+    for flag in FLAGS:
         plain = f"{flag}{sys.executable} -u "
         ours = f"{plain}{subprocess.list2cmdline([os.path.abspath(__file__)])} "
         raylet = [word.replace(plain, ours, 1) for word in raylet]

@@ -31,6 +31,8 @@ class Instance:
     version: str = ""
     age_s: float = field(default=0, compare=False)
     requests: int | None = field(default=None, compare=False)  # In flight, if it has a route.
+    forked: bool = field(default=False, compare=False)  # From a preload.
+    why_fresh: str = field(default="", compare=False)
 
 
 def ask(method: str, *arguments: object) -> Any:

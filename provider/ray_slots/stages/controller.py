@@ -109,7 +109,8 @@ class Controller:
         listed = ((m.report.rank, self._listed(m)) for m in self._pool.of_type(node_type))
         return [
             Instance(
-                e.type, e.address, e.slot, rank, e.version, time.time() - e.created, e.requests
+                *(e.type, e.address, e.slot, rank, e.version, time.time() - e.created, e.requests),
+                *(not e.why_fresh, e.why_fresh),
             )
             for rank, e in listed
             if e.is_ready
@@ -164,6 +165,7 @@ class Controller:
             report.ready and not member.leaving,
             member.requests if stage and stage.route else None,
             report.by_hand,
+            report.why_fresh,
         )
 
     def _notices(self) -> list[str]:

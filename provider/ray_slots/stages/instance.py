@@ -45,6 +45,7 @@ class Report:
     address: str = ""
     secret: str = field(default="", repr=False)  # Of its relay, if it has one.
     exposed_at: str = ""
+    why_fresh: str = ""
     ready: bool = False
     is_silent: bool = False  # It runs, but its `ready_path` has stopped answering.
     drain_s: float | None = None  # Time left, once its slot is draining.
@@ -116,7 +117,8 @@ class InstanceActor:
         return self._report
 
     def _whereabouts(self) -> dict[str, str]:
-        return {name: getattr(self._service, name) for name in ("address", "secret", "exposed_at")}
+        names = ("address", "secret", "exposed_at", "why_fresh")
+        return {name: getattr(self._service, name) for name in names}
 
     def _keep_running(self) -> None:
         pause, up_since = 0.5, time.monotonic()

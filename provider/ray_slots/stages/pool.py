@@ -19,7 +19,7 @@ from ray_slots.ray_compat import cluster_state
 from ray_slots.stages.api import NAMESPACE, POOL_CACHE_S
 from ray_slots.stages.instance import InstanceActor, Report
 from ray_slots.stages.vacancies import Vacancies
-from ray_slots.system import log
+from ray_slots.system import envvars, log
 from ray_slots.system.runtime import REAL
 
 _OLD_NODES = 4
@@ -170,6 +170,7 @@ class Pool:
                 num_gpus=self._vacancies.plan.types[node_type]["resources"].get("GPU", 0),
                 resources={node_type: 1},
                 max_concurrency=8,
+                runtime_env={"env_vars": {envvars.NO_MODULES: "1"}},
             )
             .remote(instance_id, stage, by_hand)
         )

@@ -14,7 +14,7 @@ import threading
 import time
 
 from ray_slots.model.spec import Stage
-from ray_slots.protocol import node_shell
+from ray_slots.protocol import node_shell, starts
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.stages.relay import Relay
 from ray_slots.system import envvars, ports, procs, store
@@ -35,7 +35,7 @@ class Service:
         self.port = stage.base_port + rank if stage.base_port else spec.node.ports["service"]
         self.ready_port = stage.ready_base_port + rank if stage.ready_base_port else self.port
         self.env = {
-            **os.environ,
+            **{name: value for name, value in os.environ.items() if name != envvars.NO_MODULES},
             envvars.INSTANCE: instance_id,
             envvars.PORT: str(self.port),
             envvars.READY_PORT: str(self.ready_port),
@@ -52,6 +52,16 @@ class Service:
         self._tail: collections.deque[bytes] = collections.deque(maxlen=30)
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._copiers: list[Task] = []
+
+    @property
+    def why_fresh(self) -> str:
+        """Why it is no fork of a preload. Empty if it is one."""
+        recipe, noted = self._spec.launch.recipe, starts.latest(self._spec.node.directory)
+        if own := [each.why_fresh for each in noted if each.instance == self._id]:
+            return own[-1]
+        if recipe and any(each.type == self._spec.node.type for each in recipe.preloading.modules):
+            return "its command runs neither `python` nor one of its scripts by that name alone"
+        return "it has no `preload`"
 
     def taken_port(self) -> int | None:
         return ports.taken((self.port, self.ready_port))

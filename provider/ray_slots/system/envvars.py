@@ -11,6 +11,7 @@ RANK = "RAY_SLOTS_RANK"
 NODE_ID = "RAY_SLOTS_NODE_ID"
 NODE_IP = "RAY_SLOTS_NODE_IP"
 # and for a stage's service:
+STAGE = "RAY_SLOTS_STAGE"
 INSTANCE = "RAY_SLOTS_INSTANCE"
 PORT = "RAY_SLOTS_PORT"
 READY_PORT = "RAY_SLOTS_READY_PORT"
@@ -38,5 +39,9 @@ USERS_START_HOOK = "RAY_SLOTS_USER_HOOK"
 TEMP_FOLDER = "_RAY_SLOTS_TEMP_FOLDER"
 MEMORY_THRESHOLD = "_RAY_SLOTS_MEMORY_THRESHOLD"
 
+# For `ray up`:
+ON_TRIAL = "_RAY_SLOTS_ON_TRIAL"  # This cluster is the one on which the speed-ups are being tried.
+
 # For a preload:
+NO_MODULES = "_RAY_SLOTS_NO_MODULES"  # In the `env_vars` of a worker that needs only Ray's.
 PADDING = "_RAY_SLOTS_ROOM"  # Room in /proc/PID/environ, for the marks of each fork.

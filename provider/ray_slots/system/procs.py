@@ -43,9 +43,9 @@ def become_subreaper() -> None:
         raise OSError(ctypes.get_errno(), "cannot become a child subreaper")
 
 
-def end_with_parent() -> None:
+def end_with_parent(is_on: bool = True) -> None:
     """This does not pass to a fork."""
-    _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL) if is_on else 0, 0, 0, 0)
 
 
 def reap_all() -> dict[int, int]:

@@ -33,10 +33,11 @@ class Program(enum.Enum):
     IMAGE_SURVEY = "ray_slots.host.node.inside.survey"
     # With Ray's Python:
     START_HOOK = "ray_slots.host.node.start.hook"  # Inside `ray start`.
-    PRELOAD = "ray_slots.host.preload.loaded"
+    PRELOAD = "ray_slots.host.preload.fork_server"
     STAGE_COMMAND = "ray_slots.stages.command"
     DEMAND_REPORT = "ray_slots.cli.demand"
     REACH_CHECK = "ray_slots.launcher.checks.reach"
+    SPEEDUP_TRIAL = "ray_slots.launcher.checks.speedup_trial"
     SELF_STOP = "ray_slots.launcher.self_stop"
 
     @property

@@ -9,11 +9,11 @@ import operator
 import sys
 from dataclasses import dataclass
 
-from ray_slots.config.commands import shell
+from ray_slots.config.commands import services, shell
 from ray_slots.config.reading import node_types
 from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.nodes import HEAD, HeadRun, Offer, Preloading, Recipe, Setup, Slot, node_number
-from ray_slots.model.preloads import Kind, Preload
+from ray_slots.model.preloads import Invocation, Kind, Preload
 from ray_slots.protocol.codec import digest
 from ray_slots.protocol.plan import Plan
 from ray_slots.ray_compat import adaptations, variables
@@ -114,32 +114,31 @@ class Recipes:
         suffix = f"-{digest(container)[:8]}" if container else ""
         return Preload(f"_{kind.value}{suffix}", self._preloads_version, kind=kind)
 
-    def _workers_preload(self, node_type: str) -> Preload | None:
+    def _modules_preload(self, node_type: str) -> Preload | None:
         plan, fleet = self.plan, self.plan.fleet
         modules, stage = fleet.preload.get(node_type), fleet.stages.get(node_type)
         if not (modules and adaptations.PRELOAD.name in plan.speedups):
-            return self._shared_preload(Kind.RAY, adaptations.PRELOAD_RAY, node_type)
-        folders = (stage.workdir, "~") if stage and stage.workdir else ("~",)
-        container = fleet.containers.get(node_type)
-        version = digest(self._preloads_version, container, plan.mounts_version)
-        return Preload(node_type, version, modules, folders)
+            return None
+        service = services.invocation(stage.command, stage.workdir) if stage else Invocation()
+        return Preload(node_type, plan.content, modules, node_type, service)
 
     @functools.cached_property
-    def _preloads(self) -> dict[str, tuple[Preload | None, Preload | None]]:
-        """By type: that of its workers, and that of its agents."""
+    def _preloads(self) -> dict[str, tuple[Preload | None, Preload | None, Preload | None]]:
+        """By type: that of its modules, that of Ray's workers, and that of Ray's agents."""
         return {
             each: (
-                self._workers_preload(each),
+                self._modules_preload(each),
+                self._shared_preload(Kind.RAY, adaptations.PRELOAD_RAY, each),
                 self._shared_preload(Kind.AGENTS, adaptations.PRELOAD_AGENTS, each),
             )
             for each in self.plan.types
         }
 
     def _preloading(self, slot: Slot, node_type: str) -> Preloading:
-        alike = self.alike(slot, node_type)
-        by_type = {each: found for each in alike if (found := self._preloads[each][0])}
-        names = {each.name for pair in self._preloads.values() for each in pair if each}
-        return Preloading(by_type, self._preloads[node_type][1], tuple(sorted(names)))
+        modules = filter(None, (self._preloads[each][0] for each in self.alike(slot, node_type)))
+        names = {each.name for three in self._preloads.values() for each in three if each}
+        _, ray, agents = self._preloads[node_type]
+        return Preloading(tuple(modules), ray, agents, tuple(sorted(names)))
 
     def version(self, slot: Slot, node_type: str) -> str:
         fleet = self.plan.fleet

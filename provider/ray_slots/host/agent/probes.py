@@ -109,6 +109,9 @@ class Probes:
         arguments = [*Program.REACH_CHECK.arguments, _MARK]
         return decode(Reached, self._run(python, arguments, store.text(request_path)))
 
+    def try_speedups(self, python: Python) -> dict[str, str]:
+        return dict(self._run(python, [*Program.SPEEDUP_TRIAL.arguments, _MARK]))
+
     def try_image(self, container: Container, reads_gpus: bool) -> Inside | None:
         return trial.survey(self._settings, container, reads_gpus)
 

@@ -27,6 +27,7 @@ from ray_slots.model.spec import HostSettings
 from ray_slots.protocol import control, paths
 from ray_slots.protocol.codec import digest
 from ray_slots.protocol.paths import host_dir
+from ray_slots.protocol.starts import NodesStarts, latest
 from ray_slots.system import log, store
 from ray_slots.system.errors import HostError
 
@@ -245,3 +246,10 @@ class Host:
 
     def preloads(self) -> tuple[PreloadStatus, ...]:
         return preloads.statuses(self._directory)
+
+    def reload_preloads(self, names: Sequence[str], token: str) -> None:
+        preloads.reload(self._directory, names, token)
+
+    def starts(self) -> tuple[NodesStarts, ...]:
+        nodes = filter(None, (status.node for status in self.snapshot().slots))
+        return tuple(NodesStarts(node.id, latest(node.directory)) for node in nodes)

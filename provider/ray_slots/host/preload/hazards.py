@@ -1,84 +1,85 @@
-"""What an import can leave behind that forks would lose, or would wrongly share."""
+"""What an import can leave behind that a fork would lose, or that two forks would share."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import fcntl
 import gc
 import os
 import re
+import signal
+import socket
 import stat
 import sys
 import threading
 import time
-from collections.abc import Callable
-from typing import NoReturn
 
-from ray_slots.host.preload import imports
+from ray_slots.host.devices import cuda_guard
+from ray_slots.host.preload import callers
 from ray_slots.system import procs, store
 
-CUDA = (
-    "initialises CUDA; at import, load weights on the CPU only, and leave `.to('cuda')` and other"
-    " CUDA calls to the actor or the service"
-)
-_CUDA_NOT_INITIALISED = 3
 _SETTLE_S = 3.0
 _RESTARTS_ITSELF = "jemalloc_bg_thd"  # Arrow's allocator.
-_LATER = "do that in the actor or the service, not at import"
+LATER = "do that in the actor or the service, not at import"
 
 
 class Hazards:
     """Make this before the imports."""
 
-    def __init__(self, on_cuda: Callable[[], NoReturn]) -> None:
-        self._own = set(_descriptors())
-        self._on_cuda = on_cuda
-        self._undo: Callable[[], None] | None = lambda: None
+    def __init__(self, tracer: int) -> None:
+        self._tracer = tracer
+        self._harmless = {*_descriptors(), *_threads()}
         self._files: list[tuple[int, int]] = []
-        imports.after("torch", self._guard_torch)
 
-    def _guard_torch(self) -> None:
-        """Otherwise we would learn of it with the weights already on a GPU that is not ours."""
-        if self._undo:
-            cuda = vars(sys.modules["torch"].cuda)
-            real, cuda["_lazy_init"] = cuda["_lazy_init"], lambda: self._initialise(real)
-            self._undo = lambda: cuda.update(_lazy_init=real)
+    def note_library(self, name: object) -> None:
+        """NVML keeps a thread and some descriptors for good, which programs that fork all bear."""
+        if cuda_guard.NVML in str(name) and cuda_guard.NVML not in self._harmless:
+            self._harmless.add(cuda_guard.NVML)
+            before = {*_descriptors(), *_threads()}
+            cuda_guard.start_nvml()
+            self._harmless |= {*_descriptors(), *_threads()} - before
 
-    def _initialise(self, real: Callable[[], None]) -> None:
-        return self._on_cuda() if self._undo else real()
-
-    def find(self) -> str | None:
+    def lost_by_a_fork(self) -> str | None:
         """What the last import has done, with the remedy."""
-        if _has_cuda():
-            self._on_cuda()
         _tidy_known_libraries()
         deadline = time.monotonic() + _SETTLE_S
-        while (found := self._left_behind()) and time.monotonic() < deadline:
+        while (found := self._lost()) and time.monotonic() < deadline:
             gc.collect()
             time.sleep(0.1)
-        return found
+        return found and f"{found}; {LATER}"
 
-    def _left_behind(self) -> str | None:
-        if names := _other_threads():
-            return f"leaves threads running ({', '.join(names)}); end them, or {_LATER}"
-        if children := procs.Tree().below([os.getpid()], None):
-            return f"leaves a process running ({procs.command_line(min(children))[:80]}); {_LATER}"
-        for number, mode in _descriptors().items():
-            is_private = stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISCHR(mode)
-            if number not in self._own and not (is_private and os.fstat(number).st_nlink):
-                what = os.readlink(f"/proc/self/fd/{number}")
-                return f"leaves {what} open, which forks would share; close it, or {_LATER}"
-        if re.search(r"(?m)^\S+ rw.s .*\(deleted\)$", store.text("/proc/self/maps")):
-            return f"makes shared memory, or a `multiprocessing` lock; {_LATER}"
+    def _open_files(self) -> dict[int, str]:
+        return {n: name for n, name in _descriptors() if (n, name) not in self._harmless}
+
+    def _lost(self) -> str | None:
+        pythons = {str(thread.native_id): thread.name for thread in threading.enumerate()}
+        others = _threads() - self._harmless
+        names = {pythons.get(n) or store.text(f"/proc/self/task/{n}/comm").strip() for n in others}
+        if names := names - {_RESTARTS_ITSELF}:
+            return f"leaves threads running ({', '.join(sorted(names))})"
+        if children := procs.Tree().below([os.getpid()], None, [self._tracer]):
+            return f"leaves a process running ({procs.command_line(min(children))[:80]})"
+        if signal.getitimer(signal.ITIMER_REAL)[0]:
+            return "sets an alarm"
+        for number, name in self._open_files().items():
+            if "\nlock:" in store.text(f"/proc/self/fdinfo/{number}"):
+                return f"keeps a lock on {name}"
+            if name.startswith("socket:") and not _is_own_pair(number):
+                return "leaves a socket open"
         return None
 
-    def stop(self) -> None:
-        assert self._undo
-        self._undo()
-        self._undo = None
-        files = (n for n, mode in _descriptors().items() if stat.S_ISREG(mode))
-        self._files = [(n, os.lseek(n, 0, os.SEEK_CUR)) for n in files if n not in self._own]
+    def stop(self) -> str | None:
+        """What no two forks may share."""
+        shared = None
+        for number, name in self._open_files().items():
+            info = os.fstat(number)
+            if stat.S_ISREG(info.st_mode) and info.st_nlink and name.startswith("/"):
+                self._files.append((number, os.lseek(number, 0, os.SEEK_CUR)))
+            elif not (stat.S_ISDIR(info.st_mode) or stat.S_ISCHR(info.st_mode)):
+                shared = f"an import leaves {name} open"
+        if re.search(r"(?m)^\S+ rw.s .*\(deleted\)$", store.text("/proc/self/maps")):
+            shared = "an import makes shared memory, or a `multiprocessing` lock"
+        return shared
 
     def reopen_files(self) -> None:
         """In a fork, which would otherwise share its place in each with all the others."""
@@ -89,28 +90,40 @@ class Hazards:
             os.close(own)
 
 
-def _descriptors() -> dict[int, int]:
-    modes = {}
-    for number in map(int, os.listdir("/proc/self/fd")):
+def who_wants_cuda() -> str:
+    """While that import is under way: its library and line, and the way round."""
+    top = sys._current_frames()[threading.main_thread().ident or 0]
+    importer, modules = callers.importer(top), [each.module for each in callers.stack(top)]
+    library = importer.module.partition(".")[0]
+    if any(each.startswith("jax") for each in modules):
+        remedy = "JAX does that for its first array, so keep arrays in NumPy at import"
+    elif importer.is_own:
+        remedy = "load weights on the CPU, and leave CUDA calls to the actor or the service"
+    else:
+        remedy = (
+            f"if you do not need {library}, uninstall it, or put `sys.modules[{library!r}] = None`"
+            " above your imports; otherwise import it only in the actor or the service"
+        )
+    return f"{importer.place} initialises CUDA at import; {remedy}"
+
+
+def _descriptors() -> set[tuple[int, str]]:
+    found = set()
+    for number in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):  # It was the listing's own.
-            modes[number] = os.fstat(number).st_mode
-    return modes
+            found.add((int(number), os.readlink(f"/proc/self/fd/{number}")))
+    return found
 
 
-def _has_cuda() -> bool:
-    """Asking the driver this does not initialise it."""
-    if not (found := re.search(r"/\S*/libcuda\.so\S*", store.text("/proc/self/maps"))):
-        return False
-    count = ctypes.c_int()
-    answer = ctypes.CDLL(found[0]).cuDeviceGetCount(ctypes.byref(count))
-    return bool(answer != _CUDA_NOT_INITIALISED)
+def _threads() -> set[str]:
+    return set(os.listdir("/proc/self/task"))
 
 
-def _other_threads() -> list[str]:
-    pythons = {str(thread.native_id): thread.name for thread in threading.enumerate()}
-    others = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
-    names = {pythons.get(n) or store.text(f"/proc/self/task/{n}/comm").strip() for n in others}
-    return sorted(names - {_RESTARTS_ITSELF})
+def _is_own_pair(number: int) -> bool:
+    """Whether it is one end of a `socketpair`, such as an event loop has."""
+    with socket.socket(fileno=os.dup(number)) as copy, contextlib.suppress(OSError):  # No peer.
+        return copy.family == socket.AF_UNIX and not (copy.getsockname() or copy.getpeername())
+    return False
 
 
 def _tidy_known_libraries() -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import fcntl
 import json
+import marshal
 import math
 import os
 import re
@@ -16,20 +17,22 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from string import Template
 from typing import Any
 
-from ray_slots.host.preload import proc_environ
+from ray_slots.host.preload import proc_environ, stand_in
 from ray_slots.host.preload.spec import PreloadSpec, Progress
 from ray_slots.host.state import preloads
 from ray_slots.host.state.head_watch import HeadWatch
-from ray_slots.model.preloads import Phase, PreloadStatus
+from ray_slots.model.preloads import Invocation, Phase, PreloadStatus
 from ray_slots.policy import preloading
-from ray_slots.protocol import control, paths
+from ray_slots.protocol import control, node_shell, paths
 from ray_slots.protocol.codec import decode, encode
 from ray_slots.system import envvars, log, procs, programs, store
 from ray_slots.system.programs import Program
 
 _LOAD_S = 3600.0
+RELOAD_DELAY_S = 5.0  # A start that somebody is waiting for has the CPUs first.
 _STEADY_S = 60.0  # A process that has been ready for this long has not ended "in a row".
 _LOOK_S = {Phase.LOADING: 0.25, Phase.DROPPED: 0.5, Phase.FAILED: 1.0, Phase.READY: 2.0}
 _SEE_LOG = "`ray-slots logs FILE HOST` has its traceback"
@@ -48,6 +51,9 @@ class _Keeper:
         self._channel: socket.socket | None = None
         self._importing = ""
         self._endings = 0
+        self._marker = store.text(self._folder.reload_marker)
+        self._service_path = os.path.join(self._folder.path, stand_in.SERVICE)
+        self._has_learned = False
         self._since = time.monotonic()  # Of the present phase.
         self._due = self._since + spec.delay_s  # The next load, or the next word from this one.
 
@@ -79,6 +85,11 @@ class _Keeper:
 
     def _step(self) -> None:
         procs.reap_all()
+        if self._marker != (marker := store.text(self._folder.reload_marker)):
+            self._marker, self._has_learned = marker, False
+            self._load_again()
+        elif self._status.phase is not Phase.LOADING and self._learn_service():
+            self._load_again(RELOAD_DELAY_S)
         phase, is_due = self._status.phase, time.monotonic() >= self._due
         if self._process and phase is Phase.LOADING:
             self._say(size=_resident(self._process.pid))
@@ -91,6 +102,27 @@ class _Keeper:
             self._load()
         elif self._process and phase is Phase.LOADING and is_due:
             self._ask_where(self._process)
+
+    def _load_again(self, delay_s: float = 0) -> None:
+        self._say(phase=Phase.LOADING, reason="")
+        self._unload()
+        self._endings, self._due = 0, time.monotonic() + delay_s
+
+    def _learn_service(self) -> bool:
+        """Once: take on how the stage's service was really started, if it could not be forked."""
+        if self._has_learned or not (data := store.tail(self._service_path, 2**24)):
+            return False
+        try:
+            words, folder, env = marshal.loads(data)
+        except EOFError:  # It is being written.
+            return False
+        store.remove(self._service_path)
+        env["PATH"] = node_shell.shared_path(env["PATH"], env[envvars.NODE_DIR])
+        own = {k: v for k, v in env.items() if not k.startswith(("RAY_", "_RAY_", "TMUX_TMPDIR"))}
+        service = Invocation(tuple(words), folder, own, is_expanded=True)
+        self._spec = replace(self._spec, preload=replace(self._spec.preload, service=service))
+        self._has_learned = True
+        return True
 
     def _fits(self) -> bool:
         known = {each.name: each for each in preloads.statuses(self._spec.host_directory)}
@@ -108,7 +140,8 @@ class _Keeper:
             self._say(phase=Phase.DROPPED, reason=reason)
 
     def _load(self) -> None:
-        spec, (ours, theirs) = self._spec, socket.socketpair()
+        spec, (ours, theirs) = _with_service(self._spec, self._endings > 0), socket.socketpair()
+        folder = spec.preload.service.folder
         output = store.open_log(os.path.join(spec.host_directory, paths.LOG))
         env = {**spec.env, envvars.SCOPE: self._folder.scope}
         command, env = proc_environ.with_padding([spec.python, *Program.PRELOAD.arguments], env)
@@ -119,6 +152,7 @@ class _Keeper:
                 stdout=file,
                 stderr=file,
                 env=env,
+                cwd=folder if os.path.isdir(folder) else None,
                 start_new_session=True,
             )
         self._process.returncode = 0  # So that `subprocess` leaves the waiting to us.
@@ -146,6 +180,8 @@ class _Keeper:
             return self._ended(f"its process has ended{where}, and is started again")
         if progress.failure:
             self._ended(progress.failure, progress.is_final)
+        elif progress.is_used_up:
+            self._load_again(RELOAD_DELAY_S)
         elif progress.importing:
             self._importing, self._due = (
                 progress.importing,
@@ -153,7 +189,9 @@ class _Keeper:
             )
         else:
             self._importing = ""
-            self._say(phase=Phase.READY, reason="", size=_resident(self._process.pid))
+            store.remove(self._service_path)  # That start had only come too early.
+            reason = progress.single_use and f"each load serves one start, as {progress.single_use}"
+            self._say(phase=Phase.READY, reason=reason, size=_resident(self._process.pid))
 
     def _ended(self, reason: str, is_final: bool = False) -> None:
         log.note(reason)
@@ -169,15 +207,31 @@ class _Keeper:
         def find() -> set[procs.Process]:
             return procs.Tree().below([os.getpid()], self._folder.scope)
 
-        if self._process and self._channel:
+        if self._channel:
             self._channel.close()
-            for process in (each for each in find() if each.pid == self._process.pid):
-                procs.send(process, signal.SIGKILL)
         self._process = self._channel = None
-        deadline = time.monotonic() + 2  # For a fork that a node is just taking.
+        deadline = time.monotonic() + preloads.TIDY_S  # Also for a fork that a node is just taking.
         while find() and time.monotonic() < deadline:
             time.sleep(0.02)
         procs.end(find, grace_s=0)
+
+
+def _with_service(spec: PreloadSpec, is_retry: bool) -> PreloadSpec:
+    """With the words, the folder and the variables that the stage's shell will work out."""
+    service, env = spec.preload.service, dict(spec.env)
+
+    def expanded(text: str) -> str:
+        return (
+            text if service.is_expanded else Template(os.path.expanduser(text)).safe_substitute(env)
+        )
+
+    if folder := expanded(service.folder):
+        env["PWD"] = folder = os.path.join(os.path.expanduser("~"), folder)
+    words = tuple(map(expanded, service.words))
+    for name, value in service.env.items():
+        env[name] = expanded(value)
+    preload = replace(spec.preload, service=Invocation(words, folder))
+    return replace(spec, preload=preload, env=env, is_retry=is_retry)
 
 
 def _resident(pid: int) -> int:
@@ -196,5 +250,7 @@ def main() -> None:
     store.keep_from_cleaners(programs.CODE_DIR)
     # Undo what the node that started us had. Each fork takes on its own node's.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in stand_in.PASSED_ON:
+        signal.signal(number, signal.SIG_DFL)
     os.sched_setaffinity(0, range(os.cpu_count() or 1))
     _Keeper(spec, int(sys.argv[1])).run()

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import site
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 from ray_slots.host.devices import limits
 from ray_slots.host.preload import stand_in
+from ray_slots.host.preload.keeper import RELOAD_DELAY_S
 from ray_slots.host.preload.spec import PreloadSpec
 from ray_slots.host.state import preloads
 from ray_slots.model.nodes import Preloading, Recipe
@@ -22,14 +27,13 @@ from ray_slots.ray_compat import agents, variables, workers
 from ray_slots.system import envvars, locks, procs, programs, store
 from ray_slots.system.programs import Program
 
-_COLD_DELAY_S = 5.0  # A launch that somebody is waiting for has the CPUs first.
 _RAY_IMPORT_S = 30.0
 _LONGEST_FIRST_LINE = 127  # Of a script, before Linux 5.1.
 _SCRIPT = """#!{python} -IS
 import sys
 sys.path.insert(0, {code!r})
 from {module} import main
-main({python!r}, {by_type!r}, {agents!r}, {log!r})
+main({python!r}, {by_name!r}, {rays!r}, {log!r})
 """
 
 
@@ -42,7 +46,7 @@ def provide(spec: NodeSpec, recipe: Recipe) -> dict[str, str]:
         for folder in preloads.folders(directory):
             if folder.name not in wanted.all_names:
                 folder.dismiss()
-        for preload in filter(None, [*wanted.by_type.values(), wanted.agents]):
+        for preload in filter(None, [*wanted.modules, wanted.ray, wanted.agents]):
             preload_spec = PreloadSpec(
                 preload,
                 directory,
@@ -52,21 +56,21 @@ def provide(spec: NodeSpec, recipe: Recipe) -> dict[str, str]:
                 recipe.head.ip,
                 recipe.head.port,
                 spec.settings.timing.start_timeout_s,
-                0 if spec.warm else _COLD_DELAY_S,
+                0 if spec.warm else RELOAD_DELAY_S,
             )
             keep(preload_spec)
-    names = {workers.COMMAND_FLAG: stand_in.WORKER} if wanted.by_type else {}
+    names = {workers.COMMAND_FLAG: stand_in.WORKER} if wanted.modules or wanted.ray else {}
     if wanted.agents:
-        names.update({flag: stand_in.AGENT for flag, _ in agents.AGENTS.values()})
+        names.update(dict.fromkeys(agents.FLAGS, stand_in.AGENT))
     return {flag: os.path.join(place, name) for flag, name in names.items()}
 
 
 def await_ray(spec: NodeSpec, wanted: Preloading) -> None:
     """A node is not warm before Ray's processes can be forked. But a model may load for minutes."""
     deadline = time.monotonic() + _RAY_IMPORT_S
-    for preload in filter(None, [wanted.by_type.get(spec.launch.type), wanted.agents]):
+    for preload in filter(None, [wanted.ray, wanted.agents]):
         folder = preloads.Folder(host_dir(spec.settings), preload.name)
-        while not preload.modules and folder.kept_version() and time.monotonic() < deadline:
+        while folder.kept_version() and time.monotonic() < deadline:
             if (status := folder.status()) and status.phase is not Phase.LOADING:
                 break
             time.sleep(0.05)
@@ -77,7 +81,7 @@ def _shared_environment(spec: NodeSpec, preload: Preload) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if name not in own}
     env["PATH"] = node_shell.shared_path(env.get("PATH", ""), spec.node.directory)
     if preload.kind is Kind.MODULES:
-        env[envvars.TYPE] = preload.name
+        env[envvars.TYPE] = preload.type
     return {**(agents.DEFAULTS if preload.kind is Kind.AGENTS else workers.DEFAULTS), **env}
 
 
@@ -105,20 +109,34 @@ def write_stand_ins(place: str, spec: NodeSpec, wanted: Preloading) -> None:
     if len(os.fsencode(f"#!{python} -IS")) > _LONGEST_FIRST_LINE or len(python.split()) > 1:
         raise OSError(f"no script can begin with {python}; give it a short path without spaces")
 
-    def source(preload: Preload) -> tuple[bytes, str, bool]:
+    def source(preload: Preload) -> tuple[bytes, str]:
         folder = preloads.Folder(directory, preload.name)
-        return locks.address(folder.scope), folder.last_use, bool(preload.modules)
+        return locks.address(folder.scope), folder.path
 
+    rays = {stand_in.WORKER: wanted.ray, stand_in.AGENT: wanted.agents}
     text = _SCRIPT.format(
         python=python,
         module=Program.STAND_IN.value,
         code=programs.CODE_DIR,
-        by_type={name: source(each) for name, each in wanted.by_type.items()},
-        agents=wanted.agents and source(wanted.agents),
+        by_name={each.name: source(each) for each in wanted.modules},
+        rays={name: source(each) for name, each in rays.items() if each},
         log=spec.log_path,
     )
-    for name in ("python", "python3", stand_in.WORKER, stand_in.AGENT):
-        store.write_private(path := os.path.join(place, name), os.fsencode(text))
-        os.chmod(path, 0o700)
+    store.write_private(path := os.path.join(place, stand_in.WORKER), os.fsencode(text))
+    os.chmod(path, 0o700)
     if not os.access(path, os.X_OK):
         raise PermissionError(f"no program may run from {place}")
+    for name in {stand_in.AGENT, *(_own_programs() if wanted.modules else ())} - {
+        *os.listdir(place)
+    }:
+        os.symlink(stand_in.WORKER, os.path.join(place, name))
+
+
+def _own_programs() -> Iterator[str]:
+    """The names of this Python, and of its console scripts. The node has a `ray` of its own."""
+    yield from ("python", "python3", "python{}.{}".format(*sys.version_info))
+    home = os.path.dirname(sys.executable)
+    for path in (*Path(home).iterdir(), *Path(site.getuserbase(), "bin").glob("*")):
+        with contextlib.suppress(OSError), path.open("rb") as file:  # Then it is no script.
+            if path.name != "ray" and file.read(256).startswith(os.fsencode(f"#!{home}/python")):
+                yield path.name

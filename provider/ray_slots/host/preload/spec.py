@@ -1,4 +1,4 @@
-"""What a preload's keeper and its loaded process are told, and what the second says back."""
+"""What a preload's keeper and its fork server are told, and what the second says back."""
 
 from __future__ import annotations
 
@@ -18,15 +18,18 @@ class PreloadSpec:
     head_port: int
     patience_s: float  # After this, a load has to show where it is.
     delay_s: float = 0
+    is_retry: bool = False  # The last load has failed.
 
 
 @dataclass(frozen=True)
 class Progress:
-    """With nothing set, it is ready."""
+    """It is ready if none of the first three is set."""
 
     importing: str = ""
     failure: str = ""
-    is_final: bool = False  # Another try would use a GPU that the preload has no claim on.
+    is_used_up: bool = False
+    is_final: bool = False  # Of a failure: another try would do harm.
+    single_use: str = ""  # Why only one fork can be made, if that is so.
 
 
 class CannotFork(Exception):

@@ -1,15 +1,15 @@
-"""What runs in place of Python. It asks its type's preload for a fork, or else becomes Python.
+"""What runs in place of Python. It asks a preload for a fork, or else becomes Python.
 
 It then stays for as long as the fork does, passing signals on, and ends as the fork ended.
-Work is waiting meanwhile, so it imports little.
+Work is waiting meanwhile and each fork has one, so it imports little.
 """
 
 from __future__ import annotations
 
+import _signal as signal  # type: ignore[import-not-found]
+import _socket as socket
 import marshal
 import os
-import signal
-import socket
 import sys
 
 from ray_slots.system import envvars
@@ -18,53 +18,86 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-    # A preload's socket, its note of the last use, and whether it has modules.
-    Source = tuple[bytes, str, bool]
+    Source = tuple[bytes, str]  # A preload's socket, and its folder.
 
 READY, GO = b"\0", b"!"  # Any other answer than `READY` is the reason for a refusal.
 PASSED_ON = (
     *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
     *(signal.SIGUSR1, signal.SIGUSR2),
 )
-WORKER, AGENT = "worker", "agent"  # The names under which a raylet starts it.
-_PATIENCE_S = 10
+WORKER, AGENT = "worker", "agent"  # The names under which Ray starts it.
+LAST_USE, SERVICE = "used", "service"  # In a preload's folder.
+_PATIENCE_S, _LONGEST_RECORD = 10, 2**20
 
 
-def main(python: str, by_type: dict[str, Source], agents: Source | None, log_path: str) -> NoReturn:
+def main(python: str, by_name: dict[str, Source], rays: dict[str, Source], log: str) -> NoReturn:
+    """`by_name` has the preloads of modules, and `rays` those of Ray alone."""
     own_folder, name = os.path.split(sys.argv[0])
-    source = agents if name == AGENT else by_type.get(os.environ.get(envvars.TYPE, ""))
     is_rays, arguments = name in (WORKER, AGENT), sys.argv[1:]
+    command = [python if is_rays else _real(name, own_folder), *arguments]
     if not is_rays:
-        python = _real(name, own_folder)
-    if source and (is_rays or (source[2] and program_of(arguments))):
-        with socket.socket(socket.AF_UNIX) as caller:
-            reason = _ask(caller, source[0], (name, python, arguments))
-            _write(source[1], os.O_TRUNC, reason)
-            if not reason:
-                _follow(caller)
-        command = f"`{name} {' '.join(arguments[:2])}`"
-        what = {WORKER: "A worker", AGENT: "An agent"}.get(name, command)
-        _write(log_path, os.O_APPEND, f"{what} starts fresh: {reason}.\n")
-    os.execv(python, [python, *arguments])
+        python, arguments = _as_python(command)
+    # Ray gives a worker's `env_vars` among its arguments.
+    wants_modules = name != AGENT and not any(envvars.NO_MODULES in each for each in arguments)
+    own = by_name.get(os.environ.get(envvars.STAGE, "")) or by_name.get(os.environ[envvars.TYPE])
+    sources = [each for each in (wants_modules and own, rays.get(name)) if each]
+    if sources and not (is_rays or program_of(arguments)):
+        note_start(label(name, arguments), "it is not `python FILE` or `python -m MODULE`", log)
+        sources = []
+    for source in sources:
+        caller = socket.socket(socket.AF_UNIX)
+        reason = _ask(caller, source[0], (name, python, arguments))
+        if reason and envvars.INSTANCE in os.environ:  # The next load is made for this very start.
+            started_as = [python, *arguments], os.getcwd(), dict(os.environ)
+            _write(f"{source[1]}/{SERVICE}", os.O_TRUNC, marshal.dumps(started_as), 0o600)
+        _write(f"{source[1]}/{LAST_USE}", os.O_TRUNC, os.fsencode(reason))
+        if source is sources[0]:
+            note_start(label(name, arguments), reason, log)
+        if not reason:
+            _follow(caller)
+        caller.close()
+    os.execv(command[0], command)
 
 
 def program_of(arguments: list[str]) -> list[str]:
     """Without `-u`, if they are `FILE ...` or `-m MODULE ...`. Otherwise empty."""
     rest = arguments[1:] if arguments[:1] == ["-u"] else arguments
     runs_module = rest[:1] == ["-m"] and len(rest) > 1
-    runs_file = rest and rest[0].endswith(".py") and os.path.isfile(rest[0])
-    return rest if runs_module or runs_file else []
+    return rest if runs_module or (rest and os.path.isfile(rest[0])) else []
+
+
+def label(name: str, arguments: list[str]) -> str:
+    return " ".join([name, *arguments[:2]]) if name.startswith("python") else name
+
+
+def note_start(program: str, why_fresh: str, log: str = os.devnull) -> None:
+    """As `protocol/starts.py` reads it."""
+    parts = program[:80], os.environ.get(envvars.INSTANCE, ""), why_fresh
+    line = "\t".join(" ".join(each.split()) for each in parts)
+    path = os.path.join(os.environ[envvars.NODE_DIR], "starts")
+    is_long = os.path.exists(path) and os.path.getsize(path) > _LONGEST_RECORD
+    _write(path, os.O_TRUNC if is_long else os.O_APPEND, os.fsencode(f"{line}\n"))
+    if why_fresh:
+        what = {WORKER: "A worker", AGENT: "An agent"}.get(program, f"`{program}`")
+        _write(log, os.O_APPEND, os.fsencode(f"{what} starts fresh: {why_fresh}.\n"))
 
 
 def _real(name: str, own_folder: str) -> str:
     """From here on, the PATH is as it would be without stand-ins."""
-    path = [each for each in os.get_exec_path() if each != own_folder]
+    path = [each for each in os.environ["PATH"].split(os.pathsep) if each != own_folder]
     os.environ["PATH"] = os.pathsep.join(path)
     for each in (os.path.join(folder, name) for folder in path):
         if os.path.isfile(each) and os.access(each, os.X_OK):
             return each
     print(f"{name}: command not found", file=sys.stderr)
     sys.exit(127)
+
+
+def _as_python(command: list[str]) -> tuple[str, list[str]]:
+    """The interpreter and its arguments. A script names the first in its first line."""
+    with open(command[0], "rb") as file:
+        line = os.fsdecode(file.readline(256))
+    return (line[2:].strip(), command) if line.startswith("#!") else (command[0], command[1:])
 
 
 def _ask(caller: socket.socket, address: bytes, request: tuple[str, str, list[str]]) -> str:
@@ -76,7 +109,9 @@ def _ask(caller: socket.socket, address: bytes, request: tuple[str, str, list[st
         if int.from_bytes(credentials[4:8], sys.byteorder) != os.getuid():
             return "the preload belongs to another user"
         body = marshal.dumps(request)
-        socket.send_fds(caller, [len(body).to_bytes(4, "big")], [0, 1, 2])
+        streams = b"".join(number.to_bytes(4, sys.byteorder) for number in range(3))
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, streams
+        caller.sendmsg([len(body).to_bytes(4, "big")], [rights])
         caller.sendall(body)
         answer = caller.recv(4096)
         if answer != READY:
@@ -89,10 +124,10 @@ def _ask(caller: socket.socket, address: bytes, request: tuple[str, str, list[st
     return ""
 
 
-def _write(path: str, how: int, text: str) -> None:
+def _write(path: str, how: int, data: bytes, mode: int = 0o666) -> None:
     try:
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | how, 0o666), "wb") as file:
-            file.write(os.fsencode(text))
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | how, mode), "wb") as file:
+            file.write(data)
     except OSError:  # A full disk is no reason to fail the work.
         pass
 
@@ -107,8 +142,7 @@ def _follow(caller: socket.socket) -> NoReturn:
     caller.sendall(GO)
     for number in PASSED_ON:
         signal.signal(number, pass_on)
-    with caller.makefile("rb") as answers:
-        code = int(answers.readline() or 1)  # Without its adopter, the fork's code is not known.
+    code = int(caller.recv(16) or 1)  # Without its adopter, the fork's code is not known.
     if code < 0:
         if code != -signal.SIGKILL:
             signal.signal(-code, signal.SIG_DFL)

@@ -7,6 +7,7 @@ import fcntl
 import glob
 import os
 import shutil
+from collections.abc import Collection
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -16,6 +17,7 @@ from ray_slots.protocol.codec import digest
 from ray_slots.system import envvars, procs, store
 
 SCOPE_PREFIX = "preload/"
+TIDY_S = 2.0  # For a preload that is ending to remove what its imports have made.
 
 
 class Folder:
@@ -24,6 +26,7 @@ class Folder:
         self.path = os.path.join(root(host_directory), name)
         self.scope = f"{SCOPE_PREFIX}{digest(self.path)}"  # Marks its processes, names its socket.
         self.last_use = os.path.join(self.path, "used")  # Holds the reason for a fresh start.
+        self.reload_marker = os.path.join(self.path, "reload")  # It is loaded anew if this changes.
         self._keeper = os.path.join(self.path, "keeper")
         self._status = os.path.join(self.path, "status.json")
 
@@ -71,8 +74,14 @@ def statuses(host_directory: str) -> tuple[PreloadStatus, ...]:
     return tuple(filter(None, (folder.status() for folder in folders(host_directory))))
 
 
+def reload(host_directory: str, names: Collection[str], token: str) -> None:
+    for folder in folders(host_directory):
+        if folder.name in names and store.text(folder.reload_marker) != token:
+            store.write_private(folder.reload_marker, token.encode())
+
+
 def end_all(host_directory: str) -> None:
     """Their forks belong to nodes, and are left alone. Those in containers end with these."""
     for folder in folders(host_directory):
-        procs.end(procs.tracker(envvars.SCOPE, folder.scope, folder.scope), grace_s=0)
+        procs.end(procs.tracker(envvars.SCOPE, folder.scope, folder.scope), TIDY_S)
         folder.dismiss()

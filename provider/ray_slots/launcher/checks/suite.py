@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ray_slots.errors import TransientError
+import click
+
+from ray_slots.errors import SlotsError, TransientError
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.launcher.checks import hardware, network
 from ray_slots.launcher.checks.findings import HERE, Finding, on_each, verdict
 from ray_slots.launcher.checks.images import Images
 from ray_slots.launcher.checks.software import Software
 from ray_slots.model.nodes import Node
+from ray_slots.model.release import VERSION
+from ray_slots.protocol import calls
+from ray_slots.protocol.codec import digest
+from ray_slots.protocol.questions import TrySpeedups
 from ray_slots.ray_compat import adaptations, ray_launcher
+
+_TRIAL_S = 600.0
 
 
 def autoscaler_notice(head: Node) -> str | None:
@@ -44,6 +54,30 @@ class Checks:
         if found and (version := found.packages["ray"]):
             return HeadsRay(version, found.obstacles)
         return HeadsRay(importlib.metadata.version("ray"), adaptations.obstacles())
+
+    def tried_ray(self, may_try: bool) -> HeadsRay:
+        """With the outcome of the speed-ups' trial, if it needs one. The head remembers that."""
+        ray, spec = self.heads_ray(), self._fleet.spec
+        if not adaptations.needs_trial(ray.version) or adaptations.EVERY in spec.speedups_off:
+            return ray
+        head, name = self._fleet.connections[spec.head], f"trial-{digest(ray.version, VERSION)}"
+        speedups = [each.name for each in adaptations.ALL if each.is_speedup]
+        failed = dict.fromkeys(speedups, f"`ray up` will first try it on Ray {ray.version}")
+        try:
+            if stored := head.call(calls.Get(name)):
+                failed = json.loads(stored)
+            elif may_try:
+                click.echo(f"Ray {ray.version} is new to ray-slots. Trying the speed-ups on it.")
+                python = self._software.environment(self._software.heads_place).python()
+                failed = head.call(TrySpeedups(replace(python, patience_s=_TRIAL_S)), _TRIAL_S + 30)
+                if len(failed) < len(speedups):  # Otherwise the host may just have been too busy.
+                    head.call(calls.Put({name: json.dumps(failed)}))
+        except SlotsError as error:
+            failed = dict.fromkeys(speedups, f"it could not be tried: {error.message}")
+        if may_try and failed:
+            first = next(iter(failed))
+            click.echo(f"Warning: the speed-up {first} is off: {failed[first]}; see `doctor`.")
+        return HeadsRay(ray.version, {**failed, **ray.obstacles})
 
     def _listed(self) -> list[str]:
         return [name for name in self._fleet.reachable() if name in self._fleet.spec.hosts]
@@ -121,7 +155,7 @@ class Checks:
 
     def speedups(self) -> Iterator[Finding]:
         """After `software`, which finds the head's Ray."""
-        spec, ray = self._fleet.spec, self.heads_ray()
+        spec, ray = self._fleet.spec, self.tried_ray(may_try=False)
         v1 = ray_launcher.chose_autoscaler_v1()
         reasons = adaptations.reasons_off(spec.speedups_off, ray.obstacles, v1)
         on = [name for name, reason in reasons.items() if not reason]

@@ -97,7 +97,7 @@ def main() -> None:
         if process.poll() is not None:
             sys.exit(f"the raylet exited with {process.returncode} as it started")
         time.sleep(_LOOK_S)
-    # Not before: it imports Ray, and work would wait for the CPUs. It reads each log from its start.
+    # Not before, or work would wait for the CPUs. It reads each log from its start.
     monitor = subprocess.Popen(**spec.log_monitor)
     report(spec.scope, "log_monitor", monitor.pid, spec.log_monitor["args"])
     os._exit(0)

@@ -1,17 +1,18 @@
-"""The loaded process. It does the imports, and then always has one fork waiting for a caller."""
+"""A preload's process. It does the imports, and then always has one fork waiting for a caller."""
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import os
+import select
 import signal
 import socket
 import sys
 from collections.abc import Callable
 
-from ray_slots.host.preload import adopter
-from ray_slots.host.preload.contents import Contents
-from ray_slots.host.preload.fork import Fork
+from ray_slots.host.preload import adopter, fork
+from ray_slots.host.preload.imports import Imports
 from ray_slots.host.preload.proc_environ import ProcEnviron
 from ray_slots.host.preload.spec import CannotFork, PreloadSpec, Progress
 from ray_slots.host.state import preloads
@@ -32,32 +33,42 @@ def main() -> None:
     log.begin(spec.host_directory, f"preload {spec.preload.name}")
 
     def tell(progress: Progress) -> None:
-        control.send(keeper, encode(progress))
+        with contextlib.suppress(OSError):  # The keeper has gone, which is noticed below.
+            control.send(keeper, encode(progress))
 
     faulthandler.register(signal.SIGUSR1)
-    contents = Contents(spec, tell)
+    imports = Imports(spec, tell, keeper.fileno())
     faulthandler.unregister(signal.SIGUSR1)
     signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))
+    # From here on it ends when the keeper hangs up, so that it can tidy up first.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    procs.end_with_parent(False)
+    program = None
     try:
-        contents.require_current()
+        imports.require_current()
         listener = locks.take(preloads.Folder(spec.host_directory, spec.preload.name).scope)
         if not listener:
             raise CannotFork("another process has its socket")
         listener.listen(128)
-        tell(Progress())
-        program = _serve(listener, keeper, contents, environ)
+        tell(Progress(single_use=imports.single_use or ""))
+        program = _serve(listener, keeper, imports, environ, tell)
     except CannotFork as reason:
         tell(Progress(failure=f"{reason}; it is loaded again"))
-        os._exit(0)
+    if not program:
+        return imports.end_unused() if imports.single_use else os._exit(0)
     log.end()
     program()  # From here, so that it ends as any Python program does.
 
 
 def _serve(
-    listener: socket.socket, keeper: socket.socket, contents: Contents, environ: ProcEnviron
-) -> Callable[[], None]:
-    """Returns only in a fork, with what that is to run."""
-    while True:
+    listener: socket.socket,
+    keeper: socket.socket,
+    imports: Imports,
+    environ: ProcEnviron,
+    tell: Callable[[Progress], None],
+) -> Callable[[], None] | None:
+    """In a fork, this returns what it is to run."""
+    while not procs.readable(keeper.fileno(), 0):
         ours, theirs = socket.socketpair()  # Each end closes to tell the other that it has gone.
         sys.stdout.flush()
         sys.stderr.flush()
@@ -65,12 +76,21 @@ def _serve(
             keeper.close()
             ours.close()
             to_adopter = adopter.fork_under(environ, unneeded=(listener, theirs))
-            return Fork(contents, environ, to_adopter).await_caller(listener, theirs)
+            return fork.Fork(imports, environ, to_adopter, theirs).await_caller(listener)
         theirs.close()
         with ours:
-            while not procs.readable(ours.fileno(), _CHECK_S):
+            while not (ready := select.select([ours, keeper], [], [], _CHECK_S)[0]):
                 procs.reap_all()
-                contents.require_current()
-            if ours.recv(1):  # The fork has found it out of date.
-                contents.require_current()
+                if imports.out_of_date():
+                    break
+                imports.keep_resident()
+            if ours not in ready:
+                ours.shutdown(socket.SHUT_WR)
+            outcome = ours.recv(1)
+        if outcome == fork.TAKEN:
+            tell(Progress(is_used_up=True))
+            os._exit(0)
+        if outcome == fork.OUT_OF_DATE or not ready:
+            imports.require_current()
         procs.reap_all()
+    return None

@@ -1,4 +1,4 @@
-"""Thread pools do not survive a fork. So the loaded process has one thread, and a fork its own."""
+"""Thread pools do not survive a fork. So the imports get one thread, and a fork has its own."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import re
 import sys
 from typing import Any
 
+from ray_slots.host.preload import callers, import_hooks
 from ray_slots.policy.forking import THREAD_COUNTS
 from ray_slots.system import store
 
@@ -24,24 +25,46 @@ _SETTERS = {
 }
 
 
-class Threads:
+def _libraries() -> set[str]:
+    return set(_LIBRARY.findall(store.text("/proc/self/maps")))
+
+
+class ThreadPools:
     """Make this before the imports."""
 
     def __init__(self) -> None:
         for name in THREAD_COUNTS:
             os.putenv(name, "1")  # For compiled code alone.
         self._setters: list[tuple[Any, str]] = []
+        self._held_back: set[str] | None = None  # The libraries that have seen that 1.
+        self._spies: list[callers.Spy] | None = []
+        self._torch_is_told = False
+        import_hooks.after("torch", self._watch_torch)
+
+    def _watch_torch(self) -> None:
+        def told(*_: object) -> None:
+            self._torch_is_told = True
+
+        if self._spies is not None:
+            self._spies.append(callers.Spy(sys.modules["torch"], "set_num_threads", told))
+
+    def note_variable(self, name: bytes) -> None:
+        """A module is setting it. Libraries that are loaded after this follow the module."""
+        if os.fsdecode(name) in THREAD_COUNTS and self._held_back is None:
+            self._held_back = _libraries()
+            self._torch_is_told |= "torch" not in sys.modules
 
     def stop(self) -> None:
-        torch = sys.modules.get("torch")
-        if torch and torch.get_num_threads() > 1:
-            return  # A module has chosen the number.
-        for path in set(_LIBRARY.findall(store.text("/proc/self/maps"))):
+        for spy in self._spies or ():
+            spy.remove()
+        self._spies, torch = None, sys.modules.get("torch")
+        for path in _libraries() if self._held_back is None else self._held_back:
             library = ctypes.CDLL(path)
             having = (name for name in _SETTERS if hasattr(library, name))
             self._setters += [(library[name], _SETTERS[name]) for name in having]
         if torch:
-            self._setters.append((torch.set_num_threads, _MKL))
+            own = torch.get_num_threads() if self._torch_is_told else None
+            self._setters.append((lambda count: torch.set_num_threads(own or count), _MKL))
 
     def release(self, count_comes_later: bool) -> None:
         """In a fork. Ray sets the count only when a worker gets its first task."""
