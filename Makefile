@@ -10,13 +10,14 @@ RAY_3.10 := 'ray[default]==2.52.*' # The oldest Python gets the oldest Ray.
 demo: $(VENV)/.demo
 	@$(RUN) examples/demo.py $(ARGS)
 
-environments: $(VENV)/.dev $(VENV)/plain/.ready $(CONDA_PYTHONS:%=$(VENV)/conda/%/.ready)
+environments: $(VENV)/.dev $(VENV)/plain/.ready $(CONDA_PYTHONS:%=$(VENV)/conda/%/.ready) \
+	$(if $(CONDA_PYTHONS),$(VENV)/llama/.ready)
 
 test: environments
 	$(RUN) -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-fast: $(VENV)/.dev
-	$(RUN) -m pytest $(addprefix tests/,model policy protocol config system) $(ARGS)
+	$(RUN) -m pytest $(addprefix tests/,model policy protocol config system stages/test_simulated.py) $(ARGS)
 
 # With your own Python, which has to have PyTorch for your GPU. Nothing is installed.
 test-gpu:
@@ -34,7 +35,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	@$(RUN) -m benchmarks $(ARGS)
 
-bench-stages: $(VENV)/.dev
+bench-stages: $(VENV)/.dev $(VENV)/llama/.ready
 	@$(RUN) -m benchmarks.stages $(ARGS)
 
 chaos: $(VENV)/.dev
@@ -58,6 +59,12 @@ $(VENV)/.dev: pyproject.toml | $(RUN)
 $(VENV)/plain/.ready: pyproject.toml | $(RUN)
 	$(RUN) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --editable '.[gce]'
+	@touch $@
+
+$(VENV)/llama/.ready: | $(RUN)
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels \
+		--channel conda-forge 'llama.cpp=*=cpu*'
 	@touch $@
 
 $(VENV)/conda/%/.ready: pyproject.toml | $(RUN)

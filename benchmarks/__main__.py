@@ -13,9 +13,11 @@ from benchmarks import (
     runner,
     speedups,
 )
+from benchmarks.stages import served_model
 
 SECTIONS = {
     "model": model.measure,
+    "uvicorn": served_model.measure,
     "launch": latency.launch,
     "burst": latency.burst,
     "containers": containers.measure,

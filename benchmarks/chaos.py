@@ -333,11 +333,8 @@ class Chaos:
         self.cluster.up()
         script = DRIVER.replace("JUDGE", repr(f"{self.folder}/judge.sh"))
         # Not through `ray exec`, whose host program is among the victims.
-        self.cluster.env.update(
-            RAY_AUTH_MODE="token", RAY_ADDRESS=self.cluster.status()["head"]["address"]
-        )
         pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        self.driver = self.cluster.start("python", self.cluster.script(script), **pipes)
+        self.driver = self.cluster.own_driver(script, **pipes)
         kept = next_result(self.driver.stdout)
         began = time.monotonic()
         plan = self.random.choices(list(self.WEIGHTS), list(self.WEIGHTS.values()), k=count)

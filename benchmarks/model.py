@@ -18,7 +18,7 @@ DRIVER = """
 import json, os, sys, tempfile, time, ray
 os.chdir(tempfile.mkdtemp())
 with open("job.py", "w") as file:
-    file.write("QUESTION = 'translate English to German: How old are you?'")
+    file.write("QUESTION = 'translate English to German: The house is small.'")
 settings = {"working_dir": ".", "env_vars": {"JOB_SETTING": "1"}}
 ray.init(address=sys.argv[1], runtime_env=settings, logging_level=40, log_to_driver=False)
 @ray.remote
@@ -103,7 +103,7 @@ def measure(count):
             answers.add(answer)
             if number:
                 samples[f"first answer: {name}, s"].append(seconds)
-                samples["first answer: the model's own work, s"].append(inference_s)
+                samples[f"less the model's work: {name}, s"].append(seconds - inference_s)
         print({name: round(each[-1], 2) for name, each in samples.items()}, file=sys.stderr)
     for rig in (preloaded, plain, local):
         rig.close()

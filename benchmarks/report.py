@@ -5,6 +5,9 @@ from statistics import median
 # A figure, what it is divided by, and the bound on the result.
 TARGETS = [
     ("first answer: not preloaded, s", "first answer: preloaded, s", ">=", 10),
+    ("less the model's work: not preloaded, s", "less the model's work: preloaded, s", ">=", 10),
+    ("through uvicorn: not preloaded, s", "through uvicorn: preloaded, s", ">=", 10),
+    ("through uvicorn: different answers", None, "<=", 1),
     ("first answer: local provider, s", "first answer: preloaded, s", ">=", 20),
     ("first answer: preloaded, changing type, s", "first answer: preloaded, s", "<=", 1.3),
     ("first answer: different answers", None, "<=", 1),
@@ -39,6 +42,13 @@ TARGETS = [
     ("wake: different answers", None, "<=", 1),
     ("added latency: front door, ms", None, "<=", 5),
     ("bottleneck: multi-type, requests/s", "bottleneck: fixed, requests/s", ">=", 1.6),
+    ("swap: stages of one type, s", "swap: first start, s", "<=", 2),
+    ("swap: types of one slot, s", "swap: first start, s", "<=", 2),
+    ("wait beside steady traffic, s", None, "<=", 11),  # `turn_s`, a request and a swap.
+    ("burst of 40 one-second requests, s", None, "<", 20),
+    ("throughput: door, requests/s", "throughput: direct, requests/s", ">=", 0.2),
+    ("llama-server swap: stages, s", "llama-server swap: router mode, s", "<=", 1),
+    ("PyTorch swap: by hand, s", "PyTorch swap: preloaded stages, s", ">=", 8),
     ("endurance: failed requests", None, "<=", 0),
 ]
 

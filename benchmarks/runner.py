@@ -7,8 +7,11 @@ import platform
 import sys
 
 from benchmarks import model, report
-from testbed import models, namespaces
+from benchmarks.stages import swaps
+from testbed import llama, models, namespaces
 from testbed.system import Unavailable
+
+_MODELS = {"model": [model.NAME], "uvicorn": [model.NAME], "torch": swaps.MODELS.values()}
 
 
 def parser(description, sections, samples):
@@ -21,8 +24,11 @@ def parser(description, sections, samples):
 
 def run(sections, chosen, options):
     try:
-        if "model" in chosen and not namespaces.is_isolated():
-            models.fetch(model.NAME)
+        if not namespaces.is_isolated():
+            for name in {each for section in chosen for each in _MODELS.get(section, ())}:
+                models.fetch(name)
+            if "llama" in chosen:
+                llama.model_file()
         namespaces.isolate()
     except Unavailable as error:
         sys.exit(f"The benchmark {error}.")

@@ -86,9 +86,8 @@ def run(folder, seconds, stack):
     stack.callback(cluster.destroy)
     cluster.up()
     # Not through `ray exec`, whose host program would be counted.
-    cluster.env.update(RAY_AUTH_MODE="token", RAY_ADDRESS=cluster.status()["head"]["address"])
-    script = cluster.script(DRIVER.replace("SECONDS", str(seconds)))
-    with cluster.start("python", script, stderr=subprocess.DEVNULL) as driver:
+    script = DRIVER.replace("SECONDS", str(seconds))
+    with cluster.own_driver(script, stderr=subprocess.DEVNULL) as driver:
         next_result(driver.stdout)
         samples, end = [], time.monotonic() + seconds
         while time.monotonic() < end:

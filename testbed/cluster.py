@@ -10,6 +10,8 @@ from pathlib import Path
 
 import yaml
 
+from ray_slots.system import procs
+from ray_slots.system.envvars import NODE_DIR, SCOPE
 from testbed.door import Client
 from testbed.sshd import make_home, ray_variables
 from testbed.system import EXIT_S, PATIENCE_S, Process, find, heavy_turn, kill, processes, until
@@ -173,9 +175,33 @@ class Cluster:
         """Start a driver on the head. Its `result(...)` lines are read with `next_result`."""
         if "docker" in self.config:  # Which cannot see this folder.
             return self.start("ray", "submit", self.path, self.script(script), **options)
-        return self.start(
-            "ray", "exec", self.path, f"{self.python} {self.script(script)}", **options
-        )
+        text = f"{self.python} {self.script(script)}"
+        if not (shell := self._heads_shell()):
+            return self.start("ray", "exec", self.path, text, **options)
+        folder, env = shell
+        command = ["bash", "--norc", "-c", f". ~/.bashrc; . {folder}/env.sh; cd; exec {text}"]
+        usual = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT, "env": env}
+        return Process(command, stdout=subprocess.PIPE, text=True, **(usual | options))
+
+    def _heads_shell(self):
+        """Its folder and variables, if it is in our namespaces. That saves a driver `ray exec`."""
+
+        def spaces(pid):
+            return [os.readlink(f"/proc/{pid}/ns/{each}") for each in ("net", "mnt", "pid")]
+
+        name = f"{self.config['cluster_name']}\0"
+        for pid in self.pids("raylet/raylet", RAY_SLOTS_TYPE="head", RAY_SLOTS_CLUSTER=name):
+            if not self.prefix and spaces(pid) == spaces("thread-self"):
+                folder, scope = (procs.variable(pid, each) for each in (NODE_DIR, SCOPE))
+                pairs = Path(folder, "environ").read_text().split("\0")
+                return folder, {**dict(each.split("=", 1) for each in pairs), SCOPE: scope}
+        return None
+
+    def own_driver(self, script, **options):
+        """From the user's own shell, which has none of a node's variables."""
+        address = self.status()["head"]["address"]
+        env = {**self.env, "RAY_AUTH_MODE": "token", "RAY_ADDRESS": address}
+        return self.start("python", self.script(script), env=env, **options)
 
     def drive(self, script):
         """Run a driver on the head, and return its first result."""

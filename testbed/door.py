@@ -4,10 +4,20 @@ import collections
 import contextlib
 import http.client
 import json
+import os
+import subprocess
+import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
-from testbed.system import PATIENCE_S
+from ray_slots.model.door import Backend, DoorTable
+from ray_slots.model.spec import Http
+from ray_slots.stages.door.link import DoorLink
+from ray_slots.stages.relay import Relay
+from ray_slots.system import store
+from ray_slots.system.programs import Program
+from testbed.system import PATIENCE_S, Process, accepts, free_port, until
 
 SERVICE = Path(__file__).with_name("http_service.py")
 
@@ -15,6 +25,56 @@ SERVICE = Path(__file__).with_name("http_service.py")
 def stage(folder, version="1", **more):
     command = f"python {SERVICE} {version}"
     return {"command": command, "workdir": str(folder), "ready_path": "/health", **more}
+
+
+class Door:
+    """The real door and real services, with a test in the place of the controller."""
+
+    def __init__(self, folder, token="", prefix=()):
+        self.folder, self.port = folder / f"door-{os.urandom(4).hex()}", free_port()
+        (self.folder / "private").mkdir(parents=True)
+        for name in ("private/plan.json", "notes"):
+            (self.folder / name).touch()
+        self.client, self.report = Client(self.port, token), None
+        self._table = DoorTable(0, Http(port=self.port, token_file=token and "file"), token)
+        self._services = []
+        name = f"door/{self.folder.name}"
+        subprocess.run(
+            [*prefix, sys.executable, *Program.DOOR.arguments, name, self.folder], check=True
+        )
+        self._link = DoorLink(self.folder.name, str(self.folder), self._hear)
+
+    def _hear(self, report):
+        self.report = report
+
+    def service(self, *command, relayed=False, **env):
+        """A `Backend` for it. `{port}` in its command is filled in."""
+        port, slot = free_port(), f"here/{len(self._services)}"
+        words = [each.format(port=port) for each in map(str, command or [SERVICE])]
+        env = {**os.environ, "RAY_SLOTS_SLOT": slot, "RAY_SLOTS_PORT": str(port), **env}
+        self._services.append(Process([sys.executable, *words], cwd=self.folder, env=env))
+        until(lambda: accepts(port))
+        if not relayed:
+            return Backend(slot, slot, f"127.0.0.1:{port}")
+        (relay := Relay()).listen("127.0.0.2", port, "127.0.0.1")
+        return Backend(slot, slot, f"127.0.0.2:{port}", relay.secret)
+
+    def serve(self, *stages):
+        self._table = replace(self._table, serial=self._table.serial + 1, stages=stages)
+        self._link.send(self._table)
+        until(lambda: self.report and self.report.serial == self._table.serial)
+
+    def counts(self, name):
+        return self.report.lanes[name]
+
+    def text(self, name):
+        return store.text(str(self.folder / name))
+
+    def close(self):
+        self.serve()
+        for each in self._services:
+            with each:
+                each.kill()
 
 
 class Client:

@@ -6,8 +6,10 @@ The first part needs only PyTorch and nvidia-ml-py. The second is the main job, 
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,6 +19,7 @@ from pathlib import Path
 from ray_slots.host.devices.nvml import Nvml
 from ray_slots.model.hardware import Tolerance
 from ray_slots.policy import health
+from ray_slots.system import programs
 from ray_slots.system.programs import CODE_DIR
 from testbed.preloads import Preloads
 from testbed.system import until
@@ -144,8 +147,12 @@ def main():
     parser.add_argument("--without-ray", action="store_true", help="only the first part")
     parser.add_argument("--stand-in", action="store_true", help="compute on the CPU")
     options = parser.parse_args()
-    gpu = Gpu(options.gpu, not options.stand_in)
     with tempfile.TemporaryDirectory(prefix="slots-") as folder:
+        # The package as a link stores it on a host: with NVML's binding in it.
+        shutil.copytree(f"{CODE_DIR}/ray_slots", code := Path(folder, "code/ray_slots"))
+        shutil.copy(importlib.util.find_spec("pynvml").origin, code / "_pynvml.py")
+        programs.CODE_DIR = str(code.parent)
+        gpu = Gpu(options.gpu, not options.stand_in)
         expected = without_ray(Path(folder), gpu)
         if not options.without_ray:
             main_job(Path(folder), gpu, expected)

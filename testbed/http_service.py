@@ -10,6 +10,7 @@ import select
 import sys
 import threading
 import time
+import urllib.parse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -31,8 +32,9 @@ class Handler(BaseHTTPRequestHandler):
         _, verb, self.word, *_ = *self.path.split("/"), ""
         return getattr(self, f"on_{verb}", self.echo) if verb.isalpha() else self.echo
 
-    def log_message(self, *_):
-        pass
+    def log_message(self, *given):
+        if "ACCESS_LOG" in os.environ:
+            super().log_message(*given)
 
     def begin(self, status=200, *headers):
         self.send_response(status)
@@ -51,6 +53,7 @@ class Handler(BaseHTTPRequestHandler):
     def echo(self, status=200):
         body = hashlib.sha256(b"".join(self.chunks())).hexdigest()
         seen = {"method": self.command, "path": self.path, "headers": self.headers.items()}
+        seen["env"] = {k: v for k, v in os.environ.items() if k.startswith("RAY_SLOTS_")}
         text = json.dumps({**seen, "body": body, "slot": SLOT, "version": VERSION}).encode()
         cookies = ("Set-Cookie", "a=1"), ("Set-Cookie", "b=2")
         self.begin(status, ("Content-Length", len(text)), ("Location", "/other"), *cookies)
@@ -93,6 +96,18 @@ class Handler(BaseHTTPRequestHandler):
             if select.select([self.connection], [], [], 0.05)[0]:
                 return note(f"{self.word} left")
         self.wfile.write(b"done\n")
+
+    def on_early(self):
+        self.begin(int(self.word), ("Content-Length", 2))
+        self.wfile.write(b"no")
+
+    def on_raw(self):
+        self.wfile.write(urllib.parse.unquote_to_bytes(self.path.removeprefix("/raw/")))
+
+    def on_job(self):
+        text = json.dumps({"task_id": f"job-of-{SLOT[-1]}"}).encode()
+        self.begin(200, ("Content-Type", "application/json"), ("Content-Length", len(text)))
+        self.wfile.write(text)
 
     def on_drop(self):
         note(f"{self.command} dropped")

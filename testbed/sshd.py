@@ -10,7 +10,8 @@ from testbed.system import accepts, free_port, program, until
 
 QUIET_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "off://"}
 # Tests run side by side. At Ray's 15, a busy machine leaves a head's workers no CPU.
-_UNDER_TEST = {"RAY_worker_niceness": "0"}
+# They trust no certificate, which saves each of Ray's processes a tenth of its start.
+_UNDER_TEST = {"RAY_worker_niceness": "0", "SSL_CERT_FILE": os.devnull}
 
 
 def ray_variables():

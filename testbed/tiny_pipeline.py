@@ -1,4 +1,4 @@
-"""`FOLDER PROMPT OUT.png`: save a tiny PixArt pipeline with random weights, and draw with all of it."""
+"""`FOLDER PROMPT OUT.png`: save a tiny PixArt pipeline of random weights, and draw with it."""
 
 import os
 import sys

@@ -11,7 +11,7 @@ from testbed.system import find, need_root, program, until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.libraries]
 MODEL = "google/flan-t5-small"
-QUESTION = "translate English to German: How old are you?"
+QUESTION = "translate English to German: The house is small."
 
 
 @pytest.fixture(scope="session")
@@ -39,8 +39,8 @@ def cluster(variables, shared_bed):
 def test_forks_answer_as_a_fresh_python_does(cluster, variables):
     printed = cluster.ray("submit", models.EXAMPLE / "ask.py")
     served = cluster.run(program("curl"), "-sS", "-d", QUESTION, "localhost:8000/ask")
+    assert "fresh" not in (log := cluster.cli("logs", "localhost/0")), log
     assert cluster.processes(_RAY_SLOTS_FORKED="", RAY_SLOTS_INSTANCE="")
-    assert "starts fresh" not in cluster.cli("logs", "localhost/0")
     plain = f"import flan; print(flan.Answerer().answer({QUESTION!r}))"
     cluster.env.update(variables, PYTHONPATH=str(models.EXAMPLE))
     answer = cluster.run("python", "-c", plain).splitlines()[-1]

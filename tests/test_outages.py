@@ -60,13 +60,6 @@ def services(cluster):
     return cluster.pids("http_service.py", RAY_SLOTS_TYPE="web")
 
 
-def own_driver(cluster, script):
-    """From the user's own shell, which has none of a node's variables."""
-    address = cluster.status()["head"]["address"]
-    env = {**cluster.env, "RAY_AUTH_MODE": "token", "RAY_ADDRESS": address}
-    return cluster.start("python", cluster.script(script), env=env)
-
-
 def heads(cluster, program):
     return cluster.pids(program, RAY_SLOTS_TYPE="head")
 
@@ -116,7 +109,7 @@ def test_a_task_and_an_actor_live_through_a_cut_that_ray_alone_would_not_bear(cl
     """
     cluster.client.echo("/web/x")
     service = services(cluster)
-    with own_driver(cluster, script) as driver:
+    with cluster.own_driver(script) as driver:
         until(began.exists, what=cluster.story)
         with cluster.machine.cut_off():
             time.sleep(75)  # A raylet's own limit is 60 s, and so is gRPC's for a ping.

@@ -1,11 +1,16 @@
 """`make bench-stages`: what clients of the front door see."""
 
 from benchmarks import runner
-from benchmarks.stages import bottleneck, endurance, overhead, wake
+from benchmarks.stages import bottleneck, endurance, overhead, swaps, throughput, wake
 
 SECTIONS = {
     "model": wake.measure,
     "overhead": overhead.measure,
+    "throughput": throughput.measure,
+    "sharing": swaps.sharing,
+    "burst": swaps.burst,
+    "llama": swaps.llamas,
+    "torch": swaps.torches,
     "bottleneck": bottleneck.measure,
     "endurance": endurance.measure,
 }

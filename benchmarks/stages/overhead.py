@@ -68,7 +68,7 @@ def measure(count):
         samples["latency: direct, ms"].append(base)
         for name, value in zip(ways, others, strict=True):
             samples[f"added latency: {name}, ms"].append(value - base)
-    for name, title in {"front door": "ray::Controller", "Ray Serve": "ray::ProxyActor"}.items():
+    for name, title in {"front door": "ray-slots: door", "Ray Serve": "ray::ProxyActor"}.items():
         pids = cluster.pids(title) + cluster.pids("ray::ServeReplica") * (name == "Ray Serve")
         samples[f"memory for a {UPLOAD_MB} MB upload: {name}, MB"] = [_growth_mb(ways[name], pids)]
     cluster.down()

@@ -8,7 +8,7 @@ import time
 from benchmarks import latency, model
 from testbed.door import Client
 
-QUESTION = "translate English to German: How old are you?"
+QUESTION = "translate English to German: The house is small."
 # Serve adds a replica without delay, and has no proxy to start on the worker.
 APPLICATION = """
 from ray import serve

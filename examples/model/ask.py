@@ -18,7 +18,7 @@ class Model:
 
 
 ray.init(address="auto")
-question = " ".join(sys.argv[1:]) or "translate English to German: How old are you?"
+question = " ".join(sys.argv[1:]) or "translate English to German: The house is small."
 began = time.monotonic()
 answer = ray.get(Model.remote().answer.remote(question))
 print(f"{answer} ({time.monotonic() - began:.1f} s)")

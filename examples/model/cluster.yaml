@@ -3,7 +3,7 @@
 #   ray up -y examples/model/cluster.yaml
 #   ray-slots status examples/model/cluster.yaml --watch    # until the preload is ready
 #   ray submit examples/model/cluster.yaml examples/model/ask.py     # as a Ray actor
-#   curl -d "translate English to German: How old are you?" localhost:8000/ask   # as a service, from zero
+#   curl -d "translate English to German: The house is small." localhost:8000/ask   # as a service, from zero
 #   ray down -y examples/model/cluster.yaml
 cluster_name: model
 max_workers: 1

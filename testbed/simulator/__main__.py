@@ -6,6 +6,7 @@ import math
 import sys
 import time
 
+from testbed.simulator import stages
 from testbed.simulator.world import OPERATIONS_AN_EPISODE, episode
 
 
@@ -16,18 +17,21 @@ def main():
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long")
     options = parser.parse_args()
     began, done, launches, seconds = time.monotonic(), 0, 0, 0
+    requests = 0
     for seed in itertools.count(options.seed):
         outcome = episode(seed)
         if outcome.failures:
             print("\n".join([*outcome.story[-40:], "", *outcome.failures]))
             replay = f"--seed {seed} --operations {OPERATIONS_AN_EPISODE}"
             sys.exit(f'Replay it with: make simulate ARGS="{replay}"')
+        requests += len(stages.episode(seed).requests)
         done += len(outcome.story)
         launches, seconds = launches + outcome.launches, seconds + outcome.seconds
         if done >= options.operations or time.monotonic() - began > options.seconds:
             break
     print(
         f"Clean: {done} operations, {launches} launches, {seconds / 3600:.1f} simulated hours,"
+        f" and {requests} requests to stages,"
         f" in {time.monotonic() - began:.0f} s. The last episode's digest is {outcome.digest}."
     )
 

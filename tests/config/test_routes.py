@@ -18,7 +18,8 @@ def fleet(stage=(), **provider):
 @pytest.mark.parametrize(
     ("typed", "route"), [("encode", "/encode"), (" /v1//Encode/ ", "/v1/Encode"), ("/", "/")]
 )
-def test_a_route_scales_from_zero_unless_it_has_a_scale(typed, route):
+def test_a_route_scales_from_zero(typed, route):
+    assert fleet({"route": typed, "scale": {"max": 2}}).stages["t"].policy.min == 0
     found = fleet({"route": typed, "ready_path": "health?deep=1"})
     stage = found.stages["t"]
     assert (stage.route, stage.ready_path, stage.policy.min) == (route, "/health?deep=1", 0)
@@ -48,6 +49,12 @@ def test_an_address(typed, address):
         ({"ready_path": "/a\r\nHost: b"}, {}, "is not a path"),
         ({"route": None, "scale": {"target_requests": 2}}, {}, "give the stage one"),
         ({"scale": {"target_requests": 0}}, {}, "target_requests"),
+        ({"route": None, "job_id": "id"}, {}, "job_id: only requests to a `route`"),
+        ({"slot_type": "tt"}, {}, "slot_type: no slot has the type `tt`; did you mean `t`"),
+        ({"slot_type": "u"}, {}, "`t` is another type than its `slot_type`"),
+        ({"gpu_share": 25}, {}, "25 is no part of a slot"),
+        ({"gpu_share": 0}, {}, "0 is no part of a slot"),
+        ({"gpu_share": "10G"}, {}, "is ambiguous"),
         ({}, {"listen": "0.0.0.0:8000"}, "add `token_file`, or `auth: none`"),
         ({}, {"listen": "[::]:8000"}, "add `token_file`"),
         ({}, {"listen": ":8000"}, "is ambiguous"),
@@ -71,3 +78,42 @@ def test_a_token_file_must_hold_a_token(tmp_path, content):
         (tmp_path / "token").write_bytes(content)
     with pytest.raises(SlotsError, match=r"token_file: .*openssl rand"):
         tokens.for_door(fleet(http={"token_file": str(tmp_path / "token")}))
+
+
+@pytest.mark.parametrize(
+    ("typed", "share"),
+    [
+        (0.25, (0.25, 0)),
+        ("25 %", (0.25, 0)),
+        ("1/4", (0.25, 0)),
+        (1, (1, 0)),
+        ("2 GiB", (1, 2**31)),
+    ],
+)
+def test_a_share_as_people_write_it(typed, share):
+    stage = fleet({"gpu_share": typed}).stages["t"]
+    assert (stage.gpu_share, stage.gpu_bytes) == share
+
+
+def shared(**stages):
+    stages = {name: {"slot_type": "T", "command": "x", **each} for name, each in stages.items()}
+    given = written({"gpus": 0, "types": "t"}, stages=stages, preload={"chat": "wave"})
+    return cluster.complete(given).fleet
+
+
+def test_stages_share_a_type_and_have_preloads_of_their_own():
+    found = shared(chat={"models": "lab/chat, lab/Chat-2"}, embed={"models": ["lab/embed"]})
+    assert found.stages["chat"].models == ("lab/chat", "lab/Chat-2") and found.has_door
+    assert found.stages["embed"].slot_type == found.preload_type("chat") == "t"
+
+
+@pytest.mark.parametrize(
+    ("both", "message"),
+    [
+        ({"models": "m"}, "models: m is also a model of chat"),
+        ({"scale": {"min": 1}, "gpu_share": 0.75}, "embed.scale.min: the type has only 1 slots"),
+    ],
+)
+def test_stages_that_cannot_both_be_so_are_refused(both, message):
+    with pytest.raises(ConfigError, match=message):
+        shared(chat=both, embed=both)

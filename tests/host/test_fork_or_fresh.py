@@ -135,6 +135,7 @@ CORPUS = {
     ),
     "priority": Case("os.nice(2)\ndef look(): return os.nice(0)"),
     "CPUs": Case("value = len(os.sched_getaffinity(0))", "set of CPUs", f"taskset -c 0 {COMMAND}"),
+    "the same CPUs": Case("value = len(os.sched_getaffinity(0))"),
     "signal mask": Case(
         "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])\n"
         "def look(): return [*signal.pthread_sigmask(signal.SIG_BLOCK, [])]"
@@ -205,8 +206,8 @@ ONE_EACH = {
     "a draw": "value = random.random()",
     "a draw from its own": "value = random.Random().random()",
     "a pipe": "r, w = os.pipe()\ndef look(): return os.fstat(r).st_ino",
-    "a nameless file": "f = tempfile.TemporaryFile()\ndef look(): f.write(b'x'); return f.tell(), LOADED_BY",
-    "shared memory": "import mmap; m = mmap.mmap(-1, 9)\ndef look(): m[0] += 1; return m[0], LOADED_BY",
+    "a nameless file": "f = tempfile.TemporaryFile(); value = LOADED_BY",
+    "shared memory": "import mmap; m = mmap.mmap(-1, 9); value = LOADED_BY",
     "an event loop": "import asyncio; loop = asyncio.new_event_loop(); value = LOADED_BY",
 }
 

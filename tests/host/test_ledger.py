@@ -1,10 +1,12 @@
 import pytest
 
+from ray_slots.config.reading import cluster
 from ray_slots.host.state.holds import Holds
 from ray_slots.host.state.ledger import HISTORY_BYTES, Ledger
 from ray_slots.model.lifecycle import TRANSITIONS, InvalidTransition, State
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol.records import Record
+from testbed.cluster import cluster_file
 from testbed.system import find
 
 
@@ -43,3 +45,13 @@ def test_a_damaged_cordon_still_holds(tmp_path):
     (tmp_path / "gpus").mkdir()
     (tmp_path / "gpus/0.json").write_text('{"format": 1, "cord')
     assert "damaged" in Holds(str(tmp_path)).read("0").cordon.why
+
+
+@pytest.mark.parametrize(
+    ("written", "is_clean", "pause_s"),
+    [({}, True, 0), ({}, False, 5), ({"reuse_cooldown_s": 5}, True, 5)],
+)
+def test_a_slot_that_is_seen_clean_cools_only_if_the_file_says_so(written, is_clean, pause_s):
+    given = {"hosts": {"localhost": {"slots": [{"gpus": 0, "types": "t"}]}}, **written}
+    timing = cluster.complete(cluster_file(given)).fleet.hosts["localhost"].settings.timing
+    assert timing.pause_s(is_clean) == pause_s

@@ -2,93 +2,102 @@ import pytest
 
 from ray_slots.model.spec import Policy
 from ray_slots.policy import demand
-from ray_slots.policy.scaling import Demand, Load, StageState, decide
+from ray_slots.policy.scaling import Demand, Load, Reading, StageState, urgency
 
 
-def stage(name, *loads, free=(), types=None, policy=None, **more):
-    found = [Load(f"{name}{n}", 99, types or (name,), *load) for n, load in enumerate(loads)]
+def stage(*loads, policy=None, **more):
+    found = tuple(Load(str(n), 99, *load) for n, load in enumerate(loads))
     more = {"coming": 0, "since_change_s": 99, "has_queue": True, **more}
-    return StageState(
-        name, policy or Policy(1, 3), tuple(found), free_slots=frozenset(free), **more
-    )
+    return Reading(StageState("a", policy or Policy(1, 3), found, **more))
 
 
 @pytest.mark.parametrize(
-    ("stages", "expected"),
+    ("reading", "change"),
     [
-        ([stage("a", (81, 0), free="s")], [("add", "a", None)]),
-        ([stage("a", (50, 3), free="s")], [("add", "a", None)]),
-        ([stage("a", (80, 2), free="s")], []),
-        ([stage("a", (99, 9), (99, 9), (99, 9), free="s")], []),
-        ([stage("a", (99, 9), free="s", since_change_s=29)], []),
-        ([stage("a", (99, 9), free="s", coming=1)], []),
-        ([stage("a", (99, 9), free="s", policy=Policy(warmup_s=100))], []),
-        ([stage("a", free="s", since_change_s=0)], [("add", "a", None)]),
-        ([stage("a", free="s", policy=Policy(0), backlog=1)], [("add", "a", None)]),
-        ([stage("a", (15, 0), (5, 0))], [("remove", "a", "a1")]),
-        ([stage("a", (5, 0))], []),
-        ([stage("a", (5, 1), (5, 0))], []),
-        ([stage("a", (None, 0), (5, 0))], []),
-        ([stage("a", (5, None), (5, 0))], []),
-        ([stage("a", (None, 0, False), (None, 0, False))], [("remove", "a", "a0")]),
-        ([stage("a", (5, 0), (None, 0, False))], [("remove", "a", "a1")]),
-        ([stage("a", (None, None, False), (None, None, False), has_queue=False)], []),
-        ([stage("a", (99, 3), free="s"), stage("b", (99, 8), free="s")], [("add", "b", None)]),
-        ([stage("a", (99, 9)), stage("b", (0, 0), (1, 0), types="ab")], [("move", "a", "b0")]),
-        ([stage("a", (99, 9)), stage("b", (0, 0), types="ab")], []),
-        ([stage("a", (99, 9)), stage("b", (50, 0), (50, 0), types="ab")], []),
+        (stage((81, 0)), 1),
+        (stage((50, 3)), 1),
+        (stage((80, 2)), 0),
+        (stage((99, 9), (99, 9), (99, 9)), 0),
+        (stage((99, 9), since_change_s=29), 0),
+        (stage((99, 9), coming=1), 0),
+        (stage((99, 9), policy=Policy(warmup_s=100)), 0),
+        (stage(since_change_s=0), 1),
+        (stage(policy=Policy(0), backlog=1), 1),
+        (stage((15, 0), (5, 0)), -1),
+        (stage((5, 0)), 0),
+        (stage((5, 1), (5, 0)), 0),
+        (stage((None, 0), (5, 0)), 0),
+        (stage((5, None), (5, 0)), 0),
+        (stage((None, 0, False), (None, 0, False)), -1),
+        (stage((None, None, False), (None, None, False), has_queue=False), 0),
     ],
 )
-def test_scaling_policy(stages, expected):
-    assert [(d.action, d.type, d.instance) for d in decide(stages)] == expected
+def test_a_stage_without_a_route_follows_its_signals(reading, change):
+    assert reading.change == change
 
 
-def test_a_decision_carries_its_numbers():
-    (decision,) = decide([stage("a", (90, 4), (84, 1), free="s")])
-    assert decision.numbers == "a: 2 instances (min 1, max 3), utilisation 87%, queue 2.5"
+def test_the_least_busy_goes_first_and_a_decision_carries_its_numbers():
+    reading = stage((90, 4), (84, 1))
+    assert str(reading) == "a: 2 instances (min 1, max 3), utilisation 87%, queue 2.5"
+    assert reading.spare[0].id == "1"
 
 
 IDLE, BY_HAND, WORKING = (None, None, False), (None, None, False, True), (90, None)
+POLLED = (*IDLE, False, 0, True)
 
 
-def routed(name, requests, *loads, limits=(0, 4), **more):
+def routed(requests, *loads, limits=(0, 4), **more):
     asked = Demand(*requests) if isinstance(requests, tuple) else Demand(*[requests] * 4)
-    return stage(name, *loads, policy=Policy(*limits), has_queue=False, demand=asked, **more)
+    return stage(*loads, policy=Policy(*limits), has_queue=False, demand=asked, **more)
 
 
 @pytest.mark.parametrize(
-    ("stages", "expected"),
+    ("reading", "change"),
     [
-        ([routed("a", 0, free="s")], ""),
-        ([routed("a", (1, 0, 1, 1), free="st", since_change_s=0)], "add a"),
-        ([routed("a", 5, free="stuvw")], "add a, add a, add a"),
-        ([routed("a", 99, IDLE, free="stuvw", since_change_s=0)], "add a, add a, add a"),
-        ([routed("a", 5, free="stu", coming=2)], "add a"),
-        ([routed("a", (9, 2, 9, 9), IDLE, free="s")], ""),
-        ([routed("a", 9, free="s", silent=4)], ""),
-        ([routed("a", 1, free="s", silent=1)], "add a"),
-        ([routed("a", 0, IDLE, IDLE)], "remove a, remove a"),
-        ([routed("a", 0, IDLE, IDLE, limits=(1, 4))], "remove a"),
-        ([routed("a", (0, 0, 0, 3), IDLE, IDLE)], ""),
-        ([routed("a", 0, IDLE, since_change_s=29)], ""),
-        ([routed("a", 0, WORKING)], ""),
-        ([routed("a", 0, BY_HAND, BY_HAND, limits=(0, 1))], ""),
-        ([routed("a", 0, BY_HAND, IDLE, limits=(1, 1))], ""),
-        ([routed("a", 1), routed("b", (0, 0, 0, 9), IDLE, types="ab")], "move a"),
-        ([routed("a", 1), routed("b", 9, IDLE, IDLE, types="ab")], "move a"),
-        ([routed("a", 1), routed("b", 1, IDLE, types="ab")], ""),
-        ([routed("a", 1), routed("b", 0, IDLE, types="ab", limits=(1, 4))], ""),
-        ([routed("a", 1), routed("b", 0, BY_HAND, types="ab")], ""),
-        ([routed("a", 9, IDLE), routed("b", 9, IDLE, IDLE, types="ab")], ""),
-        (
-            [routed("a", 20, IDLE), routed("b", 1, *[IDLE] * 4, types="ab")],
-            "move a, move a, move a",
-        ),
-        ([routed("a", 99, IDLE, free="s"), routed("b", 1, free="s")], "add b"),
+        (routed(0), 0),
+        (routed((1, 0, 1, 1), since_change_s=0), 1),
+        (routed(5), 3),
+        (routed(99, IDLE, since_change_s=0), 3),
+        (routed(5, coming=2), 1),
+        (routed((9, 2, 9, 9), IDLE), 0),
+        (routed(9, silent=4), 0),
+        (routed(1, silent=1), 1),
+        (routed(0, IDLE, IDLE), -2),
+        (routed(0, IDLE, IDLE, limits=(1, 4)), -1),
+        (routed((0, 0, 0, 3), IDLE, IDLE), 0),
+        (routed(0, IDLE, since_change_s=29), 0),
+        (routed(0, WORKING), 0),
+        (routed(0, POLLED), 0),
+        (routed(0, BY_HAND, BY_HAND, limits=(0, 1)), 0),
+        (routed(0, BY_HAND, IDLE, limits=(1, 1)), 0),
     ],
 )
-def test_a_stage_with_a_route_follows_its_requests(stages, expected):
-    assert ", ".join(f"{d.action} {d.type}" for d in decide(stages)) == expected
+def test_a_stage_with_a_route_follows_its_requests(reading, change):
+    assert max(reading.change, -len(reading.spare)) == change
+
+
+@pytest.mark.parametrize(
+    ("donor", "taker", "yields"),
+    [
+        (stage((0, 0), (1, 0)), stage((99, 9)), True),
+        (stage((0, 0)), stage((99, 9)), False),
+        (stage((50, 0), (50, 0)), stage((99, 9)), False),
+        (routed((0, 0, 0, 9), IDLE), routed(1), True),
+        (routed(9, IDLE, IDLE), routed(1), True),
+        (routed(1, IDLE), routed(1), False),
+        (routed(0, IDLE, limits=(1, 4)), routed(1), False),
+        (routed(0, BY_HAND), routed(1), False),
+        (routed(9, IDLE, IDLE), routed(9, IDLE), False),
+        (routed(1, IDLE, IDLE), routed(20, IDLE), True),
+    ],
+)
+def test_a_slot_goes_at_once_to_a_stage_that_has_more_use_for_it(donor, taker, yields):
+    assert donor.yields_to(taker) == yields
+
+
+def test_a_stage_that_has_nothing_comes_first_and_then_the_most_backlogged():
+    assert urgency(routed(1)) < urgency(routed(99, IDLE)) < urgency(routed(9, IDLE))
+    assert urgency(stage((99, 8))) < urgency(stage((99, 3)))
 
 
 def test_a_peak_is_remembered_for_the_cooldown_in_little_memory():

@@ -24,4 +24,4 @@ from ray_slots.stages.door import access
     ],
 )
 def test_a_web_page_from_elsewhere_is_not_local(headers, is_local):
-    assert access.is_from_this_machine(headers) == is_local
+    assert access.is_from_this_machine({k.lower(): v for k, v in headers.items()}) == is_local

@@ -41,4 +41,6 @@ def test_pipeline(bed, name):
         finally:
             driver.kill()
     if name == "stages":
-        assert "remove transformer, because transformer: 2 instances" in cluster.cli("logs", "head")
+        assert ": because transformer: 2 instances" in "".join(
+            cluster.decisions("remove transformer")
+        )

@@ -1,13 +1,11 @@
 """Stage instances, created by hand."""
 
-import http.client
 import json
 import signal
 import socket
 
 import pytest
 
-from testbed import door
 from testbed.cluster import LEAN_HEAD
 from testbed.direct import guard_and_supervisor
 from testbed.system import PATIENCE_S, accepts, alive, free_port, kill, until
@@ -44,23 +42,18 @@ def running(shared_bed):
             "workdir": str(shared_bed.folder),
         },
         "bad": {"command": "echo out of memory; exit 3", "sidecar": "sleep 2999"},
-        "hung": door.stage(shared_bed.folder),
         "shy": {"command": "python stage.py service 127.0.0.1", "workdir": str(shared_bed.folder)},
-        "mute": {"command": "echo still loading; sleep 2999"},
-        "routed": door.stage(shared_bed.folder, route="/"),
+        "mute": {"command": "echo still loading; sleep 2999", "start_timeout_s": 3},
     }
     slots = [
         {"gpus": "4-6", "types": "good", "rank": 1},
         {"gpus": 7, "types": ["bad", "shy", "mute"]},
-        {"gpus": 8, "types": ["hung", "routed"]},
     ]
     top = {"head_start_ray_commands": LEAN_HEAD, "idle_timeout_minutes": 60}
     cluster = shared_bed.cluster(
         {"localhost": {"slots": slots}},
         top,
         stages=stages,
-        http={"listen": port + 9},
-        start_timeout_s=90,  # Also for three cold starts at once, on a busy machine.
         warm_slots_per_host=0,
     )
     cluster.port = port
@@ -72,6 +65,9 @@ def running(shared_bed):
 
 def keep(cluster, count):
     """Leave just that many instances, of the type `good`."""
+    (cluster.folder / "order").write_text("")
+    if not any(map(cluster.instances, ["shy", "bad"])) and len(cluster.instances("good")) == count:
+        return
     cluster.drive(f"""
         import ray_slots
         from concurrent.futures import ThreadPoolExecutor
@@ -103,6 +99,9 @@ def with_two(running):
 def pool(cluster):
     listed = json.loads(cluster.cli("instance list", "--json"))["instances"]
     assert all(each.pop("age_s") >= 0 and each.pop("requests") is None for each in listed)
+    assert not any(
+        each.pop("forked") or "`preload`" not in each.pop("why_fresh") for each in listed
+    )
     assert len({each.pop("version") for each in listed if each["type"] == "good"}) <= 1
     return listed
 
@@ -124,14 +123,7 @@ def test_create_skips_a_taken_port_and_reclaim_gives_the_slot_back(cluster):
 
 
 def test_concurrent_creations_errors_deadlines_and_the_picker(cluster):
-    # These two reach their deadlines while the rest goes on.
     mute = cluster.start("ray-slots", "instance", "create", cluster.path, "mute")
-    cluster.cli("instance create", "hung")
-    hung = cluster.pids("http_service.py")
-    for pid in hung:
-        (cluster.folder / f"hang-{pid}").touch()
-    held = http.client.HTTPConnection("127.0.0.1", cluster.port + 9, timeout=PATIENCE_S)
-    held.request("GET", "/", headers={"Connection": "close"})  # Its only slot is taken.
     found = cluster.drive("""
         import ray_slots
         from concurrent.futures import ThreadPoolExecutor
@@ -153,27 +145,17 @@ def test_concurrent_creations_errors_deadlines_and_the_picker(cluster):
     assert made[3].startswith("RuntimeError: no good slot is idle") and "localhost/6: " in made[3]
     assert sorted(picks) == sorted(made[:3] * 2) and newest
     assert wrong == f"RuntimeError: {made[0]} is a good instance, not a bad"
-    assert unknown.startswith("ValueError") and "good, bad, hung, shy, mute" in unknown
+    assert unknown.startswith("ValueError") and "good, bad, shy, mute" in unknown
     silent = mute.communicate(timeout=PATIENCE_S)[0]
     assert mute.returncode == 1 and "start_timeout_s" in silent and "still loading" in silent
     crashed = cluster.cli("instance create", "bad", code=1)
     assert "exited with 3" in crashed and "out of memory" in crashed
-    with held.getresponse() as reply:
-        late = reply.read().decode()
-    assert reply.status == 503 and "start_timeout_s: localhost/8: has an instance of hung" in late
-    until(lambda: not any(map(alive, hung)) and len(pool(cluster)) == 3)
-    assert "it has hung: /health did not answer for 90 s" in cluster.cli("logs", "localhost/8")
-    assert not cluster.pids("sleep 2999")
-
-
-def test_a_service_on_loopback_is_advertised_where_it_accepts(cluster):
-    ip, port = cluster.cli("instance create", "shy").split()[-1].split(":")
-    assert accepts(int(port), ip)
-    cluster.cli("instance reclaim", "shy")
+    assert len(pool(cluster)) == 2 and not cluster.pids("sleep 2999")
 
 
 def test_a_creation_waits_for_a_slot_that_is_slow_to_come_back(cluster, stays):
-    cluster.cli("instance create", "shy")
+    ip, port = cluster.cli("instance create", "shy").split()[-1].split(":")
+    assert accepts(int(port), ip)  # It listens on loopback alone.
     supervisor = guard_and_supervisor(cluster.records()["localhost/7"]["node"]["id"])[1:]
     kill(supervisor, signal.SIGSTOP)
     try:
@@ -215,7 +197,7 @@ def test_a_crashed_service_is_restarted_and_the_controller_recovers(with_two):
         result(1)
     """
     cluster.drive(script)
-    assert not any(map(alive, services)) and "restarting in 1 s" in cluster.cli(
+    assert not any(map(alive, services)) and "the service exited" in cluster.cli(
         "logs", before[0]["slot"]
     )
     controllers = cluster.pids("ray::Controller")

@@ -37,7 +37,7 @@ def test_a_hot_stage_grows_and_then_gives_its_slot_to_a_starved_one(bed):
         gpus.set(gpu, utilisation=0)
     logged("move starved, because starved: 1 instances")
     logged("created a starved", 2)
-    assert sorted(s["node_type"] for s in cluster.slots().values()) == ["hot", "starved", "starved"]
+    assert sorted(e["type"] for e in cluster.status()["instances"]) == ["hot", "starved", "starved"]
 
 
 def test_a_stage_on_mig_leaves_zero_for_a_queue_and_returns_to_it(bed):

@@ -17,6 +17,8 @@ from ray_slots.fleet.connection import Connection
 from ray_slots.model.nodes import HEAD
 from ray_slots.protocol import calls
 
+_LogRequest = calls.HostLog | calls.SlotLog | calls.StageLog
+
 
 def events(path: str, target: str | None, as_json: bool, drawing: str | None) -> None:
     with connected(file.load(path).fleet, target) as fleet:
@@ -57,26 +59,35 @@ def events(path: str, target: str | None, as_json: bool, drawing: str | None) ->
 
 
 def logs(path: str, target: str, follow: bool) -> None:
-    with connected(file.load(path).fleet, target) as fleet:
+    spec = file.load(path).fleet
+    if target in spec.stages and target not in (HEAD, *spec.hosts):
+        with connected(spec) as fleet:
+            for host in spec.hosts.keys() - set(fleet.reachable()):
+                click.echo(f"Host {host} is off or does not answer, and is left out.", err=True)
+            hosts = (fleet.connections[name] for name in fleet.reachable())
+            return _show_logs([(host, calls.StageLog(target, None)) for host in hosts], follow)
+    with connected(spec, target) as fleet:
         host, slots = slots_of(fleet, target, head_too=True)
-        wanted: list[calls.HostLog | calls.SlotLog] = []
+        wanted: list[_LogRequest] = []
         if target == host != HEAD:
             wanted.append(calls.HostLog(None))
         if len(slots) == 1:  # A host with one slot stands for that slot too.
             wanted.append(calls.SlotLog(slots[0], None))
         else:
             click.echo(f"Its slots have logs of their own: {', '.join(slots) or HEAD}", err=True)
-        with contextlib.suppress(KeyboardInterrupt):  # How following ends.
-            while True:
-                wanted = [_show_log(fleet.connections[host], each) for each in wanted]
-                if not follow:
-                    break
-                time.sleep(0.5)
+        _show_logs([(fleet.connections[host], each) for each in wanted], follow)
 
 
-def _show_log(
-    host: Connection, request: calls.HostLog | calls.SlotLog
-) -> calls.HostLog | calls.SlotLog:
+def _show_logs(wanted: list[tuple[Connection, _LogRequest]], follow: bool) -> None:
+    with contextlib.suppress(KeyboardInterrupt):  # How following ends.
+        while True:
+            wanted = [(host, _show_log(host, each)) for host, each in wanted]
+            if not follow:
+                break
+            time.sleep(0.5)
+
+
+def _show_log(host: Connection, request: _LogRequest) -> _LogRequest:
     """Returns the request for what comes next."""
     part = host.insist(request)
     if request.offset is None and part.ray_logs:

@@ -117,11 +117,11 @@ def events(path: str, slot: str | None, as_json: bool, timeline: str | None) -> 
     )
 )
 @_file
-@click.argument("target", metavar="[SLOT|HOST]", required=False)
+@click.argument("target", metavar="[SLOT|HOST|STAGE]", required=False)
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until Ctrl-C.")
 @click.option("--job", metavar="ID", help="Show this Ray job's output, even if its node has gone.")
 def logs(path: str, target: str | None, follow: bool, job: str | None) -> None:
-    """Show what a slot's commands and services have printed, or a host's own errors."""
+    """Show what a slot's commands or a stage's services have printed, or a host's own errors."""
     from ray_slots.cli import history
 
     if target and not job:
@@ -129,7 +129,7 @@ def logs(path: str, target: str | None, follow: bool, job: str | None) -> None:
     elif job and not (target or follow):
         history.job_output(path, job)
     else:
-        raise click.UsageError("name a slot or a host, or give --job by itself")
+        raise click.UsageError("name a slot, a host or a stage, or give --job by itself")
 
 
 @main.command(epilog=_example("cordon cluster.yaml gpu-b --reason 'driver upgrade'"))

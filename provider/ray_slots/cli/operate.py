@@ -87,7 +87,8 @@ def _await_empty(fleet: Fleet, host: Connection, slots: tuple[str, ...], deadlin
 
 def instance(path: str, as_json: bool, operation: str, *arguments: str | None) -> None:
     spec = file.load(path).fleet
-    reloads = operation == "restart" and arguments[0] in spec.preload
+    stage = spec.stages.get(str(arguments[0])) if operation == "restart" else None
+    reloads = tuple(spec.preload.keys() & {str(arguments[0]), stage.slot_type}) if stage else ()
     with connected(spec, None if reloads else HEAD) as fleet:
         link = fleet.connections[fleet.spec.head].link()
         head = fleet.head_node()
@@ -95,7 +96,7 @@ def instance(path: str, as_json: bool, operation: str, *arguments: str | None) -
             raise SlotsError(f"the cluster is not running; start it with `ray up {path}`")
         releases.require_ours(head.node)
         if reloads:
-            reload = calls.ReloadPreloads((str(arguments[0]),), fleet.runtime.token(8))
+            reload = calls.ReloadPreloads(reloads, fleet.runtime.token(8))
             fleet.each(fleet.reachable(), lambda connection: connection.call(reload))
         with output.progress(f"Asking the head to {operation}"):
             value = remote.ask_stages(link, head, operation, *filter(None, arguments))

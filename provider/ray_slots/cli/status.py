@@ -26,6 +26,7 @@ from ray_slots.model.preloads import Kind, Phase, PreloadStatus
 from ray_slots.policy import eviction, health
 from ray_slots.policy.power import reason_to_stay_on
 from ray_slots.protocol import calls, node_shell, paths, stages
+from ray_slots.protocol.codec import encode
 from ray_slots.protocol.messages import Request
 from ray_slots.protocol.starts import Start
 from ray_slots.system import ports
@@ -147,20 +148,21 @@ class _View:
                 _preload(host, each) for host, every in self._preloads.items() for each in every
             ],
             "instances": [_instance(each) for each in self._stages.instances],
+            "stages": [encode(each) for each in self._stages.stages],
             "notices": [*notices, *self._stages.notices],
         }
 
 
 def _instance(listed: stages.ListedInstance) -> dict[str, Any]:
     shown = {key: getattr(listed, key) for key in ("type", "address", "slot", "version")}
-    shown.update(age_s=int(time.time() - listed.created), requests=listed.requests)
+    shown.update(age_s=listed.age_s, requests=listed.requests, state=listed.step)
     shown.update(forked=not listed.why_fresh, why_fresh=listed.why_fresh)
     return {**shown, "ready": listed.is_ready, "by_hand": listed.by_hand}
 
 
 def _instance_detail(instance: dict[str, Any]) -> str:
-    remarks = {"not ready": not instance["ready"], "made by hand": instance["by_hand"]}
-    remarks[output.how_started(instance)] = True
+    remarks = {instance["state"]: not instance["ready"], "made by hand": instance["by_hand"]}
+    remarks[output.how_started(instance)] = instance["ready"]
     return ", ".join(text for text, applies in remarks.items() if applies)
 
 
@@ -242,6 +244,13 @@ def _render(report: dict[str, Any]) -> list[RenderableType]:
     notes += [
         f"Waiting: {d['count']} x {json.dumps(d['resources'])}" for d in report.get("demand") or ()
     ]
+    for stage in report["stages"]:
+        if stage["waiting_s"] is not None:
+            waited = f"has waited {stage['waiting_s']} s for a slot"
+            notes.append(f"The stage {stage['name']} {waited}: {stage['why_waiting']}")
+        if stage["crashes"]:
+            last = f"{stage['crashes']} failures, the last {stage['last_error']}"
+            notes.append(f"The stage {stage['name']} has had {last}")
     table = output.table(["SLOT", "TYPE", "STATE", "GPU", "MEMORY", "DETAIL"], rows)
     more = [*_instances_table(report["instances"]), *_preloads_table(report["preloads"])]
     return [title, table, *more, *map(output.printable, [*notes, *report["notices"]])]

@@ -12,7 +12,7 @@ from ray_slots.fleet.claims import Claims
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.model.nodes import host_of
 from ray_slots.policy.actions import Drain, Stop, Warn
-from ray_slots.protocol import calls, paths
+from ray_slots.protocol import calls, paths, stages
 from ray_slots.protocol import plan as plans
 from ray_slots.protocol.messages import name_of
 from ray_slots.system import store
@@ -35,6 +35,7 @@ class Context:
         self._plan_stamp = 0, 0
         self._asked_at: dict[tuple[str, str], float] = {}
         self.load()
+        claims.read_promises = lambda: stages.read(store.text(self.path(paths.STAGES_FILE))).orders
 
     def load(self) -> None:
         """Take on the plan, if `ray up --no-restart` has changed it."""

@@ -64,17 +64,17 @@ class UnreportedNodes:
             self._is_blind = True
             return
         self.inherited = {
-            node_id: node_type
-            for node_id, (node_type, is_draining) in in_ray.items()
-            if node_type in plan.types
-            and not is_draining
+            node_id: node.type
+            for node_id, node in in_ray.items()
+            if node.type in plan.types
+            and not node.is_draining
             and (node_id in self.inherited or not self._has_answered)
         }
         self._is_blind, self._has_answered = False, True
         places = {node_id_stem(slot, each): slot for slot in slots for each in slot.types}
-        for node_id, (node_type, is_draining) in in_ray.items():
+        for node_id, node in in_ray.items():
             if slot := places.get(node_id.rpartition("-")[0]):
-                self._cache.assume_running(slot, _node(node_id, node_type, is_draining, plan))
+                self._cache.assume_running(slot, _node(node_id, node.type, node.is_draining, plan))
 
 
 def _node(node_id: str, node_type: str, is_draining: bool, plan: Plan) -> Node:

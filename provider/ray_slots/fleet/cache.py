@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ray_slots.model.lifecycle import LIVE, State
@@ -154,12 +154,21 @@ class FleetCache:
             self._rebuild(host)
 
     def place(
-        self, node_type: str, count: int, make: Callable[[Slot, SlotStatus], Node], skip: set[str]
+        self,
+        node_type: str,
+        count: int,
+        make: Callable[[Slot, SlotStatus], Node],
+        skip: set[str],
+        promised: Mapping[str, str],
     ) -> list[NodeView]:
-        """Reserve the best slots for pending nodes."""
+        """Reserve the best slots for pending nodes. `promised` has, by slot, a stage's type."""
         with self.changed:
             ranked = self._candidates.get(node_type, {})
-            best = heapq.nsmallest(count + len(skip), ranked, key=ranked.__getitem__)
+            best = heapq.nsmallest(
+                count + len(skip) + len(promised), ranked, key=ranked.__getitem__
+            )
+            own = [slot for slot, each in promised.items() if each == node_type and slot in ranked]
+            best = own + [slot for slot in best if slot not in promised]
             placed = []
             for name in [name for name in best if name not in skip][:count]:
                 view = self._hosts[host_of(name)]

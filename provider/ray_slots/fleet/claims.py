@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import logging
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ray_slots import metrics
@@ -36,6 +37,7 @@ class Claims:
     def __init__(self, fleet: Fleet) -> None:
         # Only the autoscaler has these. Without them a node waits for its caller's commands.
         self.recipes: Recipes | None = None
+        self.read_promises: Callable[[], dict[str, str]] = dict  # By slot: a stage's type.
         self.requested_at: dict[str, float] = {}
         self._fleet = fleet
         self._cache = fleet.cache
@@ -68,7 +70,10 @@ class Claims:
             node_id = self._from_warm(slot, status, node_type) or self.new_node(slot, node_type).id
             return Node(node_id, node_type, claim=self._runtime.token(8), tags=dict(tags))
 
-        while placed := self._cache.place(node_type, count - len(started), make, set(refusals)):
+        promised = self.read_promises()
+        while placed := self._cache.place(
+            node_type, count - len(started), make, set(refusals), promised
+        ):
             attempts = [_Attempt(view, self._runtime.event()) for view in placed]
             for attempt in attempts:
                 self._runtime.spawn("launching a node", self._launch, attempt)

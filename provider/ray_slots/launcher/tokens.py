@@ -29,7 +29,7 @@ def for_cluster(mounted: str | None) -> str:
 
 def for_door(fleet: FleetSpec) -> str:
     """Empty if it needs none."""
-    if fleet.routes and fleet.http.token_file:
+    if fleet.has_door and fleet.http.token_file:
         return _read(fleet.http.token_file, "provider.http.token_file")
     return ""
 

@@ -216,3 +216,5 @@ class SlotSummary:
     node_type: str | None
     refusals: dict[str, str | None]  # By type: why it cannot take a node, or None.
     versions: dict[str, str] = field(default_factory=dict)  # By type: what a new node would have.
+    alike: tuple[str, ...] = ()  # The types whose services its node can run.
+    memory: int = 0  # Of its GPUs, if that is known.

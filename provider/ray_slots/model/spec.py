@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ray_slots.model.containers import Container
 from ray_slots.model.hardware import Tolerance
@@ -15,6 +15,11 @@ class Timing:
     grace_s: float = 30
     start_timeout_s: float = 90
     unreachable_s: float = 300
+    always_cools: bool = False  # The file has `reuse_cooldown_s`.
+
+    def pause_s(self, is_clean: bool) -> float:
+        """Before a slot is used again. `is_clean`: its ports and GPU memory were seen free."""
+        return 0 if is_clean and not self.always_cools else self.cooldown_s
 
 
 @dataclass(frozen=True)
@@ -122,6 +127,8 @@ class Policy:
     cooldown_s: float = 30
     warmup_s: float = 0
     target_requests: float = 2
+    max_requests: int = 0  # No limit.
+    turn_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -138,6 +145,25 @@ class Stage:
     queue_command: str = ""
     route: str = ""
     ready_path: str = ""
+    slot_type: str = ""
+    models: tuple[str, ...] = ()
+    gpu_share: float = 1
+    gpu_bytes: int = 0  # In its place, where the GPUs' size is known.
+    start_timeout_s: float = 0  # The provider's.
+    job_id: str = ""
+
+    @property
+    def is_served(self) -> bool:
+        """By the front door."""
+        return bool(self.route or self.models)
+
+    @property
+    def has_queue(self) -> bool:
+        return bool(self.queue_url or self.queue_command)
+
+    def scaled_like(self, other: Stage) -> Stage:
+        names = ("policy", "queue_url", "queue_metric", "queue_command")
+        return replace(self, **{name: getattr(other, name) for name in names})
 
     def ports(self, rank: int) -> tuple[int, ...]:
         bases = dict.fromkeys(base for base in (self.base_port, self.ready_base_port) if base)
@@ -146,7 +172,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Http:
-    """The front door. It is open only if a stage has a route."""
+    """The front door. It is open only if a stage has a route or models."""
 
     ip: str = "127.0.0.1"
     port: int = 8000
@@ -174,13 +200,16 @@ class FleetSpec:
     warm_slots_per_host: int = 8
     speedups_off: tuple[str, ...] = ()
     containers: dict[str, Container] = field(default_factory=dict)  # By type, and under `HEAD`.
-    preload: dict[str, tuple[str, ...]] = field(default_factory=dict)  # Each type's modules.
+    preload: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By type or by stage.
     http: Http = Http()
 
     @property
-    def routes(self) -> dict[str, str]:
-        """The stage at each."""
-        return {stage.route: name for name, stage in self.stages.items() if stage.route}
+    def has_door(self) -> bool:
+        return any(stage.is_served for stage in self.stages.values())
+
+    def preload_type(self, name: str) -> str:
+        """The type of the slots on which that preload is used."""
+        return name if name in self.types else self.stages[name].slot_type
 
     @property
     def head_slot(self) -> str:

@@ -1,4 +1,4 @@
-"""Whether imports that were made in one process will do for another, which was started otherwise."""
+"""Whether imports that one process has made will do for another, which was started otherwise."""
 
 from __future__ import annotations
 

@@ -6,37 +6,34 @@ import enum
 
 from ray_slots.model.spec import Stage
 
-_LAST_CALL_S = 5.0  # Before a drain's deadline, an instance leaves even with no replacement.
+_LAST_CALL_S = 5.0
 
 
-class Step(enum.Enum):
+class Action(enum.Enum):
     WAIT = enum.auto()
     CREATE = enum.auto()
     RETIRE = enum.auto()
-    GIVE_UP = enum.auto()
 
 
-def for_draining(left_s: float, is_replaced: bool, is_being_replaced: bool, has_room: bool) -> Step:
-    """It serves until its replacement is ready."""
-    if is_replaced or left_s < _LAST_CALL_S:
-        return Step.RETIRE
-    return Step.CREATE if has_room and not is_being_replaced else Step.WAIT
+def is_last_call(left_s: float) -> bool:
+    """Before a drain's deadline, an instance leaves even with no replacement."""
+    return left_s < _LAST_CALL_S
 
 
-def for_lost(stage: Stage | None, by_hand: bool, instances: int, has_room: bool) -> Step:
-    """`stage` is None if the cluster file no longer has it. `instances` are the scaler's."""
-    if stage is None:
-        return Step.GIVE_UP
-    # With a route, the scaler makes another at once, if the requests still need one.
-    if not by_hand and (stage.route or (stage.policy and instances >= stage.policy.max)):
-        return Step.GIVE_UP
-    return Step.CREATE if has_room else Step.WAIT
+def is_made_again(stage: Stage | None, by_hand: bool, instances: int) -> bool:
+    """For one that is lost. `stage` is None if the file no longer has it.
+
+    `instances` are the scaler's. Behind the door, that makes another if requests still need one.
+    """
+    if stage is None or by_hand:
+        return stage is not None
+    return not (stage.is_served or (stage.policy and instances >= stage.policy.max))
 
 
-def for_rollout(instances: int, under_way: int, has_room: bool, expects_room: bool) -> Step:
+def for_rollout(instances: int, under_way: int, has_room: bool, expects_room: bool) -> Action:
     """For an instance that is out of date. Without a free slot, it has to give up its own."""
     if under_way >= max(1, instances // 4):
-        return Step.WAIT
+        return Action.WAIT
     if has_room:
-        return Step.CREATE
-    return Step.WAIT if under_way or expects_room else Step.RETIRE
+        return Action.CREATE
+    return Action.WAIT if under_way or expects_room else Action.RETIRE

@@ -16,12 +16,12 @@ class Load:
 
     id: str
     age_s: float
-    slot_types: tuple[str, ...]
     utilisation: float | None = None
     queue: float | None = None
     has_utilisation: bool = True  # A MIG instance has none, and neither has a slot without a GPU.
     by_hand: bool = False  # It takes its share of the load, and is never removed.
     requests: int = 0
+    is_polled: bool = False  # About one of its jobs.
 
 
 @dataclass(frozen=True)
@@ -36,24 +36,15 @@ class Demand:
 
 @dataclass(frozen=True)
 class StageState:
-    type: str
+    name: str
     policy: Policy
     loads: tuple[Load, ...]
     coming: int  # Instances that are starting or restarting.
-    free_slots: frozenset[str]
     since_change_s: float
     has_queue: bool
     backlog: float | None = None  # Its queue as read from the head, while it has no instance.
-    demand: Demand | None = None  # Only a stage with a route has one.
+    demand: Demand | None = None  # Only a stage behind the door has one.
     silent: int = 0  # Instances that have stopped answering. They count only against `max`.
-
-
-@dataclass(frozen=True)
-class Decision:
-    action: str  # add, remove, or move: remove `instance` to make room for `type`.
-    type: str
-    numbers: str
-    instance: str | None = None
 
 
 def _mean(values: Sequence[float | None]) -> float | None:
@@ -68,7 +59,7 @@ def _is_complete(load: Load, has_queue: bool) -> bool:
     return not (lacks_utilisation or lacks_queue)
 
 
-class _Reading:
+class Reading:
     """`change` is how many instances the stage lacks or, below zero, has too many."""
 
     def __init__(self, stage: StageState) -> None:
@@ -82,7 +73,14 @@ class _Reading:
             self.is_warm and not stage.coming and stage.since_change_s >= policy.cooldown_s
         )
         self.is_queued = (self.queue or 0) > (policy.up_queue if loads else 0)
+        is_known = all(
+            _is_complete(load, stage.has_queue) and (load.has_utilisation or stage.has_queue)
+            for load in loads
+        )
+        is_low = (self.utilisation or 0) < policy.down_utilisation and not self.queue
+        self.is_quiet = is_known and is_low
         own = [load for load in loads if not load.by_hand]
+        self._own = {load.id for load in own}
         self.above_min = max(0, len(own) - policy.min)
         self.spare = sorted(
             own, key=lambda x: (x.requests, x.queue or 0, x.utilisation or 0, x.age_s)
@@ -97,17 +95,11 @@ class _Reading:
             self.change = max(0, min(max(change, policy.min - self.count), room))
 
     def _by_signals(self) -> int:
-        stage, policy = self.stage, self.stage.policy
         if not self.is_settled:
             return 0
-        if (self.utilisation or 0) > policy.up_utilisation or self.is_queued:
+        if (self.utilisation or 0) > self.stage.policy.up_utilisation or self.is_queued:
             return 1
-        is_known = all(
-            _is_complete(load, stage.has_queue) and (load.has_utilisation or stage.has_queue)
-            for load in stage.loads
-        )
-        is_quiet = (self.utilisation or 0) < policy.down_utilisation and not self.queue
-        return -(is_known and is_quiet)
+        return -self.is_quiet
 
     def _by_requests(self, demand: Demand) -> int:
         stage, target = self.stage, self.stage.policy.target_requests
@@ -123,9 +115,9 @@ class _Reading:
         """Whether it may have work that no open request waits for, as with a queue of jobs."""
         is_busy = (load.utilisation or 0) >= self.stage.policy.down_utilisation
         is_unknown = not _is_complete(load, self.stage.has_queue)
-        return is_unknown or bool(load.queue) or (is_busy and not load.requests)
+        return is_unknown or load.is_polled or bool(load.queue) or (is_busy and not load.requests)
 
-    def yields_to(self, taker: _Reading) -> bool:
+    def yields_to(self, taker: Reading) -> bool:
         """Whether one of its slots is of more use to the other stage."""
         if self.change < 0:
             return True
@@ -136,13 +128,11 @@ class _Reading:
             return True
         return left > 0 and (not taker.count or wanted / left < taker.wanted / (taker.count + 1))
 
-    def give_up(self, serving: str) -> Load | None:
-        """The least busy of its instances on a slot that has that type."""
-        if load := next((each for each in self.spare if serving in each.slot_types), None):
-            self.spare.remove(load)
+    def give_up(self, instance: str) -> None:
+        self.spare = [load for load in self.spare if load.id != instance]
+        if instance in self._own:
             self.count, self.above_min = self.count - 1, max(0, self.above_min - 1)
             self.change = min(0, self.change + 1)
-        return load
 
     def __str__(self) -> str:
         stage, policy = self.stage, self.stage.policy
@@ -152,37 +142,11 @@ class _Reading:
         if stage.demand:
             signals = f"{stage.demand.now} requests (target {policy.target_requests:g} each)"
         count = len(stage.loads) + stage.coming
-        return f"{stage.type}: {count} instances (min {policy.min}, max {policy.max}), {signals}"
+        return f"{stage.name}: {count} instances (min {policy.min}, max {policy.max}), {signals}"
 
 
-def _urgency(reading: _Reading) -> tuple[object, ...]:
+def urgency(reading: Reading) -> tuple[float, ...]:
+    """The most backlogged stage comes first."""
     has_enough = reading.count >= max(reading.stage.policy.min, bool(reading.wanted))
     backlog = reading.wanted / max(1, reading.count) + (reading.queue or 0)
     return has_enough, -backlog, -(reading.utilisation or 0)
-
-
-def decide(stages: Sequence[StageState]) -> list[Decision]:
-    """The most backlogged stage comes first."""
-    readings = sorted(map(_Reading, stages), key=_urgency)
-    decisions = []
-    taken: set[str] = set()
-    for reading in readings:
-        while reading.change > 0 and (decision := _find_slot(reading, readings, taken)):
-            decisions.append(decision)
-            reading.change, reading.count = reading.change - 1, reading.count + 1
-    for reading in readings:
-        while reading.change < 0 and (load := reading.give_up(reading.stage.type)):
-            decisions.append(Decision("remove", reading.stage.type, str(reading), load.id))
-    return decisions
-
-
-def _find_slot(taker: _Reading, readings: list[_Reading], taken: set[str]) -> Decision | None:
-    wanted = taker.stage.type
-    if free := taker.stage.free_slots - taken:
-        rivals = [each.stage.free_slots for each in readings]
-        taken.add(min(free, key=lambda slot: (sum(slot in each for each in rivals), slot)))
-        return Decision("add", wanted, str(taker))
-    for donor in reversed(readings):
-        if donor is not taker and donor.yields_to(taker) and (load := donor.give_up(wanted)):
-            return Decision("move", wanted, f"{taker}; from {donor}", load.id)
-    return None

@@ -251,6 +251,12 @@ class SlotLog(Request[LogPart]):
 
 
 @dataclass(frozen=True)
+class StageLog(Request[LogPart]):
+    stage: str
+    offset: int | None
+
+
+@dataclass(frozen=True)
 class JobLog(Request[Optional[JobOutput]]):
     job: str
 

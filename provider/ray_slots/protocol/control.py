@@ -179,6 +179,16 @@ class ReadUtilisation(Request[Utilisation]):
 
 
 @dataclass(frozen=True)
+class Memory:
+    is_back: bool
+
+
+@dataclass(frozen=True)
+class AwaitMemory(Request[Memory]):
+    """That of the GPUs, after a service has ended."""
+
+
+@dataclass(frozen=True)
 class StartLink(Request[Exit]):
     """For a head in a container, which reaches every host from outside it. As with `Run`, the
     streams come with the request. An empty first word stands for the host's Python."""

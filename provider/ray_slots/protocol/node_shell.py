@@ -56,6 +56,11 @@ class NodeSpec:
         return is_head(self.launch.slot.name)
 
     @property
+    def has_unread_gpus(self) -> bool:
+        """As with `check_gpus: false`. Without a driver, a slot's GPUs are only numbers."""
+        return bool(self.launch.slot.gpus and not self.gpus and os.path.exists("/dev/nvidiactl"))
+
+    @property
     def log_path(self) -> str:
         return os.path.join(paths.slot_dir(self.settings, self.launch.slot.name), paths.LOG)
 

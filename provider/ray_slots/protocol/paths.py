@@ -16,6 +16,7 @@ TOKEN_FILE = "private/auth_token"
 VIEW_FILE = "private/view.json"
 HTTP_TOKEN_FILE = "private/http_token"
 STAGES_FILE = "private/stages.json"
+POOL_FILE = "private/pool.json"
 STAGE_METRICS_FILE = "private/stage-metrics.txt"
 CONTAINERS = "containers"
 PRELOADS = "preloads"
@@ -31,6 +32,10 @@ def host_dir(settings: HostSettings) -> str:
 
 def slot_dir(settings: HostSettings, slot: str) -> str:
     return os.path.join(host_dir(settings), "slots", slot.rpartition("/")[2])
+
+
+def stage_log(settings: HostSettings, stage: str) -> str:
+    return os.path.join(host_dir(settings), f"stage-{stage}.log")
 
 
 def staged(cluster_directory: str, whose: str, target: str) -> str:

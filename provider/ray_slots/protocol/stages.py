@@ -1,9 +1,9 @@
-"""What the stage controller writes down on the head: for `status`, and for its own successor."""
+"""What the stage controller writes down on the head, for `status` and for the autoscaler."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ray_slots.protocol.codec import decode
 
@@ -15,18 +15,32 @@ class ListedInstance:
     address: str
     slot: str
     version: str
-    created: float
     is_ready: bool
     requests: int | None  # In flight through the front door. None without a route.
     by_hand: bool
     why_fresh: str = "an earlier release started it"  # Empty if its service is a fork.
+    step: str = "not ready"
+    age_s: int = 0
+    rank: int = 0
+
+
+@dataclass(frozen=True)
+class ListedStage:
+    name: str
+    crashes: int  # Failed starts too.
+    last_error: str
+    waiting_s: int | None  # For a slot.
+    why_waiting: str
 
 
 @dataclass(frozen=True)
 class StagesView:
     instances: tuple[ListedInstance, ...] = ()
     notices: tuple[str, ...] = ()
-    to_restart: tuple[str, ...] = ()  # The ids that `instance restart` has yet to replace.
+    stages: tuple[ListedStage, ...] = ()
+    orders: dict[str, str] = field(
+        default_factory=dict
+    )  # By slot: the type that it is promised to.
 
 
 def read(text: str) -> StagesView:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ray_slots.ray_compat import adaptations
@@ -14,6 +14,9 @@ _SEEN_DEAD = "its host reports that it has ended; `ray-slots events` says why"
 class RayNode(NamedTuple):
     type: str
     is_draining: bool
+    id: str = ""  # Ray's own.
+    is_idle: bool = False
+    available: Mapping[str, float] = {}
 
 
 def release_idle_node(node_id: str) -> bool:
@@ -70,7 +73,13 @@ class ClusterState:
         """By our id for each."""
         status = importlib.import_module("ray.core.generated.autoscaler_pb2").NodeStatus
         return {
-            each.instance_id: RayNode(each.ray_node_type_name, each.status == status.DRAINING)
+            each.instance_id: RayNode(
+                each.ray_node_type_name,
+                each.status == status.DRAINING,
+                each.node_id.hex(),
+                each.status == status.IDLE,
+                dict(each.available_resources),
+            )
             for each in self._read().node_states
             if each.status != status.DEAD
         }

@@ -13,10 +13,11 @@ from typing import Any
 import ray
 from ray.exceptions import RayTaskError
 
+from ray_slots.policy.instances import PICKERS_CACHE_S
+
 logger = logging.getLogger("ray_slots")
 NAMESPACE = "ray-slots"
 CONTROLLER = "stages"
-POOL_CACHE_S = 0.25
 _READS = ("ready", "ready_after_rollout")  # Safe to repeat if the controller restarts.
 _pools: dict[str, tuple[float, list[Instance]]] = {}
 _turns: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
@@ -83,7 +84,7 @@ def pick_instance(type: str) -> str:
     If a rollout has left the stage without one for a moment, this waits.
     """
     read_at, pool = _pools.get(type, (0, []))
-    if not pool or time.monotonic() - read_at > POOL_CACHE_S:
+    if not pool or time.monotonic() - read_at > PICKERS_CACHE_S:
         read_at, pool = _pools[type] = time.monotonic(), list_instances(type)
     if not pool:
         pool = ask("ready_after_rollout", type)

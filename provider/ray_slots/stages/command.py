@@ -29,7 +29,7 @@ def _boot() -> list[str]:
         )
         .remote()
     )
-    ray.get(controller.ready.remote(None), timeout=120)  # type: ignore[attr-defined]
+    ray.get(controller.__ray_ready__.remote(), timeout=120)  # type: ignore[union-attr]
     return list(api.ask("boot"))
 
 

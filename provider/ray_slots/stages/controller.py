@@ -1,212 +1,273 @@
-"""The one actor, on the head, that owns the stages' instances and their front door."""
+"""The one actor, on the head, that owns the stages' instances. One loop runs its pool."""
 
 from __future__ import annotations
 
 import json
 import os
+import secrets
 import threading
 import time
 import traceback
+from collections.abc import Callable
 
-from prometheus_client import generate_latest
+import ray
 
-from ray_slots.protocol import paths
-from ray_slots.protocol import stages as views
+from ray_slots.model.door import DoorReport
+from ray_slots.model.instances import RUNNING, HolderReport, Step
+from ray_slots.model.pool import PoolState, Surroundings
+from ray_slots.protocol import paths, records
 from ray_slots.protocol.codec import encode
 from ray_slots.protocol.node_shell import own_spec
-from ray_slots.protocol.paths import host_dir
 from ray_slots.protocol.plan import Plan
+from ray_slots.ray_compat.cluster_state import ClusterState
+from ray_slots.stages import holders, reports
 from ray_slots.stages.api import Instance
-from ray_slots.stages.changes import Changes, headline
-from ray_slots.stages.door import measures
-from ray_slots.stages.door.lanes import Lanes
-from ray_slots.stages.door.server import Door, serve_notices
-from ray_slots.stages.pool import Member, Pool
-from ray_slots.stages.scaler import Scaler
-from ray_slots.stages.upkeep import Upkeep
-from ray_slots.stages.vacancies import Vacancies
-from ray_slots.system import log, store
+from ray_slots.stages.door.link import DoorLink
+from ray_slots.stages.door.routing import serve_notice
+from ray_slots.stages.pool import Pool
+from ray_slots.stages.surroundings import Observer, holders_resources
+from ray_slots.system import log, ports, procs, store
 from ray_slots.system.runtime import REAL
 
-_ROUND_S, _BUSY_ROUND_S = 0.5, 0.2  # The second while there are requests.
-_PUBLISH_S = 0.5
-_NEW_PLAN_S = 30.0  # For the autoscaler to take it on. Until then, no instance looks out of date.
+_ROUND_S = 0.2
+_BOOT_S = 60.0  # For the autoscaler to take on a plan, and for the door to listen.
 
 
 class Controller:
     def __init__(self) -> None:
-        spec = own_spec()
-        self._log_path = spec.log_path
-        log.begin(host_dir(spec.settings), "stage controller")
-        self._vacancies = vacancies = Vacancies()
-        self._pool = pool = Pool(vacancies, self._log)
-        pool.adopt()
-        self._changes = changes = Changes(pool, self._log)
-        earlier = views.read(store.text(vacancies.path(paths.STAGES_FILE)))
-        self._upkeep = Upkeep(pool, changes, vacancies, self._log, earlier.to_restart)
-        self._wanted = threading.Event()  # A request has found no instance.
-        self._lanes = Lanes(pool, changes, self._wanted.set)
-        self._door = Door(self._lanes)
-        self._scaler = Scaler(pool, changes, self._upkeep, self._lanes, self._log)
-        self._turn = threading.Lock()
-        self._plan: Plan | None = None
-        self._written: dict[str, bytes] = {}
-        REAL.spawn("scaling the stages", self._run)
-        REAL.spawn("publishing the stages", self._keep_publishing)
+        self._spec = spec = own_spec()
+        log.begin(paths.host_dir(spec.settings), "stage controller")
+        procs.end_at_once_on_sigterm()  # All is written down, and Ray would wait for its GCS.
+        self._observer = Observer(ClusterState(ray.get_runtime_context().gcs_address))
+        self._plan = self._observer.plan
+        state = None
+        with log.failure("read the last controller's pool", records.Damaged):
+            state = records.load(PoolState, self._observer.path(paths.POOL_FILE))
+        state = state if state and state.epoch == self._plan.epoch else PoolState(self._plan.epoch)
+        self._pool = Pool(state, lambda: secrets.token_hex(4), self._log)
+        self._stepped = threading.Condition()  # It guards the pool.
+        self._news = threading.Event()
+        self._written: dict[str, object] = {}
+        self._reclaimed: dict[str, str] = {}  # By address: the stage.
+        self._token, self._trouble = "", ""
+        with self._stepped:
+            self._holders = holders.Holders(self._hear_holder, self._lose_holder)
+            for each in {each.id for each in state.holders.values()} - self._holders.actors.keys():
+                self._pool.lose_holder(
+                    each, "it ended while there was no controller", time.monotonic()
+                )
+            self._door = DoorLink(spec.scope, paths.host_dir(spec.settings), self._hear_door)
+            self._look()
+        REAL.spawn("watching the cluster", self._repeat, self._look, self._sleep)
+        REAL.spawn("running the stages", self._repeat, self._step, self._await_news)
 
     def _log(self, text: str) -> None:
-        store.append(self._log_path, f"{time.ctime()}: stages: {text}\n".encode())
+        store.append(self._spec.log_path, f"{time.ctime()}: stages: {text.rstrip()}\n".encode())
+
+    # Events, from any thread.
+
+    def _apply(self, event: Callable[[float], object]) -> None:
+        with self._stepped:
+            event(time.monotonic())
+        self._news.set()
+
+    def _hear_holder(self, report: HolderReport) -> None:
+        with self._stepped:
+            if report.id in self._holders.actors:
+                self._apply(lambda now: self._pool.hear_holder(report, now))
+
+    def _lose_holder(self, key: str, cause: str) -> None:
+        with self._stepped:
+            self._holders.discard(key)
+            self._apply(lambda now: self._pool.lose_holder(key, cause, now))
+
+    def _hear_door(self, report: DoorReport | None) -> None:
+        self._apply(lambda now: self._pool.hear_door(report, now))
+
+    def _look(self) -> None:
+        with self._stepped:
+            pool, plan = self._pool, self._observer.plan
+            having = {each.stage for each in pool.members(None) if each.step in RUNNING}
+            orders, idle = dict(pool.orders), plan.fleet.stages.keys() - having
+        world = self._observer.look(orders, idle)
+        token = store.text(self._observer.path(paths.HTTP_TOKEN_FILE))
+        if world.stages is plan.fleet.stages:  # Otherwise a new plan has just come.
+            self._apply(lambda _: self._see(world, plan, token))
+
+    def _see(self, world: Surroundings, plan: Plan, token: str) -> None:
+        if plan.edition != self._plan.edition:
+            for name in world.stages:
+                self._pool.forgive(name)  # The new files may have mended it.
+        self._plan, self._token = plan, token
+        self._pool.see(world)
+
+    # The loop.
+
+    def _sleep(self) -> None:
+        time.sleep(_ROUND_S)
+
+    def _await_news(self) -> None:
+        self._news.wait(_ROUND_S)
+        self._news.clear()
+
+    def _repeat(self, work: Callable[[], None], pause: Callable[[], None]) -> None:
+        while True:
+            began = time.thread_time()
+            try:
+                work()
+            except Exception as error:
+                if self._trouble != (trouble := repr(error)):
+                    self._log(traceback.format_exc())
+                self._trouble = trouble
+            time.sleep(max(0, 2 * (time.thread_time() - began) - 0.01))  # However large the fleet.
+            pause()
+
+    def _step(self) -> None:
+        with self._stepped:
+            pool, state, plan, now = self._pool, self._pool.state, self._plan, time.monotonic()
+            pool.step(now)
+            self._write(paths.POOL_FILE, state.serial, lambda: records.dumps(state))
+            view = reports.view(pool, plan.fleet.http, now)
+            self._write(paths.STAGES_FILE, view, lambda: json.dumps(encode(view)).encode())
+            self._door.send(reports.door_table(pool, plan.fleet.http, self._token, now))
+            for slot, holder in state.holders.items():
+                self._holders.tell(holder, state.serial, pool.wishes(slot))
+            while pool.releases:
+                self._holders.discard((holder := pool.releases.pop()).id)
+                holders.give_back(holder.ray_node_id)
+            while pool.idle_nodes:
+                if node := self._observer.nodes.get(pool.idle_nodes.pop()):
+                    holders.give_back(node.id)
+            placed = {each.id for each in state.holders.values()}
+            self._holders.order(pool.orders, lambda each: holders_resources(plan, each), placed)
+            self._stepped.notify_all()
+
+    def _write(self, name: str, version: object, data: Callable[[], bytes]) -> None:
+        is_up = os.path.exists(self._observer.path(paths.PLAN_FILE))  # `ray down` removes it.
+        if is_up and self._written.get(name) != version:
+            with log.failure(f"write {name}", OSError):  # A full disk must not stop the stages.
+                store.write_private(self._observer.path(name), data())
+                self._written[name] = version
+
+    def _await(self, is_done: Callable[[], object], timeout_s: float | None = None) -> None:
+        """With the lock held."""
+        self._news.set()
+        self._stepped.wait_for(is_done, timeout_s)
+
+    # Calls.
+
+    def _require_stage(self, name: str, error: type[Exception] = ValueError) -> None:
+        if name not in (stages := self._observer.plan.fleet.stages):
+            known = ", ".join(stages) or "none; add `provider.stages` to the cluster file"
+            raise error(f"there is no stage {name!r}; the stage types are: {known}")
 
     def boot(self) -> list[str]:
         """Take on the plan of a `ray up`, and say what its user should know."""
-        with self._turn:
-            self._follow_plan()
-        if self._door.trouble:
-            raise RuntimeError(self._door.trouble)
-        stages, deadline = self._vacancies.plan.fleet.stages, time.monotonic() + _NEW_PLAN_S
-        running = [name for name in stages if self._pool.of_type(name)]
-        while not all(map(self._vacancies.versions, running)) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        routes = [
-            f"{name} is at {self._door.url}{s.route}" for name, s in stages.items() if s.route
-        ]
-        about_serve = serve_notices(self._vacancies.plan.fleet)
-        return [*(f"The stage {each}" for each in routes), *about_serve, *self._notices()]
+        with self._stepped:
+            pool, plan = self._pool, self._observer.plan
+            fleet, http = plan.fleet, plan.fleet.http
 
-    def create(self, node_type: str) -> str:
-        self._pool.stage(node_type)
-        self._changes.expect(node_type)
-        return self._changes.create(node_type, by_hand=True)
+            def is_taken_on() -> bool:
+                knows_slots = bool(pool.world.slots or not pool.state.instances)
+                return self._plan.edition == plan.edition and knows_slots
 
-    def reclaim(self, node_type: str, address: str | None) -> tuple[str, bool]:
+            self._await(is_taken_on, _BOOT_S)
+            pool.state.serial = serial = pool.state.serial + 1
+            if fleet.has_door:
+                self._await(lambda: pool.state.door and pool.state.door.serial >= serial, _BOOT_S)
+                if trouble := pool.state.door.trouble if pool.state.door else "its door has failed":
+                    raise RuntimeError(trouble)
+            url, said = f"http://{ports.join_address(http.ip, http.port)}", []
+            for name, stage in fleet.stages.items():
+                said += [f"The stage {name} is at {url}{stage.route}"] if stage.route else []
+                said += [f"The model {each} is at {url}/v1" for each in stage.models]
+            about_serve = serve_notice(http) if fleet.has_door else ""
+            return list(filter(None, [*said, about_serve, *reports.notices(pool, http)]))
+
+    def create(self, stage: str) -> str:
+        self._require_stage(stage)
+        with self._stepped:
+            pool = self._pool
+            self._await(lambda: stage in pool.world.stages, _BOOT_S)
+            key = pool.create(stage, time.monotonic())
+            while key not in pool.failed_requests:
+                key = pool.renamed.pop(key, key)
+                instance = pool.state.instances.get(key)
+                if instance and instance.ready_at is not None and instance.service:
+                    self._reclaimed.pop(instance.service.address, None)
+                    return instance.service.address
+                if not (instance or any(each.id == key for each in pool.state.requests)):
+                    raise RuntimeError(f"the {stage} was removed before it was ready")
+                self._news.set()
+                self._stepped.wait()
+                key = pool.renamed.pop(key, key)
+            self._await(lambda: key not in pool.state.instances, _BOOT_S)
+            raise RuntimeError(pool.failed_requests.pop(key))
+
+    def reclaim(self, stage: str, address: str | None) -> tuple[str, bool]:
         """The address, and whether it was still there to reclaim."""
-        member = self._pool.choose(node_type, address)
-        if member is None:
-            return str(address), False
-        self._changes.changed_at[node_type] = time.monotonic()
-        self._pool.retire(member, own_spec().settings.timing.grace_s)
-        return member.report.address, True
+        with self._stepped:
+            pool, members = self._pool, self._pool.members(None)
+            if not pool.members(stage):
+                self._require_stage(stage, RuntimeError)
+            found = [
+                (each, each.service.address)
+                for each in reports.oldest_first(pool, None if address else stage)
+                if each in members and each.ready_at is not None and each.service
+                if address in (None, each.service.address)
+            ]
+            actual = found[-1][0].stage if found else self._reclaimed.get(address or "")
+            if actual is None:
+                if not address:
+                    pool.give_up_requests(stage)
+                where = f" at {address}" if address else ""
+                raise RuntimeError(f"there is no {stage} instance{where} to reclaim")
+            if actual != stage:
+                raise RuntimeError(f"{address} is a {actual} instance, not a {stage}")
+            if not found:
+                return str(address), False
+            instance, address = found[-1]
+            self._reclaimed[address] = stage
+            pool.retire(instance, pool.world.timing.grace_s, time.monotonic())
+            self._await(lambda: instance.step is Step.GONE)
+            return address, True
 
-    def restart(self, node_type: str) -> int:
+    def restart(self, stage: str) -> int:
         """Replace each instance, and return how many there were once that is done."""
-        self._pool.stage(node_type)
-        upkeep = self._upkeep
-        with self._turn:
-            ids = {member.report.id for member in self._pool.of_type(node_type)}
-            upkeep.to_restart = upkeep.to_restart & self._pool.members.keys() | ids
-            self._forgive(node_type)
-        while ids & self._pool.members.keys() or upkeep.under_way(node_type):
-            if node_type in upkeep.stopped:
-                break
-            time.sleep(0.1)
-        if cause := upkeep.stopped.get(node_type):
-            raise RuntimeError(f"the rollout has stopped, and the old instances stay: {cause}")
-        return len(ids)
+        self._require_stage(stage)
+        with self._stepped:
+            pool, record = self._pool, self._pool.record(stage)
+            old = pool.restart(stage)
 
-    def ready(self, node_type: str | None) -> list[Instance]:
-        if node_type is not None:
-            self._pool.stage(node_type)
-        listed = ((m.report.rank, self._listed(m)) for m in self._pool.of_type(node_type))
-        return [
-            Instance(
-                *(e.type, e.address, e.slot, rank, e.version, time.time() - e.created, e.requests),
-                *(not e.why_fresh, e.why_fresh),
-            )
-            for rank, e in listed
-            if e.is_ready
-        ]
-
-    def ready_after_rollout(self, node_type: str) -> list[Instance]:
-        """A stage's only instance may have had to give its slot to its successor."""
-        while True:
-            with self._pool.lock:  # No replacement begins or arrives between the two looks.
-                if (ready := self.ready(node_type)) or not self._upkeep.under_way(node_type):
-                    return ready
-            time.sleep(0.05)
-
-    def _forgive(self, node_type: str) -> None:
-        self._changes.failures.pop(node_type, None)
-        self._upkeep.stopped.pop(node_type, None)
-
-    def _follow_plan(self) -> None:
-        if (plan := self._vacancies.plan) is not self._plan:
-            for name, stage in plan.fleet.stages.items():
-                self._forgive(name)  # The new file may have mended it.
-                for member in self._pool.of_type(name):
-                    member.actor.rescale.remote(stage)
-            self._plan = plan
-        token = store.text(self._vacancies.path(paths.HTTP_TOKEN_FILE))
-        self._door.configure(plan.fleet, token)
-
-    def _run(self) -> None:
-        trouble = ""
-        while True:
-            self._wanted.wait(_BUSY_ROUND_S if self._lanes.are_busy() else _ROUND_S)
-            self._wanted.clear()
-            try:
-                with self._turn:
-                    self._follow_plan()
-                    self._upkeep.step()
-                    self._scaler.step(self._vacancies.plan.fleet.stages)
-            except Exception as error:
-                if trouble != (trouble := repr(error)):
-                    self._log(traceback.format_exc())
-
-    def _listed(self, member: Member) -> views.ListedInstance:
-        report = member.report
-        stage = self._vacancies.plan.fleet.stages.get(report.type)
-        return views.ListedInstance(
-            report.id,
-            report.type,
-            report.address,
-            report.slot,
-            report.version,
-            report.created,
-            report.ready and not member.leaving,
-            member.requests if stage and stage.route else None,
-            report.by_hand,
-            report.why_fresh,
-        )
-
-    def _notices(self) -> list[str]:
-        notices = (
-            [f"The stages cannot be reached: {self._door.trouble}"] if self._door.trouble else []
-        )
-        for name in self._vacancies.plan.fleet.stages:
-            old, failure = len(self._upkeep.outdated(name)), self._changes.failures.get(name)
-            if cause := self._upkeep.stopped.get(name):
-                notices.append(f"The rollout of {name} has stopped: {headline(cause)}")
-            elif old or self._upkeep.under_way(name):
-                notices.append(f"The stage {name} is being rolled out; {old} old instances remain")
-            elif failure and not self._pool.of_type(name):
-                notices.append(f"The stage {name} has no instance: {headline(failure.cause)}")
-        return [*notices, *self._exposed()]
-
-    def _exposed(self) -> list[str]:
-        fleet = self._vacancies.plan.fleet
-        reports = (m.report for name in fleet.routes.values() for m in self._pool.of_type(name))
-        return [
-            f"The {each.type} on {each.slot} listens on {each.exposed_at}, where anyone on the"
-            " network can call it without the token; have it listen on 127.0.0.1"
-            for each in reports
-            if each.exposed_at and fleet.http.token_file
-        ]
-
-    def _keep_publishing(self) -> None:
-        while True:
-            with log.failure("publish the stages", Exception):
-                members = sorted(self._pool.members.copy().values(), key=lambda m: m.report.created)
-                view = views.StagesView(
-                    tuple(map(self._listed, members)),
-                    tuple(self._notices()),
-                    tuple(sorted(self._upkeep.to_restart)),
+            def is_done() -> bool:
+                return not (
+                    old & pool.state.instances.keys() or reports.is_rolling_out(pool, stage)
                 )
-                self._write(paths.STAGES_FILE, json.dumps(encode(view)).encode())
-                self._write(paths.STAGE_METRICS_FILE, generate_latest(measures.REGISTRY))
-            time.sleep(_PUBLISH_S)
 
-    def _write(self, name: str, data: bytes) -> None:
-        is_up = os.path.exists(self._vacancies.path(paths.PLAN_FILE))  # `ray down` removes it.
-        if is_up and self._written.get(name) != data:
-            store.write_private(self._vacancies.path(name), data)
-            self._written[name] = data
+            self._await(lambda: record.rollout_failure or is_done())
+            if cause := record.rollout_failure:
+                raise RuntimeError(f"the rollout has stopped, and the old instances stay: {cause}")
+            return len(old)
+
+    def ready(self, stage: str | None) -> list[Instance]:
+        if stage is not None:
+            self._require_stage(stage)
+        with self._stepped:
+            pool, now = self._pool, time.monotonic()
+            for name in pool.world.stages.keys() & {stage} if stage else pool.world.stages:
+                pool.record(name).listed_at = now
+            listed = (reports.listed(pool, each, now) for each in reports.oldest_first(pool, stage))
+            return [
+                Instance(
+                    *(e.type, e.address, e.slot, e.rank, e.version, e.age_s, e.requests),
+                    *(not e.why_fresh, e.why_fresh),
+                )
+                for e in listed
+                if e.is_ready
+            ]
+
+    def ready_after_rollout(self, stage: str) -> list[Instance]:
+        """A stage's only instance may have had to give its slot to its successor."""
+        with self._stepped:
+            self._await(lambda: self.ready(stage) or not reports.is_rolling_out(self._pool, stage))
+            return self.ready(stage)

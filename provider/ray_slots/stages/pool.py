@@ -1,292 +1,347 @@
-"""The cluster's instances: creating them, following them, reclaiming them."""
+"""The stages' instances. Events and decisions are applied here, and nowhere else.
+
+It has no clock, thread or link: its caller passes the time in, and carries out what it says.
+"""
 
 from __future__ import annotations
 
 import collections
-import contextlib
-import secrets
-import threading
-import time
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Any, cast
+from collections.abc import Callable
+from dataclasses import replace
 
-import ray
-from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
-
+from ray_slots.model.door import DoorReport
+from ray_slots.model.instances import (
+    GOING,
+    TRANSITIONS,
+    HolderReport,
+    Instance,
+    Step,
+    Wish,
+)
+from ray_slots.model.pool import GivenBack, PoolState, Request, Setback, StageRecord, Surroundings
 from ray_slots.model.spec import Stage
-from ray_slots.ray_compat import cluster_state
-from ray_slots.stages.api import NAMESPACE, POOL_CACHE_S
-from ray_slots.stages.instance import InstanceActor, Report
-from ray_slots.stages.vacancies import Vacancies
-from ray_slots.system import envvars, log
-from ray_slots.system.runtime import REAL
+from ray_slots.policy import demand, instances, replacement, stage_plan
+from ray_slots.policy.instances import Move, Need
+from ray_slots.protocol.codec import digest
 
-_OLD_NODES = 4
-_PREFIX = "instance-"
-_NO_ROOM_S = 2.0  # The autoscaler's view runs a moment behind.
-_RELEASE_S, _SLOW_RELEASE_S = 2.0, 30.0  # With the caller waiting, and then in the background.
-_LONGEST_REQUEST_S = 3600.0
-_ACTOR_START_S = 30.0  # From Ray taking a slot for an actor to the actor answering.
-_PLACEMENT_S = 3600.0 + 600.0  # A first launch may boot a VM and run setup commands.
+_PORT_PAUSE_S = 10.0
+_MOST_ROUNDS = 8  # In one step. What is left waits for the next.
 
 
-@dataclass
-class Member:
-    actor: Any
-    report: Report
-    leaving: bool = False
-    replaced: bool = False
-    requests: int = 0  # In flight through the front door.
-    refused_at: float = 0  # When the front door could last not connect to it.
+def version(stage: Stage, nodes_version: str) -> str:
+    """Whatever would change a running service changes this."""
+    ports = stage.base_port, stage.ready_base_port, stage.ready_path
+    place = stage.slot_type, stage.gpu_share, stage.gpu_bytes, stage.workdir, stage.route
+    return digest(stage.command, stage.sidecar, place, ports, nodes_version)[:8]
 
 
 class Pool:
-    def __init__(self, vacancies: Vacancies, log: Callable[[str], None]) -> None:
-        self.lock = threading.RLock()
-        self.members: dict[str, Member] = {}
-        # To be made again: by type, and whether it was made by hand.
-        self.lost: collections.Counter[tuple[str, bool]] = collections.Counter()
-        self.on_change: Callable[[], object] = lambda: None
-        self._vacancies = vacancies
-        self._log = log
-        self._unplaced: list[tuple[str, str]] = []
-        self._held_nodes: dict[str, str] = {}  # By instance id, until it is a member.
-        self._reclaimed: dict[str, str] = {}
+    def __init__(
+        self, state: PoolState, new_id: Callable[[], str], log: Callable[[str], None]
+    ) -> None:
+        self.state = state
+        self.world = Surroundings()
+        self.plan = stage_plan.Plan()  # The last, for its reasons.
+        self.orders: dict[str, str] = {}  # By slot: the type of the holder that it needs.
+        # For the caller to take:
+        self.releases: list[HolderReport] = []
+        self.idle_nodes: list[str] = []  # The ids of those that are to end.
+        self.failed_requests: dict[str, str] = {}  # By id: why.
+        self.renamed: dict[str, str] = {}  # Requests that are tried again, under a new id.
+        self._new_id, self._log = new_id, log
+        self._samples: dict[str, list[demand.Sample]] = collections.defaultdict(list)
+        self._peaks: collections.Counter[str] = collections.Counter()
+        self._released: collections.deque[str] = collections.deque(maxlen=1000)
+        state.door = None
 
-    def adopt(self) -> None:
-        """After the controller's own restart: instances are detached, so they are still there."""
-        names = [name for name in ray.util.list_named_actors() if name.startswith(_PREFIX)]
-        actors = [ray.get_actor(name, NAMESPACE) for name in names]
-        threads = [REAL.spawn("adopting an instance", self._adopt, actor) for actor in actors]
-        deadline = time.monotonic() + 10  # A slower one joins when it answers.
-        for thread in threads:
-            thread.join(deadline - time.monotonic())
+    def record(self, stage: str) -> StageRecord:
+        return self.state.records.setdefault(stage, StageRecord())
 
-    def _adopt(self, actor: Any) -> None:
-        report = None
-        with log.failure("adopt an instance", RayError):
-            report = self._ask(actor, None)
-        if report and report.address:
-            self._admit(actor, report)
-        else:
-            self._discard(actor, report)
+    def members(self, stage: str | None) -> list[Instance]:
+        found = (each for each in self.state.instances.values() if stage in (None, each.stage))
+        return [each for each in found if each.step not in GOING]
 
-    def _ask(self, actor: Any, known: Report | None) -> Report:
-        """Raises RayError only once the actor is dead: silence is not death."""
-        while True:
-            with log.failure("hear from an instance", ActorUnavailableError):
-                return cast(Report, ray.get(actor.report.remote(known)))
-            time.sleep(1)
+    def outdated(self) -> set[str]:
+        def is_outdated(each: Instance) -> bool:
+            stage, slot = self.world.stages.get(each.stage), self.world.slots.get(each.slot)
+            if not (stage and slot and each.wish and slot.versions):
+                return False
+            wanted = version(stage, slot.versions.get(stage.slot_type, ""))
+            return each.must_restart or wanted != each.wish.version
 
-    def stage(self, node_type: str) -> Stage:
-        stages = self._vacancies.plan.fleet.stages
-        if node_type not in stages:
-            known = ", ".join(stages) or "none; add `provider.stages` to the cluster file"
-            raise ValueError(f"there is no stage {node_type!r}; the stage types are: {known}")
-        return stages[node_type]
+        return {each.id for each in self.members(None) if is_outdated(each)}
 
-    def of_type(self, node_type: str | None) -> list[Member]:
-        with self.lock:
-            found = [m for m in self.members.values() if node_type in (None, m.report.type)]
-        return sorted((m for m in found if not m.leaving), key=lambda m: m.report.created)
+    def wishes(self, slot: str) -> tuple[Wish, ...]:
+        present = (each for each in self.state.instances.values() if each.slot == slot)
+        return tuple(e.wish for e in present if e.wish and e.step is not Step.STOPPING)
 
-    def unplaced(self, node_type: str) -> int:
-        """Creations that are waiting for a slot, which `survey` still shows as free."""
-        return sum(each == node_type for each, _ in self._unplaced.copy())
+    # Events.
 
-    def survey(
-        self, node_type: str, just_taken: Collection[str] = ()
-    ) -> tuple[list[str], list[str]]:
-        return self._vacancies.survey(node_type, self._occupied(), just_taken)
+    def see(self, world: Surroundings) -> None:
+        if world.stages != self.world.stages:
+            for each in self.state.instances.values():  # A new `scale` needs no new instance.
+                if each.wish and (stage := world.stages.get(each.stage)):
+                    each.wish = replace(each.wish, stage=each.wish.stage.scaled_like(stage))
+            self.state.requests = tuple(r for r in self.state.requests if r.stage in world.stages)
+        self.world = world
 
-    def _occupied(self) -> set[str]:
-        with self.lock:
-            return {*self._held_nodes.values(), *(m.report.node_id for m in self.members.values())}
+    def hear_door(self, report: DoorReport | None, now: float) -> None:
+        self.state.door = report
+        for name, lane in report.lanes.items() if report else ():
+            self._peaks[name] = max(self._peaks[name], lane.peak)
+            for each in self.state.instances.keys() & {*lane.used, *lane.busy}:
+                self.state.instances[each].used_at = now
 
-    def expects_room(self, node_type: str, waited_s: float) -> bool:
-        """Whether a slot is worth waiting for. Ask before `survey`, or it could slip between."""
-        with self.lock:
-            if any(m.leaving and node_type in m.report.slot_types for m in self.members.values()):
-                return True
-        return self._vacancies.expects_room(node_type, self._occupied(), waited_s)
+    def hear_holder(self, report: HolderReport, now: float) -> None:
+        state, known = self.state, self.state.holders.get(report.slot)
+        if report.id in self._released:
+            return
+        if known and known.id != report.id:
+            self.lose_holder(known.id, "another has taken its slot", now)
+        state.holders[report.slot] = report
+        if not (known and known.id == report.id):
+            self._welcome(report, now)
+        services = {each.wish.id: each for each in report.services}
+        for each in (each for each in state.instances.values() if each.slot == report.slot):
+            service = services.get(each.id)
+            is_current = service and each.wish and service.wish.attempt == each.wish.attempt
+            each.service = service if is_current or each.step in GOING else None
 
-    def create(self, node_type: str, by_hand: bool) -> str:
-        stage = self.stage(node_type)
-        skipped: list[str] = []
-        with contextlib.ExitStack() as blockers:
-            while True:
-                actor, report = self._place_anew(node_type, stage, by_hand, skipped)
-                # Until the end, so that the next try cannot land on the same node.
-                blockers.callback(self._held_nodes.pop, report.id)
-                with contextlib.ExitStack() as undo:
-                    undo.callback(self._discard, actor, report)
-                    try:
-                        if port := ray.get(actor.taken_port.remote(), timeout=60):
-                            skipped.append(f"{report.slot}: service port {port} is in use")
-                            blockers.push(undo.pop_all())
-                            continue
-                        report = cast(Report, ray.get(actor.start.remote()))
-                    except RayError as error:
-                        cause = error.cause if isinstance(error, RayTaskError) else error
-                        raise RuntimeError(f"the {node_type} did not start: {cause}") from None
-                    undo.pop_all()
-                self._admit(actor, report)
-                self._log(f"created a {node_type} at {report.address}, on {report.slot}")
-                return report.address
+    def _welcome(self, report: HolderReport, now: float) -> None:
+        state = self.state
+        state.serial = max(state.serial, report.serial) + 1
+        for wish in (each.wish for each in report.services):  # Only if our own record was lost.
+            place = wish.name, report.slot, wish.stage.slot_type, wish.share, wish.by_hand
+            state.instances[wish.id] = Instance(wish.id, *place, now, Step.STARTING, wish=wish)
+        if not any(each.slot == report.slot for each in state.instances.values()):
+            # Ray has put it on another slot of its type than the one that it was meant for.
+            meant = (s for s, t in self.orders.items() if t == report.node_type)
+            slot = next((each for each in meant if each not in state.holders), None)
+            for each in (each for each in state.instances.values() if each.slot == slot):
+                stage, facts = self.world.stages.get(each.stage), self.world.slots.get(report.slot)
+                each.slot = report.slot
+                each.share = stage_plan.share_of(stage, facts) if stage and facts else each.share
 
-    def _place_anew(
-        self, node_type: str, stage: Stage, by_hand: bool, skipped: list[str]
-    ) -> tuple[Any, Report]:
-        """Not on a node from before the last `ray up`, if that has changed what a node has."""
-        for _ in range(_OLD_NODES):
-            actor, report = self._place(node_type, stage, by_hand, skipped)
-            stage = self.stage(node_type)
-            if report.version == self._vacancies.versions(node_type).get(
-                report.slot, report.version
-            ):
-                return actor, report
-            self._discard(actor, report)
-            del self._held_nodes[report.id]
-        raise RuntimeError(
-            f"the node on {report.slot} has the old files or environment, and other work keeps it"
-            " running; wait for that, or drain the slot"
-        )
+    def lose_holder(self, holder_id: str, cause: str, now: float) -> None:
+        for slot in [slot for slot, each in self.state.holders.items() if each.id == holder_id]:
+            self._released.append(holder_id)
+            self.releases.append(self.state.holders.pop(slot))
+            for each in [each for each in self.state.instances.values() if each.slot == slot]:
+                if each.step is Step.PLANNED:
+                    continue
+                if each.step not in GOING:
+                    self._log(f"lost the {each.stage} on {slot}: {cause}")
+                    self._abandon(each, f"the {each.stage}'s node failed: {cause}", now)
+                self._move(each, Step.GONE, now)
 
-    def _place(
-        self, node_type: str, stage: Stage, by_hand: bool, skipped: list[str]
-    ) -> tuple[Any, Report]:
-        """Ask Ray for the slot's resources, for as long as some slot could provide them."""
-        instance_id = secrets.token_hex(4)
-        ticket = node_type, instance_id
-        offered = dict.fromkeys(self.survey(node_type)[0], time.monotonic())
-        self._unplaced.append(ticket)
-        actor = (
-            ray.remote(InstanceActor)
-            .options(
-                name=_PREFIX + instance_id,
-                lifetime="detached",
-                num_cpus=0,
-                num_gpus=self._vacancies.plan.types[node_type]["resources"].get("GPU", 0),
-                resources={node_type: 1},
-                max_concurrency=8,
-                runtime_env={"env_vars": {envvars.NO_MODULES: "1"}},
+    def create(self, stage: str, now: float) -> str:
+        """The id that the instance will have."""
+        self.forgive(stage)
+        self.state.requests += (request := Request(self._new_id(), stage, now),)
+        self.state.serial += 1
+        return request.id
+
+    def give_up_requests(self, stage: str) -> None:
+        """For instances that were lost, and have found no slot since."""
+        kept = (each for each in self.state.requests if each.stage != stage or each.is_awaited)
+        self.state.requests, self.state.serial = tuple(kept), self.state.serial + 1
+
+    def restart(self, stage: str) -> set[str]:
+        self.forgive(stage)
+        self.state.serial += 1
+        for each in self.members(stage):
+            each.must_restart = each.wish is not None
+        return {each.id for each in self.members(stage) if each.must_restart}
+
+    def forgive(self, stage: str) -> None:
+        record = self.record(stage)
+        record.setback, record.slot_setbacks, record.rollout_failure = None, {}, ""
+
+    def retire(self, instance: Instance, patience_s: float, now: float) -> None:
+        """Its requests in flight get that long."""
+        self.record(instance.stage).changed_at, instance.leave_by = now, now + patience_s
+        self._move(instance, Step.GONE if instance.step is Step.PLANNED else Step.LEAVING, now)
+
+    # Decisions.
+
+    def step(self, now: float) -> None:
+        for name, stage in self.world.stages.items():
+            if stage.is_served and stage.policy:
+                requests = self.state.lane(name).requests
+                latest = demand.Sample(now, requests, max(requests, self._peaks.pop(name, 0)))
+                samples = demand.remembered(self._samples[name], latest, stage.policy.cooldown_s)
+                self._samples[name] = samples
+        for _ in range(_MOST_ROUNDS):
+            before = self.state.serial
+            self._advance(now)
+            has_door = any(stage.is_served for stage in self.world.stages.values())
+            if self.world.slots and (self.state.door or not has_door):
+                self._follow_plan(now)
+            if self.state.serial == before:
+                break
+        self._tend_slots(now)
+
+    def _by_slot(self) -> dict[str, list[Instance]]:
+        found: dict[str, list[Instance]] = {slot: [] for slot in self.state.holders}
+        for each in self.state.instances.values():
+            found.setdefault(each.slot, []).append(each)
+        return found
+
+    def _advance(self, now: float) -> None:
+        for present in self._by_slot().values():
+            for each in present:
+                if each.service and each.service.has_callers:
+                    each.used_at = now
+                beside = [o for o in present if o is not each and o.step is not Step.GONE]
+                if move := instances.next_move(each, beside, self.state, self.world, now):
+                    self._take(each, move, now)
+
+    def _take(self, instance: Instance, move: Move, now: float) -> None:
+        record, where = self.record(instance.stage), f"{instance.stage} on {instance.slot}"
+        if move.failure:
+            self._fail(instance, move, now)
+        elif move.step is Step.STARTING:
+            stage, holder = self.world.stages.get(instance.stage), self.state.holders[instance.slot]
+            if instance.wish:
+                instance.wish = replace(instance.wish, attempt=instance.wish.attempt + 1)
+            elif stage:
+                given = instance.share, instance.by_hand, version(stage, holder.version)
+                instance.wish = Wish(instance.id, instance.stage, stage, *given)
+            instance.service = None
+        elif move.step is Step.READY and instance.ready_at is None and instance.service:
+            instance.ready_at = instance.used_at = record.changed_at = now
+            instance.start_s, record.rollout_failure = now - instance.since, ""
+            record.setback = record.setback if instance.slot in record.slot_setbacks else None
+            self._log(
+                f"created a {instance.stage} at {instance.service.address}, on {instance.slot}"
             )
-            .remote(instance_id, stage, by_hand)
-        )
-        placed = actor.report.remote()  # type: ignore[attr-defined]
-        began = had_room = time.monotonic()
-        try:
-            while not ray.wait([placed], timeout=0.2)[0]:
-                returning = self._vacancies.returning(node_type, self._occupied())
-                offered.update(dict.fromkeys(self.survey(node_type)[0], time.monotonic()))
-                recent = [s for s, at in offered.items() if time.monotonic() - at < _ACTOR_START_S]
-                free, reasons = self.survey(node_type, recent)
-                ahead = [each for each in self._unplaced if each[0] == node_type].index(ticket)
-                if ahead < len({*free, *returning}):
-                    had_room = time.monotonic()
-                if time.monotonic() > min(had_room + _NO_ROOM_S, began + _PLACEMENT_S):
-                    reasons += [f"{name}: is wanted by another creation" for name in free]
-                    known = {each.partition(":")[0]: each for each in (*reasons, *skipped)}
-                    raise RuntimeError(f"no {node_type} slot is idle. {'; '.join(known.values())}")
-            report: Report = ray.get(placed)
-            self._held_nodes[instance_id] = report.node_id
-            return actor, report
-        except BaseException as error:
-            ray.kill(actor)  # type: ignore[arg-type]
-            if isinstance(error, RayError):
-                raise RuntimeError(f"the {node_type}'s node failed: {error}") from None
-            raise
-        finally:
-            self._unplaced.remove(ticket)
+        elif move.step is Step.GONE:
+            self._log(f"reclaimed the {where}")
+        self._move(instance, move.step, now)
 
-    def _admit(self, actor: Any, report: Report) -> None:
-        member = Member(actor, report)
-        with self.lock:
-            self.members[report.id] = member
-            self._reclaimed.pop(report.address, None)
-        self.on_change()
-        REAL.spawn("following an instance", self._follow, member)
+    def _fail(self, instance: Instance, move: Move, now: float) -> None:
+        record, service = self.record(instance.stage), instance.service
+        cause, output = f"on {instance.slot}, {move.failure}", service.output if service else ""
+        if service and service.is_port_taken:
+            record.slot_setbacks[instance.slot] = Setback(move.failure, now + _PORT_PAUSE_S)
+            return self._request_again(instance, now, is_awaited=instance.ready_at is None)
+        record.crashes, record.last_error = record.crashes + 1, cause
+        self._log(f"a {instance.stage} has failed: {cause}{output and '. Its log ends:'}\n{output}")
+        if move.step is Step.CRASHED:
+            instance.crashed_at = now
+            return
+        instance.leave_by = now + self.world.timing.grace_s
+        self._set_back(instance, cause, now)
+        self._abandon(instance, f"{cause}. Its log ends:\n{output}", now)
 
-    def _follow(self, member: Member) -> None:
-        cause = None
-        while not (member.leaving or cause):
-            try:
-                member.report = self._ask(member.actor, member.report)
-                self.on_change()
-            except RayError as error:
-                cause = " ".join(str(error).split())
-        with self.lock:
-            if member.leaving:
-                return
-            self._leave(member)
-            del self.members[member.report.id]
-            self.lost[member.report.type, member.report.by_hand] += not member.replaced
-        where = f"{member.report.type} on {member.report.slot}"
-        self._log(f"lost the {where}; another will be made. Ray says: {cause}")
-        self._discard(member.actor, member.report)
+    def _set_back(self, instance: Instance, cause: str, now: float) -> None:
+        def after(last: Setback | None) -> Setback:
+            count = last.count + 1 if last and now < last.until + 2 * instances.STEADY_S else 1
+            return Setback(cause, now + instances.backoff_s(count), count)
 
-    def _leave(self, member: Member) -> None:
-        member.leaving = True
-        self._reclaimed[member.report.address] = member.report.type
+        record = self.record(instance.stage)
+        record.setback = after(record.setback)
+        record.slot_setbacks[instance.slot] = after(record.slot_setbacks.get(instance.slot))
 
-    def choose(self, node_type: str, address: str | None) -> Member | None:
-        """Take an instance out of the pool. None if this address has already left it."""
-        with self.lock:
-            if node_type not in self._vacancies.plan.fleet.stages and not self.of_type(node_type):
-                stages = ", ".join(self._vacancies.plan.fleet.stages)
-                raise RuntimeError(
-                    f"there is no stage {node_type!r}; the stage types are: {stages}"
-                )
-            found = [m for m in self.of_type(None) if m.report.address == address]
-            found = found if address else self.of_type(node_type)
-            actual = found[-1].report.type if found else self._reclaimed.get(address or "")
-            if actual is None:
-                for by_hand in () if address else (False, True):
-                    self.lost[node_type, by_hand] = 0
-                where = f" at {address}" if address else ""
-                raise RuntimeError(f"there is no {node_type} instance{where} to reclaim")
-            if actual != node_type:
-                raise RuntimeError(f"{address} is a {actual} instance, not a {node_type}")
-            if found:
-                self._leave(found[-1])
-            return found[-1] if found else None
+    def _abandon(self, instance: Instance, cause: str, now: float) -> None:
+        """It ends without having been asked to."""
+        is_new = instance.ready_at is None
+        if is_new and instance.is_rollout:
+            self.record(instance.stage).rollout_failure = cause
+            self._log(f"the rollout of {instance.stage} has stopped")
+        if is_new and instance.is_awaited:
+            self.failed_requests[instance.id] = cause
+        else:
+            self._request_again(instance, now, is_awaited=False)
 
-    def withdraw(self, member: Member) -> bool:
-        """Take it out of the pool. False if it has left already."""
-        with self.lock:
-            if was_there := not member.leaving:
-                self._leave(member)
-            return was_there
+    def _request_again(self, instance: Instance, now: float, is_awaited: bool) -> None:
+        others = [each for each in self.members(instance.stage) if each is not instance]
+        if any(instance.id == e.replaces or instance.replaces == e.id for e in others):
+            return
+        is_awaited, own = is_awaited and instance.is_awaited, sum(not e.by_hand for e in others)
+        if replacement.is_made_again(self.world.stages.get(instance.stage), instance.by_hand, own):
+            key = self._new_id()
+            if is_awaited:
+                self.renamed[instance.id] = key
+            self.state.requests += (
+                Request(key, instance.stage, now, instance.by_hand, is_awaited),
+            )
 
-    def retire(self, member: Member, patience_s: float = _LONGEST_REQUEST_S) -> None:
-        """For one that has left the pool. Its requests in flight get that long."""
-        report, deadline = member.report, time.monotonic() + patience_s
-        time.sleep(2 * POOL_CACHE_S)  # Callers' pickers forget it before it stops listening.
-        while member.requests and time.monotonic() < deadline:
-            time.sleep(0.02)
-        try:
-            ray.get(member.actor.stop.remote())
-        except RayError as error:  # Ending the node ends whatever is left.
-            self._log(f"the {report.type} on {report.slot} did not stop cleanly: {error}")
-        self._discard(member.actor, report)
-        with self.lock:
-            del self.members[report.id]
-        self._log(f"reclaimed the {report.type} at {report.address}, on {report.slot}")
+    def _move(self, instance: Instance, step: Step, now: float) -> None:
+        assert (instance.step, step) in TRANSITIONS, (instance, step)
+        self.state.serial += 1
+        instance.step, instance.since, instance.serial = step, now, self.state.serial
+        if step is Step.GONE:
+            del self.state.instances[instance.id]
 
-    def _discard(self, actor: Any, report: Report | None) -> None:
-        """Give the slot back now, not after the idle timeout."""
-        ray.kill(actor)
-        if report and not self._give_back(report, _RELEASE_S):
-            REAL.spawn("giving a node back", self._give_back, report, _SLOW_RELEASE_S)
+    def _follow_plan(self, now: float) -> None:
+        state, stages = self.state, self.world.stages
+        demands = {n: demand.summary(s) for n, s in self._samples.items() if n in stages and s}
+        self.plan = plan = stage_plan.decide(state, self.world, demands, self.outdated(), now)
+        state.freed_for_ray.update(dict.fromkeys(plan.freed_for_ray, now))
+        successors = {place.want.replaces for place in plan.places}
+        for key, why in plan.retire.items():
+            each, holder = state.instances[key], state.holders.get(state.instances[key].slot)
+            self._log(f"remove {each.stage} on {each.slot}: {why}")
+            if holder and holder.drain_s is not None and key not in successors:
+                self._request_again(each, now, is_awaited=False)
+            self.retire(each, instances.LONGEST_REQUEST_S, now)
+        requests = {each.id: each for each in state.requests}
+        for want, slot, share in plan.places:
+            self._log(want.why)
+            key, request = want.request or self._new_id(), requests.pop(want.request, None)
+            each = Instance(
+                key, want.stage, slot, stages[want.stage].slot_type, share, want.by_hand, now
+            )
+            each.replaces, each.is_rollout = want.replaces, want.is_rollout
+            each.is_awaited = bool(request and request.is_awaited)
+            state.instances[key], state.serial = each, state.serial + 1
+        for want, reason in plan.unmet:
+            if want.request in requests and requests[want.request].is_awaited:
+                del requests[want.request]
+                slot_type = stages[want.stage].slot_type
+                self.failed_requests[want.request] = f"no {slot_type} slot is idle. {reason}"
+        state.requests = tuple(requests.values())
+        waiting = {want.stage for want, _ in plan.unmet if want.takes_turn or want.is_rollout}
+        for name in stages:
+            record = self.record(name)
+            since = now if record.waiting_since is None else record.waiting_since
+            record.waiting_since = since if name in waiting else None
 
-    def _give_back(self, report: Report, patience_s: float) -> bool:
-        """Ray declines while the node has work, and until its raylet has seen the actor go."""
-        deadline = time.monotonic() + patience_s
-        with log.failure("give an instance's node back", RayError):
-            while time.monotonic() < deadline:
-                if cluster_state.release_idle_node(report.ray_node_id):
-                    self._vacancies.expect_back(report.slot, report.node_id)
-                    return True
-                time.sleep(patience_s / 40)
-        return False
+    def _tend_slots(self, now: float) -> None:
+        state, orders = self.state, {}
+        for name, present in self._by_slot().items():
+            slot = self.world.slots.get(name)
+            planned = [each for each in present if each.step is Step.PLANNED]
+            is_blocked = slot and planned and not instances.takes_holder(slot, planned[0].slot_type)
+            for each in planned:
+                since = now if each.blocked_since is None else each.blocked_since
+                each.blocked_since = since if is_blocked and name in self.orders else None
+            need = (
+                instances.need(name, present, state, self.world, now) if self.world.slots else None
+            )
+            if need is Need.HOLDER:
+                orders[name] = planned[0].slot_type
+            elif need is Need.RELEASE:
+                self.releases.append(holder := state.holders.pop(name))
+                self._released.append(holder.id)
+                self._give_back(name, holder.node_id, planned, now)
+            elif need is Need.END_OF_NODE and slot and slot.node_id:
+                self.idle_nodes.append(slot.node_id)
+                self._give_back(name, slot.node_id, planned, now)
+            elif need is Need.ANOTHER_SLOT:
+                for each in planned:
+                    self._log(cause := instances.why_not(slot, each))
+                    self.record(each.stage).slot_setbacks[name] = Setback(
+                        cause, now + _PORT_PAUSE_S
+                    )
+                    each.is_rollout = False  # That says nothing about the new version.
+                    self._request_again(each, now, is_awaited=True)
+                    self._move(each, Step.GONE, now)
+        self.orders = orders
+
+    def _give_back(self, slot: str, node_id: str, planned: list[Instance], now: float) -> None:
+        self.state.given_back[slot] = GivenBack(node_id, now)
+        self.state.serial += 1
+        for each in planned:
+            each.nodes_tried += 1

@@ -9,27 +9,27 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import hmac
 import secrets
 import socket
 
+from ray_slots.stages.door.connection import Connection, copy
 from ray_slots.system.runtime import REAL
 
 _CONNECTED = b"+"
+_CONNECT_S = 5
 _SECRET_S = 10  # For a caller to give it.
-_CHUNK = 2**18
 
 
-async def connect(ip: str, port: int, secret: str) -> socket.socket:
+async def connect(address: str, secret: str) -> Connection:
     """The door's side. Without a secret, the service itself listens at that address."""
-    loop = asyncio.get_running_loop()
-    connection = socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET)
+    ip, _, port = address.rpartition(":")
+    connection = await Connection.open(ip.strip("[]"), int(port), _CONNECT_S)
     try:
-        connection.setblocking(False)
-        await loop.sock_connect(connection, (ip, port))
         if secret:
-            await loop.sock_sendall(connection, secret.encode())
-            if await loop.sock_recv(connection, 1) != _CONNECTED:
+            await connection.send(secret.encode())
+            if await asyncio.wait_for(connection.read(1), _CONNECT_S) != _CONNECTED:
                 raise ConnectionRefusedError("its relay cannot connect to it")
     except BaseException:
         connection.close()
@@ -37,66 +37,63 @@ async def connect(ip: str, port: int, secret: str) -> socket.socket:
     return connection
 
 
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    REAL.spawn("the relays", (loop := asyncio.SelectorEventLoop()).run_forever)
+    return loop
+
+
 class Relay:
     """Its methods are for any thread but its own."""
 
     def __init__(self) -> None:
         self.secret = secrets.token_hex(16)
-        self._loop = asyncio.new_event_loop()
-        self._server: asyncio.AbstractServer | None = None
-        REAL.spawn("the relay", self._loop.run_forever)
+        self._listener: socket.socket | None = None
+        self._carried: set[asyncio.Task[None]] = set()
 
     def listen(self, ip: str, port: int, loopback: str) -> None:
         """At `ip`, for the service that has the same port at `loopback`."""
+        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+        listener = socket.create_server((ip, port), family=family, backlog=socket.SOMAXCONN)
+        listener.setblocking(False)
 
-        async def take(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            # The caller does not have the secret, or either side has gone.
-            with contextlib.suppress(OSError, EOFError, asyncio.TimeoutError):
-                await self._carry(reader, writer, loopback, port)
-            writer.close()
+        def accept() -> None:
+            with contextlib.suppress(OSError):  # The caller has gone.
+                carrying = self._carry(Connection(listener.accept()[0]), loopback, port)
+                self._carried.add(task := asyncio.ensure_future(carrying))
+                task.add_done_callback(self._carried.discard)
 
-        starting = asyncio.start_server(take, ip, port, backlog=socket.SOMAXCONN)
-        self._server = asyncio.run_coroutine_threadsafe(starting, self._loop).result()
+        self._listener = listener
+        _loop().call_soon_threadsafe(_loop().add_reader, listener, accept)
 
     def stop_listening(self) -> None:
         """Connections that are open go on."""
 
-        async def stop() -> None:
-            if self._server:
-                self._server.close()
+        async def stop(listener: socket.socket) -> None:
+            _loop().remove_reader(listener)
+            listener.close()
 
-        asyncio.run_coroutine_threadsafe(stop(), self._loop).result()
+        if listener := self._listener:
+            self._listener = None
+            asyncio.run_coroutine_threadsafe(stop(listener), _loop()).result()
 
-    async def _carry(
-        self, from_door: asyncio.StreamReader, to_door: asyncio.StreamWriter, ip: str, port: int
-    ) -> None:
-        given = await asyncio.wait_for(from_door.readexactly(len(self.secret)), _SECRET_S)
-        if not hmac.compare_digest(given, self.secret.encode()):
-            return
-        from_service, to_service = await asyncio.open_connection(ip, port)
-        to_door.write(_CONNECTED)
-        request = asyncio.ensure_future(_pass_request(from_door, to_service))
-        try:
-            await _copy(from_service, to_door)
-            # To close with some of the request unread would be a reset, which may cut the reply.
-            to_door.write_eof()
-            await request
-        finally:
-            request.cancel()
-            to_service.close()
-
-
-async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    while chunk := await reader.read(_CHUNK):
-        writer.write(chunk)
-        await writer.drain()
-
-
-async def _pass_request(from_door: asyncio.StreamReader, to_service: asyncio.StreamWriter) -> None:
-    """Until the door closes, which the service then sees."""
-    with contextlib.suppress(OSError):  # A service may answer, and close, before it has read all.
-        await _copy(from_door, to_service)
-    with contextlib.suppress(OSError):  # The door has gone.
-        while await from_door.read(_CHUNK):
+    async def _has_secret(self, door: Connection) -> bool:
+        while len(door.buffer) < len(self.secret) and await door.more():
             continue
-    to_service.close()
+        return hmac.compare_digest(door.take(len(self.secret)), self.secret.encode())
+
+    async def _carry(self, door: Connection, ip: str, port: int) -> None:
+        # The caller does not have the secret, or either side has gone.
+        with contextlib.closing(door), contextlib.suppress(OSError, asyncio.TimeoutError):
+            if not await asyncio.wait_for(self._has_secret(door), _SECRET_S):
+                return
+            with contextlib.closing(await Connection.open(ip, port, _CONNECT_S)) as service:
+                await door.send(_CONNECTED)
+                request = asyncio.ensure_future(copy(door, service))
+                request.add_done_callback(lambda _: service.close())
+                await copy(service, door)
+                if service.was_reset and not door.buffer:
+                    request.cancel()
+                    return door.close(abruptly=True)
+                door.end_sending()  # To close with some of the request unread would be a reset.
+                await request

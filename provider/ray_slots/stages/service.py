@@ -7,21 +7,22 @@ import contextlib
 import http.client
 import ipaddress
 import os
+import re
 import shlex
 import socket
 import subprocess
 import threading
 import time
 
-from ray_slots.model.spec import Stage
-from ray_slots.protocol import node_shell, starts
+from ray_slots.model.instances import Wish
+from ray_slots.protocol import node_shell, paths, starts
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.stages.relay import Relay
-from ray_slots.system import envvars, ports, procs, store
+from ray_slots.system import bash, envvars, log, ports, procs, store
 from ray_slots.system.runtime import REAL, Task
 
 _PORT_CLOSE_S = 10
-_LOOK_S = 0.02
+_LOOK_S = 0.005
 _ANSWER_S = 5
 
 
@@ -29,26 +30,40 @@ def _is_loopback(ip: str) -> bool:
     return ipaddress.ip_address(ip).is_loopback
 
 
+class StartFailed(Exception):
+    pass
+
+
+class PortTaken(StartFailed):
+    pass
+
+
 class Service:
-    def __init__(self, spec: NodeSpec, stage: Stage, instance_id: str) -> None:
-        rank = spec.launch.slot.rank
-        self.port = stage.base_port + rank if stage.base_port else spec.node.ports["service"]
+    def __init__(self, spec: NodeSpec, wish: Wish, spare_port: int) -> None:
+        stage, rank = wish.stage, spec.launch.slot.rank
+        self.port = stage.base_port + rank if stage.base_port else spare_port
         self.ready_port = stage.ready_base_port + rank if stage.ready_base_port else self.port
         self.env = {
+            **envvars.of_route(stage.route),
             **{name: value for name, value in os.environ.items() if name != envvars.NO_MODULES},
-            envvars.INSTANCE: instance_id,
+            envvars.STAGE: wish.name,
+            envvars.TYPE: stage.slot_type,
+            envvars.INSTANCE: wish.id,
             envvars.PORT: str(self.port),
             envvars.READY_PORT: str(self.ready_port),
+            envvars.GPU_SHARE: f"{wish.share:.6g}",
         }
         self.address = ""
         self.secret = ""  # What its relay wants, if it has one.
         self.exposed_at = ""  # Where other machines can reach a routed one, without the door.
         self._relay: Relay | None = None
         self._ready_ip: str | None = None
+        self._has_run = False
         self._spec = spec
         self._stage = stage
-        self._id = instance_id
-        self._log_path = spec.log_path
+        self._id, self._name = wish.id, wish.name
+        path = re.escape(stage.ready_path.encode())
+        self._probe_line = re.compile(rb"GET\W+%s(?![\w/]).*\b(200|503)\b" % path) if path else None
         self._tail: collections.deque[bytes] = collections.deque(maxlen=30)
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._copiers: list[Task] = []
@@ -59,33 +74,48 @@ class Service:
         recipe, noted = self._spec.launch.recipe, starts.latest(self._spec.node.directory)
         if own := [each.why_fresh for each in noted if each.instance == self._id]:
             return own[-1]
-        if recipe and any(each.type == self._spec.node.type for each in recipe.preloading.modules):
+        names = {each.name for each in recipe.preloading.modules} if recipe else set()
+        if names & {self._name, self._stage.slot_type}:
             return "its command runs neither `python` nor one of its scripts by that name alone"
-        return "it has no `preload`"
+        return "it had no `preload` when its node started"
 
     def taken_port(self) -> int | None:
         return ports.taken((self.port, self.ready_port))
 
+    def has_callers(self) -> bool:
+        return ports.has_callers(self.port)
+
+    def output(self) -> str:
+        return b"".join(self._tail).decode(errors="replace")
+
     def log(self, text: str) -> None:
-        store.append(self._log_path, f"--- {time.ctime()}: {text}\n".encode())
+        self._write(f"--- {time.ctime()}: {text}\n".encode())
+
+    def _write(self, line: bytes) -> None:
+        store.append(self._spec.log_path, line)
+        path = paths.stage_log(self._spec.settings, self._name)
+        store.trim(path, log.LOG_BYTES)
+        store.append(path, f"{self._spec.launch.slot.name}: ".encode() + line)
 
     def start(self, timeout_s: float, cancelled: threading.Event) -> None:
-        """Return once it is ready, or roll back and raise RuntimeError."""
+        """Return once it is ready, or roll back and raise."""
         self._tail.clear()
-        self._ready_ip = None
+        if port := self.taken_port():
+            raise PortTaken(f"service port {port} is in use")
+        self._ready_ip, self._has_run = None, True
         if self._stage.sidecar:
             self._spawn("sidecar", self._stage.sidecar)
         self._spawn("service", self._stage.command)
         deadline = (began := time.monotonic()) + timeout_s
         while not (failure := self.exited()) and (lack := self.unready()):
-            pause_s = min(max(_LOOK_S, (time.monotonic() - began) / 20), 1)
+            pause_s = min(max(_LOOK_S, (time.monotonic() - began) / 100), 1)
             if cancelled.wait(pause_s) or time.monotonic() > deadline:
                 failure = f"{lack} within start_timeout_s ({timeout_s:g} s)"
                 break
         if failure := failure or self._choose_address():
             self.stop(patient=False)
-            log = b"".join(self._tail).decode(errors="replace")
-            raise RuntimeError(f"on {self._spec.launch.slot.name}, {failure}. Its log ends:\n{log}")
+            self.log(failure)
+            raise StartFailed(failure)
 
     def _spawn(self, role: str, text: str) -> None:
         workdir = shlex.quote(os.path.expanduser(self._stage.workdir or "~"))
@@ -93,6 +123,8 @@ class Service:
         stand_ins = self._spec.path(procs.STAND_INS)
         if role == "service" and os.path.isdir(stand_ins):  # Its Python may then be a fork.
             text = f"PATH={shlex.quote(stand_ins)}:$PATH\n{text}"
+        # The node's shell has the node's type, which may be another of the slot's.
+        text = bash.exports({envvars.TYPE: self._stage.slot_type}) + text
         # The empty line says that the shell is ready, so the sidecar really does start first.
         process = self._processes[role] = subprocess.Popen(
             node_shell.command(self._spec, f"cd {workdir} || exit\necho\n{text}"),
@@ -109,8 +141,9 @@ class Service:
             with process.stdout as output:
                 while line := output.readline(8192):
                     spoke.set()
-                    self._tail.append(line)
-                    store.append(self._log_path, line)
+                    if line != b"\n" and not (self._probe_line and self._probe_line.search(line)):
+                        self._tail.append(line)
+                        self._write(line)
             spoke.set()
 
         self._copiers.append(REAL.spawn(f"copying the {role}'s output", copy_output))
@@ -122,7 +155,7 @@ class Service:
         ip = self._ready_ip = self._ready_ip or self._listening_ip(self.ready_port)
         if not ip:
             return f"port {self.ready_port} did not open"
-        if self._stage.route and not (
+        if self._stage.is_served and not (
             self.ready_port == self.port or self._listening_ip(self.port)
         ):
             return f"port {self.port} did not open"
@@ -158,7 +191,7 @@ class Service:
         if ip == own or _is_loopback(own):
             self.address = ports.join_address(ip, self.port)
             return None
-        if not self._stage.route:
+        if not self._stage.is_served:
             return (
                 f"the service listens on {ip} alone, where other hosts cannot reach it; give it a"
                 " `route`, have it listen on $RAY_SLOTS_NODE_IP, or make that its `ready_base_port`"
@@ -187,12 +220,14 @@ class Service:
         while self._copiers:
             self._copiers.pop().join(1)
 
-    def await_closed_ports(self) -> None:
+    def await_closed_ports(self) -> bool:
         deadline = time.monotonic() + _PORT_CLOSE_S
-        while port := self.taken_port():
+        while self._has_run and (port := self.taken_port()):
             if time.monotonic() > deadline:
-                raise RuntimeError(f"port {port} is still open on {self._spec.launch.slot.name}")
-            time.sleep(0.05)
+                self.log(f"port {port} is still open")
+                return False
+            time.sleep(0.01)
+        return True
 
     def _end(self, role: str, grace_s: float) -> None:
         if process := self._processes.pop(role, None):

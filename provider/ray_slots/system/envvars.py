@@ -15,6 +15,8 @@ STAGE = "RAY_SLOTS_STAGE"
 INSTANCE = "RAY_SLOTS_INSTANCE"
 PORT = "RAY_SLOTS_PORT"
 READY_PORT = "RAY_SLOTS_READY_PORT"
+GPU_SHARE = "RAY_SLOTS_GPU_SHARE"
+ROUTE = "RAY_SLOTS_ROUTE"
 
 # Marks, by which processes are found. A later release ends a node by the first three.
 SCOPE = "RAY_SLOTS_SCOPE"  # On everything that a node starts.
@@ -45,3 +47,9 @@ ON_TRIAL = "_RAY_SLOTS_ON_TRIAL"  # This cluster is the one on which the speed-u
 # For a preload:
 NO_MODULES = "_RAY_SLOTS_NO_MODULES"  # In the `env_vars` of a worker that needs only Ray's.
 PADDING = "_RAY_SLOTS_ROOM"  # Room in /proc/PID/environ, for the marks of each fork.
+
+
+def of_route(route: str) -> dict[str, str]:
+    """By which a web app learns the path that it is served under."""
+    prefix = route.rstrip("/")
+    return dict.fromkeys((ROUTE, "UVICORN_ROOT_PATH", "GRADIO_ROOT_PATH"), prefix) if prefix else {}

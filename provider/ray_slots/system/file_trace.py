@@ -11,6 +11,8 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ray_slots.system import store
+
 _SYSCALL, _SEIZE, _INTERRUPT, _GET_SYSCALL_INFO = 24, 0x4206, 0x4207, 0x420E
 _OPTIONS = 0b1111  # Mark the stops at system calls, and follow threads and children.
 _AT_SYSCALL, _ANY_THREAD, _ENTRY, _AT_FDCWD = signal.SIGTRAP | 0x80, 0x40000000, 1, -100
@@ -60,10 +62,40 @@ _CALLS: dict[str, tuple[int, int | None, tuple[int, ...], Use | None]] = {
     "symlink": (88, None, (0, 1), Use.CHANGE),
     "symlinkat": (266, 36, (2,), Use.CHANGE),
 }
-_BY_NUMBER = {
+_BY_NUMBER: dict[str, dict[int | None, tuple[tuple[int, ...], Use | None]]] = {
     "x86_64": {call[0]: call[2:] for call in _CALLS.values()},
     "aarch64": {call[1]: call[2:] for call in _CALLS.values()},
 }
+
+
+# These read the set of CPUs, change it or hand it on: sched_[sg]etaffinity, clone and fork.
+_SEE_CPUS = {"x86_64": {203, 204, 56, 57, 58, 435}, "aarch64": {122, 123, 220, 435}}
+_CALLS_ON_ONE_CPU = 1000  # The kernel then gets a chance to find a better one.
+
+
+class _OneCpu:
+    """The two processes take turns. Waking each other across CPUs would treble an import's time."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._calls = pid, 0
+        self._own, self._theirs = os.sched_getaffinity(0), set[int]()
+        self._seeing = _SEE_CPUS[os.uname().machine]
+
+    def before(self, call: int) -> None:
+        self._calls += 1
+        if call in self._seeing or not self._calls % _CALLS_ON_ONE_CPU:
+            self.close()
+        elif not self._theirs:
+            self._theirs = os.sched_getaffinity(self._pid)
+            cpu = int(store.text(f"/proc/{self._pid}/stat").rpartition(")")[2].split()[36])
+            for each in (self._pid, 0):
+                os.sched_setaffinity(each, [cpu])
+
+    def close(self) -> None:
+        if self._theirs:
+            os.sched_setaffinity(self._pid, self._theirs)
+            os.sched_setaffinity(0, self._own)
+            self._theirs = set()
 
 
 class Access(NamedTuple):
@@ -92,6 +124,11 @@ def attach(pid: int) -> None:
 
 def accesses(pid: int) -> Iterator[Access]:
     """Of the process and all that it starts. Each waits, undone, until the next is asked for."""
+    with contextlib.closing(_OneCpu(pid)) as one_cpu:
+        yield from _accesses(pid, one_cpu)
+
+
+def _accesses(pid: int, one_cpu: _OneCpu) -> Iterator[Access]:
     calls, info = _BY_NUMBER[os.uname().machine], ctypes.create_string_buffer(_INFO.size)
     while True:
         thread, status = os.waitpid(-1, _ANY_THREAD)
@@ -102,6 +139,8 @@ def accesses(pid: int) -> Iterator[Access]:
         number = os.WSTOPSIG(status)
         if number == _AT_SYSCALL and _libc.ptrace(_GET_SYSCALL_INFO, thread, len(info), info) > 0:
             moment, call, *arguments = _INFO.unpack(info)
+            if moment == _ENTRY and thread == pid:
+                one_cpu.before(call)
             if moment == _ENTRY and call in calls:
                 # It has given a bad address or descriptor, or has just been killed.
                 with contextlib.suppress(OSError, OverflowError):

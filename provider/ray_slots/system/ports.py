@@ -43,6 +43,11 @@ def listeners(port: int) -> set[str]:
     return found
 
 
+def has_callers(port: int) -> bool:
+    """Whether a connection to this port of ours is open."""
+    return any(re.search(rf"(?m)^ *\d+: \w+:{port:04X} \S+ 01 ", store.text(t)) for t in _TABLES)
+
+
 def unanswered() -> set[int]:
     """The inodes of this user's connections that have sent the same data three times in vain."""
     rows = (line.split() for table in _TABLES for line in store.text(table).splitlines()[1:])

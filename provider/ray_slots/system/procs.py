@@ -48,6 +48,12 @@ def end_with_parent(is_on: bool = True) -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL) if is_on else 0, 0, 0, 0)
 
 
+def end_at_once_on_sigterm() -> None:
+    """From any thread, unlike `signal.signal`."""
+    _libc.signal(int(signal.SIGTERM), None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
 def reap_all() -> dict[int, int]:
     """The exit codes of the children that have ended, by PID."""
     codes = {}

@@ -35,6 +35,7 @@ class Program(enum.Enum):
     START_HOOK = "ray_slots.host.node.start.hook"  # Inside `ray start`.
     PRELOAD = "ray_slots.host.preload.fork_server"
     STAGE_COMMAND = "ray_slots.stages.command"
+    DOOR = "ray_slots.stages.door.server"
     DEMAND_REPORT = "ray_slots.cli.demand"
     REACH_CHECK = "ray_slots.launcher.checks.reach"
     SPEEDUP_TRIAL = "ray_slots.launcher.checks.speedup_trial"

@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ray_slots.config.commands import services, shell
 from ray_slots.config.reading import node_types
@@ -114,20 +114,28 @@ class Recipes:
         suffix = f"-{digest(container)[:8]}" if container else ""
         return Preload(f"_{kind.value}{suffix}", self._preloads_version, kind=kind)
 
-    def _modules_preload(self, node_type: str) -> Preload | None:
-        plan, fleet = self.plan, self.plan.fleet
-        modules, stage = fleet.preload.get(node_type), fleet.stages.get(node_type)
-        if not (modules and adaptations.PRELOAD.name in plan.speedups):
-            return None
-        service = services.invocation(stage.command, stage.workdir) if stage else Invocation()
-        return Preload(node_type, plan.content, modules, node_type, service)
+    @functools.cached_property
+    def _modules_preloads(self) -> list[Preload]:
+        plan, fleet, found = self.plan, self.plan.fleet, []
+        for name, modules in (
+            fleet.preload.items() if adaptations.PRELOAD.name in plan.speedups else ()
+        ):
+            # A type's preload serves its stages too, so it is made for the first that has no other.
+            users = (
+                s for n, s in fleet.stages.items() if s.slot_type == name and n not in fleet.preload
+            )
+            service = Invocation()
+            if stage := fleet.stages.get(name) or next(users, None):
+                service = services.invocation(stage.command, stage.workdir)
+                service = replace(service, env={**envvars.of_route(stage.route), **service.env})
+            found.append(Preload(name, plan.content, modules, fleet.preload_type(name), service))
+        return found
 
     @functools.cached_property
-    def _preloads(self) -> dict[str, tuple[Preload | None, Preload | None, Preload | None]]:
-        """By type: that of its modules, that of Ray's workers, and that of Ray's agents."""
+    def _rays_preloads(self) -> dict[str, tuple[Preload | None, Preload | None]]:
+        """By type: that of Ray's workers, and that of Ray's agents."""
         return {
             each: (
-                self._modules_preload(each),
                 self._shared_preload(Kind.RAY, adaptations.PRELOAD_RAY, each),
                 self._shared_preload(Kind.AGENTS, adaptations.PRELOAD_AGENTS, each),
             )
@@ -135,10 +143,11 @@ class Recipes:
         }
 
     def _preloading(self, slot: Slot, node_type: str) -> Preloading:
-        modules = filter(None, (self._preloads[each][0] for each in self.alike(slot, node_type)))
-        names = {each.name for three in self._preloads.values() for each in three if each}
-        _, ray, agents = self._preloads[node_type]
-        return Preloading(tuple(modules), ray, agents, tuple(sorted(names)))
+        alike = self.alike(slot, node_type)
+        modules = tuple(each for each in self._modules_preloads if each.type in alike)
+        every = [*self._modules_preloads, *itertools.chain(*self._rays_preloads.values())]
+        names = tuple(sorted({each.name for each in every if each}))
+        return Preloading(modules, *self._rays_preloads[node_type], names)
 
     def version(self, slot: Slot, node_type: str) -> str:
         fleet = self.plan.fleet

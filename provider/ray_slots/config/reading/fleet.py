@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from dataclasses import replace
 from typing import Any
 
@@ -79,12 +80,13 @@ def read(provider: Any, cluster: Any, auth: Any, mistakes: list[str]) -> FleetSp
     if not fleet.types and block.hosts is not None and len(mistakes) == before:
         mistakes.append("provider.hosts: no host has a slot; add `slots: [{gpus: 0, types: gpu0}]`")
     head = choose(block.head, hosts, "provider.head", "host", mistakes) if block.head else None
+    found = stages.read(block, fleet.types, mistakes)
     fleet = replace(
         fleet,
         head=head or next(iter(hosts), ""),
-        stages=stages.read(block, fleet.types, mistakes),
+        stages=found,
         http=stages.read_http(block, mistakes),
-        preload=_preload(block, fleet.types, mistakes),
+        preload=_preload(block, [*dict.fromkeys([*fleet.types, *found])], mistakes),
     )
     _check_across_hosts(fleet, mistakes)
     return fleet
@@ -122,6 +124,7 @@ def _host(
             provider.terminate_grace_s,
             provider.start_timeout_s,
             provider.unreachable_timeout_s,
+            "reuse_cooldown_s" in provider.model_fields_set,
         ),
         on_gce=vm is not None,
         temp_dir=inherited("temp_dir"),
@@ -235,10 +238,14 @@ def _check_across_hosts(fleet: FleetSpec, mistakes: list[str]) -> None:
             mistakes.append(f"{path}.gce: {vms[host.vm]} is the same VM; make them one host")
         mistakes += slots.port_clashes(host, by_host.get(name, []))[:5]
     mistakes += stages.door_clashes(fleet, by_host.get(fleet.head, []))
-    for node_type, stage in fleet.stages.items():
+    kept: collections.Counter[str] = collections.Counter()  # In thousandths of a slot, by type.
+    for name, stage in fleet.stages.items():
+        node_type, least = stage.slot_type, stage.policy.min if stage.policy else 0
         count = sum(node_type in slot.types for each in by_host.values() for slot in each)
-        if stage.policy and stage.policy.min > count and not uncounted(fleet, node_type):
-            path = f"provider.stages.{node_type}.scale.min"
+        kept[node_type] += 0 if stage.gpu_bytes else least * int(1000 * stage.gpu_share)
+        is_short = least > count or (least and kept[node_type] > 1000 * count)
+        if is_short and not uncounted(fleet, node_type):
+            path = f"provider.stages.{name}.scale.min"
             mistakes.append(f"{path}: the type has only {count} slots; lower it or add slots")
 
 

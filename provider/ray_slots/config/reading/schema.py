@@ -127,6 +127,11 @@ class StageBlock(Block):
     workdir: Text = ""
     route: Annotated[str, BeforeValidator(values.route)] = ""
     ready_path: Annotated[str, BeforeValidator(values.url_path)] = ""
+    slot_type: Text = ""
+    models: Annotated[tuple[str, ...], BeforeValidator(values.models)] = ()
+    gpu_share: Annotated[Any, BeforeValidator(values.gpu_share)] = (1.0, 0)
+    start_timeout_s: Annotated[Seconds, Field(gt=0)] = 0
+    job_id: Text = ""
     scale: Any = None
 
 
@@ -145,6 +150,8 @@ class ScaleBlock(Block):
     cooldown_s: Seconds = 30
     warmup_s: Seconds = 0
     target_requests: Annotated[float, _Number, Field(gt=0)] = 2
+    max_requests: Positive = 0
+    turn_s: Seconds | None = None
     queue_url: Annotated[Text, Field(pattern=r"^https?://")] = ""
     queue_metric: Text = ""
     queue_command: Text = ""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from ray_slots.model.hardware import Facts
 from ray_slots.model.nodes import LEAST_OBJECT_STORE, OBJECT_STORE_ON_DISK, Slot
-from ray_slots.model.spec import FleetSpec, HostSpec, SlotGroup
+from ray_slots.model.spec import FleetSpec, HostSpec, SlotGroup, Stage
 from ray_slots.policy import visibility
 
 _OBJECT_STORE_SHARE = 0.3  # As Ray divides a whole machine.
@@ -22,7 +22,8 @@ def gpu_refs(group: SlotGroup, facts: Facts | None) -> tuple[str, ...]:
 
 def preload_reserve(fleet: FleetSpec, host: HostSpec, facts: Facts) -> int:
     """The memory that is not shared out, because the host's preloads may take it."""
-    if not any(each in fleet.preload for group in host.groups for each in group.types):
+    types = set(map(fleet.preload_type, fleet.preload))
+    if not any(each in types for group in host.groups for each in group.types):
         return 0
     return min(host.settings.preload_allowance(facts.memory), facts.memory)
 
@@ -81,7 +82,7 @@ def host_slots(fleet: FleetSpec, host: HostSpec, facts: Facts | None, position: 
     shares = _Shares(fleet, host, facts) if facts else None
     slots: list[Slot] = []
     for group, found in itertools.groupby(_members(host, facts), lambda each: each[0]):
-        stages = {each: fleet.stages[each] for each in group.types if each in fleet.stages}
+        stages = [stage for stage in fleet.stages.values() if stage.slot_type in group.types]
         first_rank = position + len(slots) if group.rank is None else group.rank
         for rank, (_, name, gpus) in enumerate(found, first_rank):
             slots.append(
@@ -98,10 +99,18 @@ def host_slots(fleet: FleetSpec, host: HostSpec, facts: Facts | None, position: 
                     ),
                     store_on_disk=bool(shares and shares.store_on_disk),
                     env=group.env,
-                    service_ports={each: stage.ports(rank) for each, stage in stages.items()},
+                    service_ports=_service_ports(stages, rank),
                 )
             )
     return slots
+
+
+def _service_ports(stages: list[Stage], rank: int) -> dict[str, tuple[int, ...]]:
+    """By type. One with none is left out, so that a new stage does not change the slot."""
+    ports: dict[str, tuple[int, ...]] = {}
+    for stage in (stage for stage in stages if stage.ports(rank)):
+        ports[stage.slot_type] = ports.get(stage.slot_type, ()) + stage.ports(rank)
+    return ports
 
 
 def head_slot(fleet: FleetSpec, facts: Facts) -> Slot:

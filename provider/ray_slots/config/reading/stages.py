@@ -6,9 +6,11 @@ import ipaddress
 from dataclasses import fields
 from typing import Any
 
-from ray_slots.config.reading import schema
+from ray_slots.config.reading import schema, values
 from ray_slots.model.nodes import Slot
 from ray_slots.model.spec import FleetSpec, Http, Policy, Stage
+
+_ONLY_AT_THE_DOOR = "only requests to a `route` or to `models` are counted; give the stage one"
 
 
 def read(block: schema.ProviderBlock, types: list[str], mistakes: list[str]) -> dict[str, Stage]:
@@ -17,20 +19,38 @@ def read(block: schema.ProviderBlock, types: list[str], mistakes: list[str]) -> 
         path = f"provider.stages.{key}"
         given = dict(schema.read(schema.StageBlock, raw, path, mistakes))
         route, scale = given["route"], given.pop("scale")
-        if route and scale is None:
-            scale = {"min": 0}
-        if scale is not None:
-            given.update(_scale(scale, bool(route), f"{path}.scale", mistakes))
-        if twin := next((name for name, s in stages.items() if route and s.route == route), None):
-            mistakes.append(f"{path}.route: {route} is also the route of {twin}; change one")
-        if node_type := schema.choose(key, types, path, "type", mistakes):
-            stages[node_type] = Stage(**given)
+        is_served = bool(route or given["models"])
+        if scale is not None or is_served:
+            given.update(_scale(scale, is_served, f"{path}.scale", mistakes))
+        given["gpu_share"], given["gpu_bytes"] = given["gpu_share"]
+        if given["job_id"] and not is_served:
+            mistakes.append(f"{path}.job_id: {_ONLY_AT_THE_DOOR}")
+        for other, stage in stages.items():
+            if route and stage.route == route:
+                mistakes.append(f"{path}.route: {route} is also the route of {other}; change one")
+            for model in sorted(set(stage.models) & set(given["models"])):
+                mistakes.append(f"{path}.models: {model} is also a model of {other}; keep one")
+        where, written = (
+            (f"{path}.slot_type", given["slot_type"]) if given["slot_type"] else (path, key)
+        )
+        slot_type = schema.choose(written, types, where, "type", mistakes)
+        name = schema.checked(values.name, key, path, mistakes) if given["slot_type"] else slot_type
+        if name in stages:
+            mistakes.append(f"{path}: given twice; keep one")
+        elif name in types and slot_type and name != slot_type:
+            mistakes.append(
+                f"{path}: `{name}` is another type than its `slot_type`; rename the stage"
+            )
+        elif name and slot_type:
+            stages[name] = Stage(**{**given, "slot_type": slot_type})
     return stages
 
 
-def _scale(raw: Any, has_route: bool, path: str, mistakes: list[str]) -> dict[str, Any]:
+def _scale(raw: Any, is_served: bool, path: str, mistakes: list[str]) -> dict[str, Any]:
     block = schema.read(schema.ScaleBlock, raw, path, mistakes)
     scale = dict(block)
+    if is_served and "min" not in block.model_fields_set:
+        scale["min"] = 0
     policy = Policy(**{each.name: scale.pop(each.name) for each in fields(Policy)})
     problems = [
         policy.min > policy.max and "min: is above `max`; lower it",
@@ -41,9 +61,11 @@ def _scale(raw: Any, has_route: bool, path: str, mistakes: list[str]) -> dict[st
         scale["queue_url"]
         and scale["queue_command"]
         and "queue_command: the queue has one source; remove this or `queue_url`",
-        "target_requests" in block.model_fields_set
-        and not has_route
-        and "target_requests: only requests to a `route` are counted; give the stage one",
+        *(
+            f"{key}: {_ONLY_AT_THE_DOOR}"
+            for key in ("target_requests", "max_requests", "turn_s")
+            if key in block.model_fields_set and not is_served
+        ),
     ]
     mistakes += [f"{path}.{problem}" for problem in problems if problem]
     return {**scale, "policy": policy}
@@ -66,7 +88,7 @@ def read_http(block: schema.ProviderBlock, mistakes: list[str]) -> Http:
 
 
 def door_clashes(fleet: FleetSpec, heads_slots: list[Slot]) -> list[str]:
-    if not (fleet.routes and fleet.head in fleet.hosts):
+    if not (fleet.has_door and fleet.head in fleet.hosts):
         return []
     port, settings = fleet.http.port, fleet.hosts[fleet.head].settings
     owners = [

@@ -7,7 +7,7 @@ import getpass
 import ipaddress
 import os
 import re
-from typing import Any
+from typing import Any, NoReturn
 
 from ray_slots.ray_compat import adaptations
 from ray_slots.system import envvars
@@ -124,6 +124,26 @@ def preload_memory(value: Any) -> int:
             " To preload nothing, write `speedups_off: preload`"
         )
     return count
+
+
+def gpu_share(value: Any) -> tuple[float, int]:
+    """A fraction, and the size that takes its place if it is not 0."""
+    written = str(value).strip() if isinstance(value, float) else text(value)
+    found = re.fullmatch(r"(\d*\.?\d+)\s*(?:(%)|/\s*([1-9]\d*))?", written)
+    if not found:
+        return 1.0, allowance(written) or _no_share(written)
+    fraction = float(found[1]) / (100 if found[2] else int(found[3] or 1))
+    return (fraction, 0) if 0 < fraction <= 1 else _no_share(written)
+
+
+def _no_share(written: str) -> NoReturn:
+    raise ValueError(
+        f"{written} is no part of a slot; write a fraction, as 0.25, or a size, as 10GiB"
+    )
+
+
+def models(value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(items(value)))
 
 
 def by_type(value: Any) -> dict[Any, Any]:

@@ -42,6 +42,7 @@ def add(handlers: Handlers, host: Host) -> None:
     logs = LogFiles(host)
     handlers.add(calls.HostLog, logs.of_host)
     handlers.add(calls.SlotLog, logs.of_slot)
+    handlers.add(calls.StageLog, logs.of_stage)
     handlers.add(calls.JobLog, logs.of_job)
 
     streams = Streams(host)

@@ -48,6 +48,9 @@ class LogFiles:
             ray_logs = session.logs(node.directory)
         return replace(_read(ledger.log_path, offset), ray_logs=ray_logs)
 
+    def of_stage(self, stage: str, offset: int | None) -> LogPart:
+        return _read(paths.stage_log(self._host.settings, stage), offset)
+
     def of_job(self, job: str) -> JobOutput | None:
         """The newest of that name."""
         found = {each.slot: job_logs.find(each, _node(each), job) for each in self._host.ledgers()}

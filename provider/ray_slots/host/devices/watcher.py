@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from ray_slots.host.devices.nvml import NoAnswer, OpenNvml, Xid
+from ray_slots.host.devices.nvml import NoAnswer, Nvml, OpenNvml, Xid
 from ray_slots.host.state.holds import Holds, found_fault
 from ray_slots.model.hardware import Gpu
 from ray_slots.model.spec import HostSettings
@@ -99,17 +99,23 @@ class HealthWatcher:
         if self._thread:
             self._thread.join(1)
 
-    def await_memory(self) -> None:
-        """The driver frees memory some time after a process ends. If it never does, the slot
-        shows as busy for as long as that lasts."""
-        deadline = self._runtime.now() + _MEMORY_RETURN_S
+    def await_memory(self) -> bool:
+        """Whether it was seen to come back. The driver frees memory some time after a process
+        ends. If it never does, the slot shows as busy for as long as that lasts."""
+        if not self._stopped.is_set():
+            return self._await_memory(self._sampler)
         with contextlib.closing(self._open_nvml(False)) as nvml:
-            for gpu in self._gpus:
-                while self._runtime.now() < deadline:
-                    now = health.find_gpu([nvml.read(gpu.index)], str(gpu.uuid))
-                    if not now or not self._lingers(now):
-                        break
-                    self._runtime.sleep(0.2)
+            return self._await_memory(nvml)
+
+    def _await_memory(self, nvml: Nvml) -> bool:
+        deadline, is_back = self._runtime.now() + _MEMORY_RETURN_S, True
+        for gpu in self._gpus:
+            while (now := health.find_gpu([nvml.read(gpu.index)], str(gpu.uuid))) and (
+                self._lingers(now) and self._runtime.now() < deadline
+            ):
+                self._runtime.sleep(0.05)
+            is_back &= bool(now and now.memory_used is not None and not self._lingers(now))
+        return is_back
 
     def _lingers(self, gpu: Gpu) -> bool:
         """Whether memory is in use that no process accounts for."""

@@ -232,9 +232,15 @@ class Supervisor:
         block = range(self._node.ports["node_manager"], self._node.ports["last_worker"] + 1)
         while self._released.is_set() and ports.taken(block) and time.monotonic() < deadline:
             time.sleep(0.1)
-        if self._watcher and self._released.is_set():
-            self._watcher.await_memory()
-        cleanup.finish(self._spec.settings, self._ledger, self._node, cause, failed)
+        is_clean = (
+            self._released.is_set() and self._await_memory().is_back and not ports.taken(block)
+        )
+        cleanup.finish(self._spec.settings, self._ledger, self._node, cause, failed, is_clean)
+
+    def _await_memory(self) -> control.Memory:
+        if self._watcher:
+            return control.Memory(self._watcher.await_memory())
+        return control.Memory(not self._spec.has_unread_gpus)
 
     # The requests of `protocol.control`.
 
@@ -288,6 +294,7 @@ class Supervisor:
         handlers.add(control.TempFolder, self._temp_folder)
         handlers.add(control.AutoscalerFailed, self._autoscaler_failed)
         handlers.add(control.ReadUtilisation, self._utilisation)
+        handlers.add(control.AwaitMemory, self._await_memory)
         if self._spec.is_head:
             handlers.add(control.StartLink, start_link)
         return handlers

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Optional
+from typing import Any, Optional
 
 from ray_slots.host.preload import callers
 from ray_slots.system import file_trace, procs, store
@@ -52,12 +52,13 @@ class FileUse:
     on_gpu: str = ""  # The command line of a program that was killed on its way there.
 
     def note(self, access: Access, pid: int) -> None:
-        path, is_child = access.path, not os.path.exists(f"/proc/{pid}/task/{access.thread}")
+        path, thread = access.path, access.thread
+        is_child = thread != pid and not os.path.exists(f"/proc/{pid}/task/{thread}")
         self.read_input |= access.use is Use.READ_INPUT and not is_child
-        if path == _CUDA_DEVICE and is_child and (child := procs.identify(access.thread)):
-            if store.text(f"/proc/{child.pid}/comm") != "nvidia-smi\n":
-                self.on_gpu = procs.command_line(child)[:80]
-                os.kill(child.pid, signal.SIGKILL)  # It is stopped, so the number is still its own.
+        child = procs.identify(access.thread) if path == _CUDA_DEVICE and is_child else None
+        if child and store.text(f"/proc/{child.pid}/comm") != "nvidia-smi\n":
+            self.on_gpu = procs.command_line(child)[:80]
+            procs.send(child, signal.SIGKILL)
         is_file = path.startswith("/dev/shm/") or not f"{path}/".startswith(_NOT_FILES)
         if not (path and is_file) or _BYTECODE in path:
             return
@@ -85,9 +86,9 @@ class FileUse:
 
     def changed(self, libraries_too: bool = True) -> str | None:
         for path, was in self.stamps.items():
-            if (libraries_too or not callers.is_installed(path)) and (now := stamp(path)) != was:
-                if not (path in self.logs and now and was and now[0] == was[0]):
-                    return path
+            now = stamp(path) if libraries_too or not callers.is_installed(path) else was
+            if now != was and not (path in self.logs and now and was and now[0] == was[0]):
+                return path
         listed = self.listings.items()
         return next((path for path, was in listed if _listing(path, was)[1] != was[1]), None)
 
@@ -134,10 +135,10 @@ class Tracer:
                 return self._report.flush()
             use.note(access, pid)
 
-    def note_listing(self, path: object) -> None:
-        if isinstance(path, (str, bytes, os.PathLike)) or path is None:
-            if not callers.stack()[0].module.startswith(_FINDERS):
-                self._listed.add(os.path.realpath(os.fsdecode(path or ".")))
+    def note_listing(self, path: Any) -> None:
+        is_path = isinstance(path, (str, bytes, os.PathLike))
+        if (is_path or path is None) and not callers.stack()[0].module.startswith(_FINDERS):
+            self._listed.add(os.path.realpath(os.fsdecode(path or ".")))
 
     def stop(self, search_path: Collection[str]) -> FileUse:
         os.path.exists(_END)

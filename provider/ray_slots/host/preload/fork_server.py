@@ -54,8 +54,10 @@ def main() -> None:
         program = _serve(listener, keeper, imports, environ, tell)
     except CannotFork as reason:
         tell(Progress(failure=f"{reason}; it is loaded again"))
+    if not program and imports.single_use:
+        imports.end_unused()
     if not program:
-        return imports.end_unused() if imports.single_use else os._exit(0)
+        os._exit(0)
     log.end()
     program()  # From here, so that it ends as any Python program does.
 

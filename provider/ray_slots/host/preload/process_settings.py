@@ -1,4 +1,4 @@
-"""What the kernel gave to a stand-in, and would have given to a fresh Python: a fork takes it on."""
+"""What the kernel gave to a stand-in, and would have given a fresh Python. A fork takes it on."""
 
 from __future__ import annotations
 

@@ -97,10 +97,13 @@ class Arguments:
         def note(part: object = None) -> None:
             if self._is_watching and part != 0:
                 use.reader = use.reader or callers.caller().place
-            # argparse wants the name only for its help.
-            if self._is_watching and callers.importer().is_own and _reader() != "argparse":
-                if part in (0, None):
-                    use.name_reader = use.name_reader or callers.caller().place
+            is_own = self._is_watching and part in (0, None) and callers.importer().is_own
+            if is_own and _reader() != "argparse":  # That wants the name only for its help.
+                use.name_reader = use.name_reader or callers.caller().place
+
+        def main_file(_: object) -> str:
+            note(0)
+            return path
 
         def watched(method: str) -> Any:
             def read(words: list[str], *given: Any) -> Any:
@@ -112,7 +115,7 @@ class Arguments:
         methods = {name: watched(name) for name in ("__getitem__", *_LIST_READS)}
         self.argv = sys.argv = type("list", (list,), methods)(argv)
         path = os.path.abspath(argv[0])
-        file = property(lambda _: (note(0), path)[1])
+        file = property(main_file)
         self._main = sys.modules["__main__"]  # So that it is not torn down while it runs.
         sys.modules["__main__"] = type("module", (ModuleType,), {"__file__": file})("__main__")
 

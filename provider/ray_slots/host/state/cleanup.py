@@ -21,12 +21,19 @@ _KEPT_FILES = 40
 _KEPT_BYTES = 128 * 1024
 
 
-def finish(settings: HostSettings, ledger: Ledger, node: Node, cause: str, failed: bool) -> None:
+def finish(
+    settings: HostSettings,
+    ledger: Ledger,
+    node: Node,
+    cause: str,
+    failed: bool,
+    is_clean: bool = False,
+) -> None:
     occupancy.await_end(ledger.directory, node.id)
     clear_directory(ledger, node)
     # If the record cannot be changed now, the host program mends it when it next looks.
     with log.failure(f"release {node.id}", OSError, HostError, records.Damaged), ledger.locked():
-        ledger.release(node.id, cause, failed)
+        ledger.release(node.id, cause, failed, is_clean)
     slots = os.path.join(host_dir(settings), "slots")
     if not settings.cache and not any(_has_worker(settings, name) for name in os.listdir(slots)):
         forget_setup(settings)

@@ -97,7 +97,9 @@ class Ledger:
         store.trim(self._history_path, HISTORY_BYTES)
         store.append(self._history_path, records.dumps(event))
 
-    def release(self, node_id: str, cause: str, failed: bool = False) -> Record:
+    def release(
+        self, node_id: str, cause: str, failed: bool = False, is_clean: bool = False
+    ) -> Record:
         """Record that nothing of a node is left. The caller holds the lock."""
         record = self.read()
         now = self._runtime.now()
@@ -110,7 +112,7 @@ class Ledger:
             return record
         if record.state is not State.STOPPING:
             record = self.move(record, State.STOPPING, cause)
-        pause = self._settings.timing.cooldown_s
+        pause = self._settings.timing.pause_s(is_clean)
         if failed:
             pause = max(pause, health.start_backoff_s(record.failures + 1))
         assert record.node

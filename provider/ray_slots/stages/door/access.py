@@ -8,10 +8,16 @@ from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 
-def has_token(headers: Mapping[str, str], token: str) -> bool:
-    scheme, _, given = headers.get("Authorization", "").partition(" ")
-    matches = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
-    return bool(token) and scheme.lower() == "bearer" and matches
+def token_carriers(headers: Mapping[str, str], token: str) -> list[str]:
+    """The headers that have it. Their names are in lower case, as everywhere here."""
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    given = {"authorization": bearer if scheme.lower() == "bearer" else ""}
+    given["x-api-key"] = headers.get("x-api-key", "")
+    return [
+        name
+        for name, value in given.items()
+        if token and hmac.compare_digest(value.strip().encode(errors="replace"), token.encode())
+    ]
 
 
 def is_from_this_machine(headers: Mapping[str, str]) -> bool:
@@ -19,11 +25,11 @@ def is_from_this_machine(headers: Mapping[str, str]) -> bool:
 
     Such a page can also point a name of its own at loopback, and then only `Host` shows it.
     """
-    if not _is_local(f"//{headers.get('Host', 'localhost')}"):
+    if not _is_local(f"//{headers.get('host', 'localhost')}"):
         return False
-    if "Origin" in headers:
-        return _is_local(headers["Origin"])
-    return headers.get("Sec-Fetch-Site") != "cross-site"  # An image or a link sends no `Origin`.
+    if "origin" in headers:
+        return _is_local(headers["origin"])
+    return headers.get("sec-fetch-site") != "cross-site"  # An image or a link sends no `Origin`.
 
 
 def _is_local(url: str) -> bool:

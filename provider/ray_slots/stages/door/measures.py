@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128, 512)
 REGISTRY = CollectorRegistry()
 REQUESTS = Counter(
     "ray_slots_stage_requests",
-    "Requests that have ended, by status. 499 is one whose client left.",
+    "Requests that have ended, by status. 499 is one whose client left, and 502 one cut short.",
     ["stage", "code"],
     registry=REGISTRY,
 )
@@ -32,3 +34,14 @@ COLD_STARTS = Histogram(
     buckets=_SECONDS,
     registry=REGISTRY,
 )
+
+
+@functools.cache
+def _series(stage: str, status: int) -> tuple[Counter, Histogram]:
+    return REQUESTS.labels(stage, status), SECONDS.labels(stage)
+
+
+def count(stage: str, status: int, seconds: float) -> None:
+    requests, times = _series(stage, status)
+    requests.inc()
+    times.observe(seconds)

@@ -1,152 +1,160 @@
-"""Listens, checks the token, and finds each request's stage."""
+"""The front door's process. It has a table of where requests go, and outlives the controller."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import gc
+import itertools
+import json
+import os
+import resource
 import socket
+import sys
 import time
 
-from aiohttp import web
+from prometheus_client import generate_latest
 
-from ray_slots.model.spec import FleetSpec
-from ray_slots.stages.door import access, measures, proxy
-from ray_slots.stages.door.lanes import Lanes, Unavailable
-from ray_slots.system import log, ports
-from ray_slots.system.runtime import REAL
+from ray_slots.model.door import DoorReport, DoorTable
+from ray_slots.protocol import control, paths
+from ray_slots.protocol.codec import decode, encode
+from ray_slots.stages.door import measures, routing
+from ray_slots.stages.door.clients import OUT_OF_FILES, Client
+from ray_slots.stages.door.connection import Connection
+from ray_slots.stages.door.lanes import Lanes
+from ray_slots.system import locks, log, ports, procs, store
 
-_CLIENT_LEFT = 499
-_SERVES_PORT = 8000
-_MOVE_ONE = (
-    "Ray Serve's default port is 8000 too. To use both, give Serve another in its `http_options`,"
-    " or change `provider.http.listen`"
+_TICK_S, _TICKS_TO_WRITE = 0.1, 5
+_IDLE_S = 120.0  # For a request's head. Clients give up a kept connection sooner.
+_SHED = (
+    b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\n"
+    b"Content-Length: 45\r\n\r\nray-slots: the door has too many connections\n"
 )
 
 
-def find_route(routes: dict[str, str], target: str) -> tuple[str, str] | None:
-    """The longest route that the request is below, and the request as its service gets it."""
-    for route in sorted(routes, key=len, reverse=True):
-        rest = target.removeprefix(prefix := route.rstrip("/"))
-        if target.startswith(prefix) and rest[:1] in ("", "/", "?"):
-            return route, rest if rest.startswith("/") else f"/{rest}"
-    return None
-
-
-def _refusal(status: int, text: str, **headers: str) -> web.Response:
-    named = {name.replace("_", "-"): value for name, value in headers.items()}
-    return web.Response(status=status, text=f"ray-slots: {text}\n", headers=named)
-
-
-def serve_notices(fleet: FleetSpec) -> list[str]:
-    return [_MOVE_ONE] if fleet.routes and fleet.http.port == _SERVES_PORT else []
-
-
 class Door:
-    def __init__(self, lanes: Lanes) -> None:
-        self.url = self.trouble = ""
-        self._lanes = lanes
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._listeners: dict[tuple[str, int], asyncio.AbstractServer] = {}
-        self._parts: tuple[web.Server, proxy.Proxy] | None = None
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self._loop = asyncio.get_running_loop()
+        self._lanes = Lanes(self._report_soon)
+        self._clients: dict[asyncio.Task[None], Client] = {}
+        self._listener: socket.socket | None = None
+        self._address: tuple[str, int] | None = None
+        self._trouble = ""
+        self._controller: asyncio.StreamWriter | None = None
+        self._reported: DoorReport | None = None
+        self._is_report_due = False
+        self._metrics = b""
+        self._spare = os.open(os.devnull, os.O_RDONLY)  # For when no descriptor is left.
 
-    def configure(self, fleet: FleetSpec, token: str) -> None:
-        """From any thread. Requests in flight go on, also on an address that is closed."""
-        if not self._loop:
-            if not fleet.routes:
-                return
-            self._loop = loop = asyncio.new_event_loop()
-            self._lanes.pool.on_change = lambda: loop.call_soon_threadsafe(self._lanes.poke)
-            REAL.spawn("the front door", loop.run_forever)
-        asyncio.run_coroutine_threadsafe(self._configure(fleet, token), self._loop).result()
+    async def run(self, listener: socket.socket) -> None:
+        await asyncio.start_unix_server(self._follow_controller, sock=listener, limit=2**26)
+        for tick in itertools.count():
+            await asyncio.sleep(_TICK_S)
+            self._lanes.advance()
+            self._report()
+            if not tick % _TICKS_TO_WRITE:
+                self._listen()
+                self._write_metrics()
+                for each in self._clients.values():
+                    if each.waiting_since and time.monotonic() > each.waiting_since + _IDLE_S:
+                        each.connection.close()
 
-    async def _configure(self, fleet: FleetSpec, token: str) -> None:
-        self._fleet, self._routes, self._token = fleet, fleet.routes, token
-        self._parts = self._parts or (self._make_server(), proxy.Proxy())
-        wanted = {(fleet.http.ip, fleet.http.port)} if fleet.routes else set()
-        for address in self._listeners.keys() - wanted:
-            self._listeners.pop(address).close()
-        self.url, trouble = f"http://{ports.join_address(fleet.http.ip, fleet.http.port)}", ""
-        for address in sorted(wanted - self._listeners.keys()):
-            try:
-                self._listeners[address] = await asyncio.get_running_loop().create_server(
-                    self._parts[0], *address, backlog=socket.SOMAXCONN
-                )
-            except OSError as error:
-                why = str(error.strerror).rpartition(": ")[2]
-                trouble = (
-                    f"the head cannot listen on {ports.join_address(*address)} ({why}); free that"
-                    " address, or change `provider.http.listen`"
-                )
-                trouble = ". ".join([trouble, *serve_notices(fleet)])
-        self.trouble = trouble
+    async def _follow_controller(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError):  # Another will come.
+            if control.trusted(writer.get_extra_info("socket")):
+                while (line := await reader.readline()).endswith(b"\n"):
+                    self._controller, self._reported = writer, None
+                    self._lanes.configure(decode(DoorTable, json.loads(line)))
+                    self._listen()
+                    self._report()
 
-    def _make_server(self) -> web.Server:
-        return web.Server(
-            self._answer,
-            handler_cancellation=True,  # A client that leaves closes its service's connection.
-            access_log=None,
-            auto_decompress=False,
-            max_line_size=proxy.LONGEST_HEADER,
-            max_field_size=proxy.LONGEST_HEADER,
-        )
+    def _report_soon(self) -> None:
+        if not self._is_report_due:
+            self._is_report_due = True
+            self._loop.call_later(0.001, self._report)
 
-    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        if (refusal := self._refuse_access(request)) is not None:
-            return refusal
-        if not (found := find_route(self._routes, request.raw_path)):
-            text = f"no stage is here; the routes are {', '.join(self._routes)}"
-            return _refusal(404, ". ".join([text, *serve_notices(self._fleet)]))
-        stage, status, began = self._routes[found[0]], _CLIENT_LEFT, time.monotonic()
+    def _report(self) -> None:
+        self._is_report_due, writer = False, self._controller
+        if writer and not writer.is_closing() and not writer.transport.get_write_buffer_size():
+            report = DoorReport(self._lanes.table.serial, self._lanes.take_counts(), self._trouble)
+            if report != self._reported or any(each.used for each in report.lanes.values()):
+                writer.write(json.dumps(encode(report)).encode() + b"\n")
+            self._reported = report
+
+    def _write_metrics(self) -> None:
+        is_up = os.path.exists(os.path.join(self._directory, paths.PLAN_FILE))
+        if is_up and self._metrics != (text := generate_latest(measures.REGISTRY)):
+            with contextlib.suppress(OSError):  # A lack of room or of files has been reported.
+                store.write_private(os.path.join(self._directory, paths.STAGE_METRICS_FILE), text)
+                self._metrics = text
+
+    def _listen(self) -> None:
+        """Requests in flight go on, also on an address that is closed."""
+        table = self._lanes.table
+        wanted = (table.http.ip, table.http.port) if table.stages else None
+        if self._listener and wanted != self._address:
+            self._loop.remove_reader(self._listener)
+            self._listener.close()
+            self._listener = None
+        self._address, self._trouble = wanted, ""
+        if not wanted or self._listener:
+            return
+        family = socket.AF_INET6 if ":" in wanted[0] else socket.AF_INET
         try:
-            reply = await self._serve(request, stage, *found)
-            status = reply.status
-            return reply
-        except Exception:
-            log.crash(f"a request to {stage}")
-            status = 500
-            raise
-        finally:
-            measures.REQUESTS.labels(stage, status).inc()
-            measures.SECONDS.labels(stage).observe(time.monotonic() - began)
+            self._listener = socket.create_server(wanted, family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            trouble = (
+                f"the head cannot listen on {ports.join_address(*wanted)}"
+                f" ({os.strerror(error.errno or 0).lower()}); free that address, or change"
+                " `provider.http.listen`"
+            )
+            self._trouble = ". ".join(filter(None, [trouble, routing.serve_notice(table.http)]))
+        else:
+            self._listener.setblocking(False)
+            self._loop.add_reader(self._listener, self._accept, self._listener)
 
-    def _refuse_access(self, request: web.BaseRequest) -> web.Response | None:
-        http = self._fleet.http
-        if http.token_file and not access.has_token(request.headers, self._token):
-            text = "send the token, as `Authorization: Bearer TOKEN`"
-            return _refusal(401, text, WWW_Authenticate="Bearer")
-        if http.token_file or http.is_open or access.is_from_this_machine(request.headers):
-            return None
-        text = "the request's Host or Origin is not local; to allow that, give `provider.http` a"
-        return _refusal(403, f"{text} `token_file`, or `auth: none`")
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            sock, peer = listener.accept()
+            connection = Connection(sock)
+        except OSError as error:
+            if error.errno in OUT_OF_FILES:
+                self._shed(listener)
+            return
+        client = Client(connection, peer[0], self._lanes, self._shed)
+        self._clients[task := self._loop.create_task(client.serve())] = client
+        task.add_done_callback(self._clients.pop)
 
-    async def _serve(
-        self, request: web.BaseRequest, stage: str, route: str, target: str
-    ) -> web.StreamResponse:
-        assert self._parts
-        fleet, lane, headers = self._fleet, self._lanes[stage], proxy.passed_on(request.headers)
-        if fleet.http.token_file:
-            headers.popall("Authorization")
-        headers.add("X-Forwarded-For", request.remote or "")
-        headers["X-Forwarded-Prefix"] = route.rstrip("/")
-        deadline = time.monotonic() + fleet.hosts[fleet.head].settings.timing.start_timeout_s
-        policy = fleet.stages[stage].policy
-        assert policy
-        with lane.counting():
-            while True:
-                try:
-                    member = await lane.acquire(deadline, policy.target_requests)
-                except Unavailable as cause:
-                    return _refusal(503, f"{stage} is unavailable: {cause}", Retry_After="1")
-                refused, where = False, f"the {stage} on {member.report.slot}"
-                try:
-                    url, secret = f"http://{member.report.address}{target}", member.report.secret
-                    return await self._parts[1].forward(request, headers, url, secret)
-                except proxy.NotSent as cause:
-                    refused = True
-                    log.note(f"{where} has not taken a request: {cause}")
-                    if time.monotonic() > deadline:
-                        return _refusal(503, f"{where} takes no connection", Retry_After="1")
-                except proxy.Broken as cause:
-                    log.note(text := f"{where} may have acted on a request, but failed: {cause}")
-                    return _refusal(502, text)
-                finally:
-                    lane.release(member, refused)
+    def _shed(self, listener: socket.socket | None = None) -> None:
+        os.close(self._spare)
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        log.note(f"all {limit} open files are in use, so new requests get a 503; raise `ulimit -n`")
+        if listener:
+            with contextlib.suppress(OSError), listener.accept()[0] as client:  # It has left.
+                client.send(_SHED, socket.MSG_DONTWAIT)
+                client.recv(2**16, socket.MSG_DONTWAIT)
+        self._spare = os.open(os.devnull, os.O_RDONLY)
+
+
+def main() -> None:
+    """It is given the name of its socket, and the head's folder."""
+    name, directory = sys.argv[1:]
+    if not (listener := locks.take(name)):
+        return
+    listener.listen()
+    if os.fork():  # Ray ends the children of a controller that dies.
+        os._exit(0)
+    procs.end_at_once_on_sigterm()
+    log.begin(directory, "front door")
+    sys.excepthook = lambda *error: log.crash("the front door", error)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gc.freeze()
+
+    async def run() -> None:
+        await Door(directory).run(listener)
+
+    asyncio.run(run())

@@ -1,0 +1,56 @@
+"""What the stage controller tells the front door, and what that reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ray_slots.model.spec import Http
+
+
+@dataclass(frozen=True)
+class Backend:
+    """An instance, as the door knows it."""
+
+    id: str
+    slot: str
+    address: str
+    secret: str = ""
+    is_open: bool = True  # Otherwise it only finishes its requests and its jobs.
+
+
+@dataclass(frozen=True)
+class DoorStage:
+    name: str
+    route: str = ""
+    models: tuple[str, ...] = ()
+    job_id: str = ""
+    backends: tuple[Backend, ...] = ()
+    max_requests: int = 0  # For one instance. 0 is no limit.
+    queue_above: int = 0  # The same for now, so that others can take their part.
+    hold_s: float = 90
+    why_waiting: str = ""
+    refusal: str = ""  # With this, a request that finds no instance is not held.
+
+
+@dataclass(frozen=True)
+class DoorTable:
+    serial: int = 0
+    http: Http = Http()
+    token: str = ""
+    stages: tuple[DoorStage, ...] = ()
+
+
+@dataclass(frozen=True)
+class LaneCounts:
+    held: int = 0
+    requests: int = 0  # With those that are held.
+    peak: int = 0  # Since the last report.
+    busy: dict[str, int] = field(default_factory=dict)  # In flight. One that is only polled has 0.
+    used: tuple[str, ...] = ()  # The instances that have had a request since the last report.
+
+
+@dataclass(frozen=True)
+class DoorReport:
+    serial: int = 0  # Of its table.
+    lanes: dict[str, LaneCounts] = field(default_factory=dict)
+    trouble: str = ""  # Why it does not listen.

@@ -1,0 +1,74 @@
+"""Which stage a request is for, and which job it names."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from ray_slots.model.spec import Http
+
+_SERVES_PORT = 8000
+_MOVE_ONE = (
+    "Ray Serve's default port is 8000 too. To use both, give Serve another in its `http_options`,"
+    " or change `provider.http.listen`"
+)
+
+
+def serve_notice(http: Http) -> str:
+    return _MOVE_ONE if http.port == _SERVES_PORT else ""
+
+
+def find_route(routes: Iterable[str], target: str) -> tuple[str, str] | None:
+    """The longest route that the request is below, and the request as its service gets it."""
+    for route in sorted(routes, key=len, reverse=True):
+        rest = target.removeprefix(prefix := route.rstrip("/"))
+        if target.startswith(prefix) and rest[:1] in ("", "/", "?"):
+            return route, rest if rest.startswith("/") else f"/{rest}"
+    return None
+
+
+def route_of_page(routes: Iterable[str], headers: Mapping[str, str]) -> str | None:
+    """That of the page which has made this request, not knowing that it is under a route."""
+    with contextlib.suppress(ValueError):  # It is no URL.
+        page = urlsplit(headers.get("referer", ""))
+        if page.netloc == headers.get("host") and (found := find_route(routes, page.path)):
+            return found[0].rstrip("/") or None
+    return None
+
+
+def under_route(location: str, prefix: str, host: str) -> str:
+    """A service's redirect to one of its own paths, as the client has to follow it."""
+    own = re.match(rf"(?i)(https?://{re.escape(host)})?(?=/(?!/))", location)
+    if not own or find_route([prefix], location[own.end() :]):
+        return location
+    return f"{own[0]}{prefix}{location[own.end() :]}"
+
+
+def query(target: str) -> dict[str, str]:
+    return dict(parse_qsl(target.partition("?")[2]))
+
+
+def words(target: str) -> list[str]:
+    """Each part of its path, and each value of its query."""
+    return [*map(unquote, target.partition("?")[0].split("/")), *query(target).values()]
+
+
+def field(name: str, content_type: str, body: bytes) -> str | None:
+    """From a JSON object or a form. A multipart body may be only the beginning of one."""
+    if boundary := re.search(r'(?i)^multipart/.*boundary=(?:"([^"]+)"|([^;\s]+))', content_type):
+        mark = re.escape(f"--{boundary[1] or boundary[2]}".encode("latin-1"))
+        label = rb'(?i:content-disposition):[^\r]*[; ]name="?%s(?![^";\r])' % re.escape(
+            name.encode()
+        )
+        lines = rb"(?:[^\r]+\r\n)*?"
+        part = rb"%s\r\n%s%s[^\r]*\r\n%s\r\n([^\r]*)\r\n%s" % (mark, lines, label, lines, mark)
+        return found[1].decode(errors="replace") if (found := re.search(part, body)) else None
+    try:  # curl calls JSON a form, unless it is told better.
+        value = json.loads(body).get(name)
+    except (ValueError, AttributeError, RecursionError):
+        is_form = content_type.lower().startswith("application/x-www-form-urlencoded")
+        return dict(parse_qsl(body.decode("latin-1"))).get(name) if is_form else None
+    return str(value) if isinstance(value, (str, int)) else None

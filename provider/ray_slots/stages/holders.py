@@ -1,0 +1,113 @@
+"""The controller's side of the holders: it has Ray make them, follows them, and lets them go."""
+
+from __future__ import annotations
+
+import collections
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayError
+
+from ray_slots.model.instances import HolderReport, Wish
+from ray_slots.ray_compat import cluster_state
+from ray_slots.stages.api import NAMESPACE
+from ray_slots.stages.holder import Holder
+from ray_slots.system import envvars, log
+from ray_slots.system.runtime import REAL
+
+_PREFIX = "holder-"
+_GIVE_BACK_S = 30.0
+_ADOPTION_S = 600.0  # An earlier controller's holder may have services, and be cut off just now.
+_REPEAT_S = 2.0  # Until a holder has answered its wishes.
+
+
+class Holders:
+    """Its methods are for the controller's loop. The two callbacks come from other threads."""
+
+    def __init__(
+        self, on_report: Callable[[HolderReport], None], on_loss: Callable[[str, str], None]
+    ) -> None:
+        self.actors: dict[str, Any] = {}
+        self._on_report, self._on_loss = on_report, on_loss
+        self._unplaced: dict[str, str] = {}  # By id: the type. They have yet to report.
+        self._told: dict[str, tuple[tuple[Wish, ...], int, float]] = {}
+        for name in ray.util.list_named_actors():  # They outlive a controller.
+            if name.startswith(_PREFIX):
+                with log.failure("adopt a holder", ValueError):
+                    self._add(name.removeprefix(_PREFIX), ray.get_actor(name, NAMESPACE))
+        self._adopted, self._began = set(self.actors), time.monotonic()
+
+    def _add(self, key: str, actor: Any) -> None:
+        self.actors[key] = actor
+        self._unplaced[key] = key.partition("-")[2]
+        REAL.spawn("following a holder", self._follow, key, actor)
+
+    def _follow(self, key: str, actor: Any) -> None:
+        report = None
+        while key in self.actors:
+            try:
+                report = ray.get(actor.report.remote(report))
+                self._on_report(report)
+            except ActorUnavailableError:  # Silence is not death.
+                time.sleep(1)
+            except RayError as error:
+                return self._on_loss(key, " ".join(str(error).split()))
+
+    def note_placed(self, key: str) -> None:
+        self._unplaced.pop(key, None)
+
+    def order(
+        self,
+        orders: Mapping[str, str],
+        resources: Callable[[str], dict[str, float]],
+        known: set[str],
+    ) -> None:
+        """Have as many waiting for a node of each type. The `known` ones have a slot."""
+        lacking = collections.Counter(orders.values())
+        for key, slot_type in list(self._unplaced.items()):
+            if key in known:
+                self.note_placed(key)
+            elif lacking[slot_type] > 0:
+                lacking[slot_type] -= 1
+            elif key not in self._adopted or time.monotonic() > self._began + _ADOPTION_S:
+                self.discard(key)
+        for slot_type in lacking.elements():
+            key, wanted = f"{secrets.token_hex(4)}-{slot_type}", resources(slot_type)
+            actor = ray.remote(Holder).options(
+                name=_PREFIX + key,
+                lifetime="detached",
+                num_cpus=0,
+                num_gpus=wanted.pop("GPU", 0),
+                resources=wanted,
+                max_concurrency=8,
+                runtime_env={"env_vars": {envvars.NO_MODULES: "1"}},
+            )
+            self._add(key, actor.remote(key))
+
+    def tell(self, holder: HolderReport, serial: int, wishes: tuple[Wish, ...]) -> None:
+        told, told_serial, at = self._told.get(holder.id, (None, 0, 0.0))
+        is_lost = holder.serial < told_serial and time.monotonic() > at + _REPEAT_S
+        if holder.id in self.actors and (wishes != told or is_lost):
+            self.actors[holder.id].want.remote(serial, wishes)
+            self._told[holder.id] = wishes, serial, time.monotonic()
+
+    def discard(self, key: str) -> None:
+        self.note_placed(key)
+        self._told.pop(key, None)
+        if actor := self.actors.pop(key, None):
+            ray.kill(actor)
+
+
+def give_back(ray_node_id: str) -> None:
+    """Now, not after the idle timeout. Ray declines while the node has work, or its holder."""
+
+    def insist() -> None:
+        deadline, pause_s = time.monotonic() + _GIVE_BACK_S, 0.02
+        with log.failure("give a node back", RayError):
+            while time.monotonic() < deadline and not cluster_state.release_idle_node(ray_node_id):
+                time.sleep(pause_s := min(1.0, 1.3 * pause_s))
+
+    REAL.spawn("giving a node back", insist)
