@@ -13,9 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-PATIENCE_S = int(
-    os.environ.get("PAT", 240)
-)  # Only a hang should reach it, however slow and busy the machine.
+PATIENCE_S = 240  # Only a hang should reach it, however slow and busy the machine.
 EXIT_S = 45  # For what was told to end. After 60 s without a head, Ray ends by itself.
 
 

@@ -114,6 +114,11 @@ CORPUS = {
         "every variable",
         f"CUDA_VISIBLE_DEVICES=5 {COMMAND}",
     ),
+    "the copy in wsgiref": Case(
+        "from wsgiref.handlers import BaseHandler as B\n"
+        "def look(): return B.os_environ['CUDA_VISIBLE_DEVICES']",
+        shell=f"CUDA_VISIBLE_DEVICES=5 {COMMAND}",
+    ),
     "set as it was": Case(
         "os.environ['GIVEN'] = 'yes'\ndef look(): return os.environ['GIVEN']",
         shell=f"GIVEN=no {COMMAND}",

@@ -92,6 +92,7 @@ def test_every_worker_is_forked_has_its_own_gpu_and_ends_with_its_node(cluster):
     result([seen, made, *ray.get([actors[0].run.remote(each) for each in (mine, escape)])])
     """)
     assert sorted(seen, key=str) == [forked("a", gpu) for gpu in "0011"], cluster.story()
+    assert not any("An agent starts fresh" in cluster.cli("logs", slot) for slot in SLOTS)
     assert len(set(made)) == 3 and mine == [7, 7, "1", 1]
     cluster.await_workers()
     assert not alive(escaped)

@@ -210,6 +210,14 @@ def test_a_rollout_fails_no_request(slots):
     assert [slot.version for slot in world.slots.values() if slot.holder] == ["v2", "v2"]
 
 
+def test_a_share_that_grows_in_a_rollout_waits_for_room():
+    world = started([stage("a", share=0.5, min=1), stage("b", share=0.5)], ONE)
+    answered(world, "b")
+    world.stages["a"] = stage("a", share=0.75, min=1)
+    world.run(10)
+    assert world.running() == [("a", "h/0")] and world.starts["a"] == 2
+
+
 def test_a_drained_instance_serves_until_its_replacement_is_ready():
     world = started([stage("a", min=1, max=1)], THREE)
     world.run(5)

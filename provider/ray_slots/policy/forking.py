@@ -24,6 +24,7 @@ SOUGHT = {
     "tqdm.utils": "TQDM_",
     "urllib.request": "(?i).*_proxy$",
     "fsspec.config": "FSSPEC_",
+    "wsgiref.handlers": "$",  # Nothing: a fork renews its copy.
     "diffusers.utils.import_utils": "COLAB_",
 }
 

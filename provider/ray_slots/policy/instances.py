@@ -164,11 +164,11 @@ def why_not(slot: SlotFacts | None, first: Instance) -> str:
     """Why a planned instance has to leave this slot."""
     if first.nodes_tried >= _OLD_NODES:
         return (
-            f"the node on {first.slot} has the old files or environment, and other work keeps it"
+            "its node has the old files or environment, or another type, and other work keeps it"
             " running; wait for that, or drain the slot"
         )
     refusal = slot.refusals.get(first.slot_type) if slot else "it has left the cluster file"
-    return f"no {first.slot_type} slot is idle. {first.slot}: {refusal or 'no node has started'}"
+    return refusal or "no node has started"
 
 
 def staying(instances: Sequence[Instance]) -> list[Instance]:

@@ -44,6 +44,7 @@ class Place(NamedTuple):
 class Plan:
     places: list[Place] = field(default_factory=list)
     retire: dict[str, str] = field(default_factory=dict)  # By instance: why.
+    still_wanted: set[str] = field(default_factory=set)  # Of those, the ones with no successor yet.
     freed_for_ray: list[str] = field(default_factory=list)
     unmet: list[tuple[Want, str]] = field(default_factory=list)  # Each with its reason.
     queueing: set[str] = field(default_factory=set)  # Stages whose requests wait at the door.
@@ -85,6 +86,7 @@ class _Planner:
         for each in self._all.values():
             if each.slot not in pool.holders:
                 self._nodes[each.slot] = each.slot_type
+        self._counts = collections.Counter(self._nodes.values())
         self._readings = {
             name: scaling.Reading(self._state(name, stage.policy, demands.get(name)))
             for name, stage in world.stages.items()
@@ -194,6 +196,7 @@ class _Planner:
                 why = f"{each.slot} is draining"
                 if replacement.is_last_call(holder.drain_s):
                     self._retire(each, why)
+                    self._plan.still_wanted.add(each.id)
                 elif not successor:
                     self._place(Want(name, self._now, why, "", each.by_hand, each.id))
 
@@ -221,7 +224,12 @@ class _Planner:
         elif action is Action.RETIRE:
             why = f"replacing the {name} on {member.slot}, as no slot is free"
             self._retire(member, "it is out of date")
-            self._put(replace(want, why=why), member.slot)
+            share = share_of(self._world.stages[name], self._world.slots[member.slot])
+            beside = instances.staying([self._all[each] for each in self._on[member.slot]])
+            if share + sum(each.share for each in beside) <= 1 + 1e-9:
+                self._put(replace(want, why=why), member.slot)
+            else:  # Its share has grown, so it has to wait for room like any other.
+                self._plan.still_wanted.add(member.id)
         elif not under_way:
             self._plan.unmet.append((want, "a slot may be about to come free"))
 
@@ -260,8 +268,7 @@ class _Planner:
 
     def _may_start(self, slot: SlotFacts, slot_type: str) -> bool:
         limits, own = self._world.limits, self._nodes.get(slot.name)
-        count = sum(each == slot_type for each in self._nodes.values())
-        fits = own == slot_type or count < limits.most.get(slot_type, math.inf)
+        fits = own == slot_type or self._counts[slot_type] < limits.most.get(slot_type, math.inf)
         return fits and (own is not None or len(self._nodes) < limits.total)
 
     def _refusal(self, want: Want, slot: SlotFacts) -> str | None:
@@ -282,7 +289,7 @@ class _Planner:
             return "`max_workers` is reached; raise it"
         if holder or self._on[slot.name] or instances.is_returning(slot, pool, self._now):
             return None
-        nodes = sum(each == slot.node_type for each in self._nodes.values())
+        nodes = self._counts[str(slot.node_type)]
         gives_way = slot.is_idle and nodes > self._world.limits.least.get(str(slot.node_type), 0)
         is_free = gives_way or instances.takes_holder(slot, stage.slot_type)
         return None if is_free else slot.refusals[stage.slot_type]
@@ -395,5 +402,6 @@ class _Planner:
         holder = self._pool.holders.get(name)
         if not (holder and instances.can_host(holder, slot, stage.slot_type)):
             self._nodes[name] = stage.slot_type
+            self._counts = collections.Counter(self._nodes.values())
         if (reading := self._readings.get(want.stage)) and not (want.replaces or want.request):
             reading.change, reading.count = reading.change - 1, reading.count + 1

@@ -12,6 +12,7 @@ import os
 import runpy
 import subprocess
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from ray_slots.ray_compat import adaptations, ray_node, session
@@ -49,6 +50,17 @@ def import_ahead() -> None:
     utils.logger.setLevel(logging.WARNING)  # It would list them in the host's log.
     utils.get_all_modules(utils.DashboardAgentModule)
     utils.logger.setLevel(logging.NOTSET)
+
+
+def log_monitors_environment(given: Mapping[str, str]) -> dict[str, str]:
+    """For one that is to be forked. Only a fresh one could have the allocator that Ray adds."""
+    allocator = ("LD_PRELOAD", "MALLOC_CONF")
+    plain = {name: value for name, value in given.items() if name not in allocator}
+    return {
+        **DEFAULTS,
+        **plain,
+        **{name: os.environ[name] for name in os.environ.keys() & allocator},
+    }
 
 
 def enter(arguments: list[str]) -> list[str]:

@@ -33,6 +33,10 @@ _ROUND_S = 0.2
 _BOOT_S = 60.0  # For the autoscaler to take on a plan, and for the door to listen.
 
 
+def _milestones(report: HolderReport) -> object:
+    return report.serial, [(each.address, each.failure, each.silence) for each in report.services]
+
+
 class Controller:
     def __init__(self) -> None:
         self._spec = spec = own_spec()
@@ -57,7 +61,8 @@ class Controller:
                     each, "it ended while there was no controller", time.monotonic()
                 )
             self._door = DoorLink(spec.scope, paths.host_dir(spec.settings), self._hear_door)
-            self._look()
+            token = store.text(self._observer.path(paths.HTTP_TOKEN_FILE))
+            self._see(Surroundings(self._plan.fleet.stages), self._plan, token)
         REAL.spawn("watching the cluster", self._repeat, self._look, self._sleep)
         REAL.spawn("running the stages", self._repeat, self._step, self._await_news)
 
@@ -74,7 +79,10 @@ class Controller:
     def _hear_holder(self, report: HolderReport) -> None:
         with self._stepped:
             if report.id in self._holders.actors:
-                self._apply(lambda now: self._pool.hear_holder(report, now))
+                known = self._pool.state.holders.get(report.slot)
+                self._pool.hear_holder(report, time.monotonic())
+                if not known or _milestones(known) != _milestones(report):
+                    self._news.set()  # New readings alone can wait for the next round.
 
     def _lose_holder(self, key: str, cause: str) -> None:
         with self._stepped:

@@ -172,9 +172,14 @@ class _Run:
         while not (failure := service.exited()) and not self._interrupted.wait(0.05):
             continue
         is_over.set()
-        if failure:
+        if failure and not self._is_node_ending():  # That would be no failure of the service's.
             service.log(failure)
             self._say(failure=failure, output=service.output())
+
+    def _is_node_ending(self) -> bool:
+        with log.failure("ask whether the node is ending", OSError, HostError):
+            return control.ask(self._spec.scope, control.Describe()).ending
+        return False
 
     def _probe(self, is_over: threading.Event) -> None:
         answered_at = time.monotonic()

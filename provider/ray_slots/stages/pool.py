@@ -279,11 +279,10 @@ class Pool:
         demands = {n: demand.summary(s) for n, s in self._samples.items() if n in stages and s}
         self.plan = plan = stage_plan.decide(state, self.world, demands, self.outdated(), now)
         state.freed_for_ray.update(dict.fromkeys(plan.freed_for_ray, now))
-        successors = {place.want.replaces for place in plan.places}
         for key, why in plan.retire.items():
-            each, holder = state.instances[key], state.holders.get(state.instances[key].slot)
+            each = state.instances[key]
             self._log(f"remove {each.stage} on {each.slot}: {why}")
-            if holder and holder.drain_s is not None and key not in successors:
+            if key in plan.still_wanted:
                 self._request_again(each, now, is_awaited=False)
             self.retire(each, instances.LONGEST_REQUEST_S, now)
         requests = {each.id: each for each in state.requests}
@@ -331,7 +330,8 @@ class Pool:
                 self._give_back(name, slot.node_id, planned, now)
             elif need is Need.ANOTHER_SLOT:
                 for each in planned:
-                    self._log(cause := instances.why_not(slot, each))
+                    cause = instances.why_not(slot, each)
+                    self._log(f"{name} will not do for {each.stage}: {cause}")
                     self.record(each.stage).slot_setbacks[name] = Setback(
                         cause, now + _PORT_PAUSE_S
                     )

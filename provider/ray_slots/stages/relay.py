@@ -14,7 +14,7 @@ import hmac
 import secrets
 import socket
 
-from ray_slots.stages.door.connection import Connection, copy
+from ray_slots.stages.connection import Connection, copy
 from ray_slots.system.runtime import REAL
 
 _CONNECTED = b"+"

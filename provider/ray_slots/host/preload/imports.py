@@ -216,6 +216,8 @@ class Imports:
         """In a fork: make its own whatever it would otherwise share."""
         self.threads.release(count_comes_later)
         self.set_variables()
+        if wsgi := sys.modules.get("wsgiref.handlers"):  # Prometheus's client imports it.
+            wsgi.BaseHandler.os_environ = wsgi.read_environ()
         self.seeds.renew()
         if self._hazards:
             self._hazards.reopen_files()

@@ -14,8 +14,8 @@ from urllib.parse import unquote
 from ray_slots.model.door import Backend
 from ray_slots.policy.dispatch import Lane, Unavailable
 from ray_slots.stages import relay
+from ray_slots.stages.connection import Connection
 from ray_slots.stages.door import access, measures, messages, routing
-from ray_slots.stages.door.connection import Connection
 from ray_slots.stages.door.lanes import Lanes
 from ray_slots.stages.door.messages import Fields, Refused, RequestHead
 from ray_slots.stages.door.proxy import LONGEST_JOB_BODY, Broken, Exchange

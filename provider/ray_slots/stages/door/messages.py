@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import AsyncIterator, Iterable
 
-from ray_slots.stages.door.connection import Connection
+from ray_slots.stages.connection import Connection
 
 LONGEST_HEAD = 2**17
 CHUNKED, UNTIL_CLOSE = -1, -2  # In place of a length.
 _TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
 _HEAD_END = re.compile(rb"\n\r?\n")
-_FIELD = re.compile(rf"({_TOKEN}):[ \t]*([^\0\r\n]*)\r?\n")
+_FIELD = re.compile(rf"(?m)^({_TOKEN}):[ \t]*([^\0\r\n]*)\r?\n")
 _REQUEST_LINE = re.compile(rf"({_TOKEN}) ([^\0- \x7f]+) HTTP/(\d\.\d)\r?")
 _STATUS_LINE = re.compile(r"HTTP/1\.[01] ([1-9]\d\d) ?([^\0\r]*)\r?")
 _CHUNK_LINE = re.compile(rb"([0-9a-fA-F]{1,15})[ \t]*(;[^\r\n]*)?\r\n")
@@ -35,7 +35,7 @@ class Head:
     def __init__(self, text: str) -> None:
         self.first_line, _, rest = text.partition("\n")
         found = _FIELD.findall(rest)
-        if len(found) != rest.count("\n") or _FIELD.sub("", rest):
+        if len(found) != rest.count("\n"):
             raise Refused(400, "a header is malformed")
         self.fields: Fields = [(name, value.rstrip(" \t")) for name, value in found]
         self.named: dict[str, str] = {}  # In lower case. Repeats are joined by commas.

@@ -12,8 +12,8 @@ import email.utils
 import re
 from collections.abc import Callable
 
+from ray_slots.stages.connection import Connection, copy
 from ray_slots.stages.door import messages, routing
-from ray_slots.stages.door.connection import Connection, copy
 from ray_slots.stages.door.messages import (
     CHUNKED,
     Body,

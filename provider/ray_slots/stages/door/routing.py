@@ -63,7 +63,7 @@ def field(name: str, content_type: str, body: bytes) -> str | None:
         label = rb'(?i:content-disposition):[^\r]*[; ]name="?%s(?![^";\r])' % re.escape(
             name.encode()
         )
-        lines = rb"(?:[^\r]+\r\n)*?"
+        lines = rb"(?:[^\r]{1,4096}\r\n){0,8}?"
         part = rb"%s\r\n%s%s[^\r]*\r\n%s\r\n([^\r]*)\r\n%s" % (mark, lines, label, lines, mark)
         return found[1].decode(errors="replace") if (found := re.search(part, body)) else None
     try:  # curl calls JSON a form, unless it is told better.

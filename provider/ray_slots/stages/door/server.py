@@ -18,9 +18,9 @@ from prometheus_client import generate_latest
 from ray_slots.model.door import DoorReport, DoorTable
 from ray_slots.protocol import control, paths
 from ray_slots.protocol.codec import decode, encode
+from ray_slots.stages.connection import Connection
 from ray_slots.stages.door import measures, routing
 from ray_slots.stages.door.clients import OUT_OF_FILES, Client
-from ray_slots.stages.door.connection import Connection
 from ray_slots.stages.door.lanes import Lanes
 from ray_slots.system import locks, log, ports, procs, store
 

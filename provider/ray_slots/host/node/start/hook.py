@@ -60,7 +60,7 @@ class _Starter:
         spec, role = self._spec, ray_node.process_role(command)
         if role == "log_monitor" and (stand_in := self._stand_ins.get(agents.FLAGS[0])):
             command = [stand_in, *command[1:]]
-            options["env"] = {**agents.DEFAULTS, **(options.get("env") or os.environ)}
+            options["env"] = agents.log_monitors_environment(options.get("env") or os.environ)
         if role == "log_monitor" and spec.warm and self._locks is None:
             self._log_monitor = gate.deferred(command, options)
             if self._log_monitor:

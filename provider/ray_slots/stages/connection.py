@@ -11,6 +11,7 @@ import struct
 from collections.abc import Callable
 
 _CHUNK = 2**16
+_NONBLOCKING = int(socket.SOCK_STREAM) | int(socket.SOCK_NONBLOCK)
 _FULL = 2**18  # With this much unread, the sender is held back.
 
 
@@ -22,16 +23,16 @@ class Connection:
         self._socket, self._number = sock, sock.fileno()
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
-        self._is_reading = True
-        sock.setblocking(False)
+        self._is_reading, self._is_waiting_to_send = True, False
+        if sock.getblocking():
+            sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._loop.add_reader(self._number, self._read)
 
     @classmethod
     async def open(cls, ip: str, port: int, timeout_s: float) -> Connection:
-        sock = socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET)
+        sock = socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET, _NONBLOCKING)
         try:
-            sock.setblocking(False)
             code = sock.connect_ex((ip, port))
             # On loopback it is made by now, which a second try shows.
             if (
@@ -97,13 +98,18 @@ class Connection:
             try:
                 rest = rest[self._socket.send(rest) :]
             except BlockingIOError:
+                self._is_waiting_to_send = True
                 await _writable(self._socket)
+                self._is_waiting_to_send = False
             except ConnectionResetError:  # Only the first call hears of it.
                 self.was_reset = True
                 raise
 
     def close_after_peer(self, patience_s: float) -> None:
         """Whoever closes first has to keep the port for a minute, and we would run out."""
+        self._read()
+        if self.has_ended:
+            return self.close()
         timer = self._loop.call_later(patience_s, self.close)
 
         def close() -> None:
@@ -123,7 +129,8 @@ class Connection:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
         if self._socket.fileno() >= 0:
-            self._loop.remove_writer(self._number)
+            if self._is_waiting_to_send:
+                self._loop.remove_writer(self._number)
             if abruptly:
                 self._socket.setsockopt(
                     socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
