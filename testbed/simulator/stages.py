@@ -74,6 +74,7 @@ class World:
         self.slots = {f"h/{n}": Slot(f"h/{n}", tuple(types)) for n, types in enumerate(slots)}
         self.requests, self.log, self.faults, self.starts = [], [], [], collections.Counter()
         self.broken = set()  # Pairs of a stage and a slot on which it crashes.
+        self.unreachable = set()
         self.ray_waiting, self.version = [], "v1"
         self.lanes, self._door_serial, self._reported = {}, 0, None
         self._events, self._numbers, self._lines = [], itertools.count(), {}
@@ -146,6 +147,7 @@ class World:
             has_room=is_idle and not slot.drain_by,
             is_idle=is_idle and not slot.drain_by,
             is_ending=slot.is_ending,
+            is_unreachable=slot.name in self.unreachable,
         )
 
     def _round(self):
@@ -165,8 +167,9 @@ class World:
             self._table = table
             self._send("table", self._configure_door, table)
         for name, holder in pool.state.holders.items():
-            if self._told.get(holder.id) != (wishes := pool.wishes(name)):
-                self._told[holder.id] = wishes
+            wishes, awaited = pool.wishes(name), pool.awaited_serial(name)
+            if self._told.get(holder.id) != (wishes, awaited):
+                self._told[holder.id] = wishes, awaited
                 self._send(name, self._want, self.slots[name], holder.id, pool.state.serial, wishes)
         while pool.releases:
             self._end_node(self.slots[(holder := pool.releases.pop()).slot], holder.node_id)

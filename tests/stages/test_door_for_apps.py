@@ -5,6 +5,7 @@ import contextlib
 import json
 import re
 import urllib.request
+from dataclasses import replace
 
 import aiohttp
 import openai
@@ -71,6 +72,14 @@ def test_the_model_is_found_in_json_a_form_or_the_query(door, client):
     kind = {"Content-Type": "multipart/form-data; boundary=b"}
     assert door.client.echo("/v1/audio/x", "POST", form, kind)["slot"] == "here/1"
     assert door.client.echo("/v1/realtime?model=lab%2Ftts")["slot"] == "here/1"
+
+
+def test_a_job_is_polled_without_naming_its_model(door):
+    chat, audio, _ = door.models
+    door.serve(chat, replace(audio, job_id="task_id"))
+    job = door.client.echo("/job?model=lab/audio", "POST")["task_id"]
+    assert door.client.echo(f"/v1/videos/{job}")["slot"] == "here/1"
+    assert door.client.text("/v1/videos/unknown")[0] == 404
 
 
 def test_the_models_are_listed_and_none_is_woken(door, client):

@@ -68,6 +68,16 @@ def test_the_least_recently_used_gives_way():
     assert [name for name, _ in world.running()] == ["a", "c", "d"]
 
 
+def test_nothing_is_planned_on_a_host_that_cannot_be_reached():
+    world = started([stage(name) for name in "abc"], [["worker"]] * 2)
+    for name in "ab":
+        answered(world, name)
+    world.unreachable.add("h/0")
+    world.run(1)
+    answered(world, "c")
+    assert world.running() == [("a", "h/0"), ("c", "h/1")]
+
+
 def test_shares_that_fit_run_side_by_side_and_all_give_way_to_a_whole_one():
     world = started([stage("a", share=0.5), stage("b", share=0.25), stage("whole")], ONE)
     for name in "ab":

@@ -24,6 +24,7 @@ class SlotFacts:
     has_room: bool = False  # Its node could take a holder.
     is_idle: bool = False
     is_ending: bool = False
+    is_unreachable: bool = False
     may_come_free: bool = False  # It is not out of service.
 
 

@@ -241,7 +241,7 @@ class _Planner:
                 continue
             present = [self._all[each] for each in self._on[slot.name]]
             if instances.staying(present):
-                if any(self._may_start(slot, each) for each in types):
+                if not slot.is_unreachable and any(self._may_start(slot, each) for each in types):
                     occupants = [self._occupant(each, None, True) for each in present]
                     options.append(Option(slot.name, 1, occupants))
             elif present or slot.is_ending or slot.name in self._pool.holders:
@@ -279,6 +279,8 @@ class _Planner:
             return setback[slot.name].cause
         if slot.name in self._awaited or self._is_rays(slot):
             return f"is promised to {self._awaited.get(slot.name, 'waiting Ray work')}"
+        if slot.is_unreachable:
+            return slot.refusals[stage.slot_type] or "cannot be reached"
         if share_of(stage, slot) > 1:
             return "has less GPU memory than the stage's `gpu_share`"
         if holder and holder.drain_s is not None:

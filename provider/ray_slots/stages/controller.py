@@ -139,7 +139,9 @@ class Controller:
             self._write(paths.STAGES_FILE, view, lambda: json.dumps(encode(view)).encode())
             self._door.send(reports.door_table(pool, plan.fleet.http, self._token, now))
             for slot, holder in state.holders.items():
-                self._holders.tell(holder, state.serial, pool.wishes(slot))
+                self._holders.tell(
+                    holder, state.serial, pool.wishes(slot), pool.awaited_serial(slot)
+                )
             while pool.releases:
                 self._holders.discard((holder := pool.releases.pop()).id)
                 holders.give_back(holder.ray_node_id)
@@ -198,6 +200,7 @@ class Controller:
             pool = self._pool
             self._await(lambda: stage in pool.world.stages, _BOOT_S)
             key = pool.create(stage, time.monotonic())
+            self._news.set()
             while key not in pool.failed_requests:
                 key = pool.renamed.pop(key, key)
                 instance = pool.state.instances.get(key)
@@ -206,7 +209,6 @@ class Controller:
                     return instance.service.address
                 if not (instance or any(each.id == key for each in pool.state.requests)):
                     raise RuntimeError(f"the {stage} was removed before it was ready")
-                self._news.set()
                 self._stepped.wait()
                 key = pool.renamed.pop(key, key)
             self._await(lambda: key not in pool.state.instances, _BOOT_S)

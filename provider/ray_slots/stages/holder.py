@@ -153,7 +153,7 @@ class _Run:
             except Exception as error:  # Or the controller would wait for it for ever.
                 log.crash("running a service")
                 self._say(failure=f"its holder failed ({error})")
-            self.service.stop(patient=not self.report.failure)
+            self.service.stop()
             self._interrupted.wait()
 
     def _attempt(self, wish: Wish) -> None:

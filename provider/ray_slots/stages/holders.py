@@ -87,10 +87,12 @@ class Holders:
             )
             self._add(key, actor.remote(key))
 
-    def tell(self, holder: HolderReport, serial: int, wishes: tuple[Wish, ...]) -> None:
+    def tell(
+        self, holder: HolderReport, serial: int, wishes: tuple[Wish, ...], awaited: int
+    ) -> None:
         told, told_serial, at = self._told.get(holder.id, (None, 0, 0.0))
         is_lost = holder.serial < told_serial and time.monotonic() > at + _REPEAT_S
-        if holder.id in self.actors and (wishes != told or is_lost):
+        if holder.id in self.actors and (wishes != told or told_serial < awaited or is_lost):
             self.actors[holder.id].want.remote(serial, wishes)
             self._told[holder.id] = wishes, serial, time.monotonic()
 

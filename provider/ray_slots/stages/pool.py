@@ -75,6 +75,11 @@ class Pool:
         present = (each for each in self.state.instances.values() if each.slot == slot)
         return tuple(e.wish for e in present if e.wish and e.step is not Step.STOPPING)
 
+    def awaited_serial(self, slot: str) -> int:
+        """Its holder has to answer this one, even if the wishes are as they were."""
+        present = (each for each in self.state.instances.values() if each.slot == slot)
+        return max((each.serial for each in present if each.step is Step.STOPPING), default=0)
+
     # Events.
 
     def see(self, world: Surroundings) -> None:

@@ -82,6 +82,7 @@ class Observer:
             is_idle=bool(node and node.is_idle and is_running),
             is_ending=slot.state is State.STOPPING
             or (is_running and (not node or node.is_draining)),
+            is_unreachable=slot.state is State.UNREACHABLE,
             may_come_free=slot.state not in _OUT_OF_SERVICE,
         )
 

@@ -128,21 +128,24 @@ def preload_memory(value: Any) -> int:
 
 def gpu_share(value: Any) -> tuple[float, int]:
     """A fraction, and the size that takes its place if it is not 0."""
-    written = str(value).strip() if isinstance(value, float) else text(value)
+    written = str(value).strip()
     found = re.fullmatch(r"(\d*\.?\d+)\s*(?:(%)|/\s*([1-9]\d*))?", written)
     if not found:
-        return 1.0, allowance(written) or _no_share(written)
+        has_unit = re.fullmatch(r"[\d.]+\s*[a-zA-Z]+", written)
+        return 1.0, (has_unit and allowance(written)) or _no_share(written)
     fraction = float(found[1]) / (100 if found[2] else int(found[3] or 1))
     return (fraction, 0) if 0 < fraction <= 1 else _no_share(written)
 
 
 def _no_share(written: str) -> NoReturn:
     raise ValueError(
-        f"{written} is no part of a slot; write a fraction, as 0.25, or a size, as 10GiB"
+        f"{shown(written)} is no part of a slot; write a fraction, as 0.25, or a size, as 10GiB"
     )
 
 
 def models(value: Any) -> tuple[str, ...]:
+    if any(isinstance(each, int) for each in (value if isinstance(value, list) else [value])):
+        raise ValueError("YAML reads one of these as a number or a flag; put it in quotes")
     return tuple(dict.fromkeys(items(value)))
 
 

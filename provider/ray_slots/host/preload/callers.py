@@ -67,6 +67,12 @@ class Spy:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(other == self._real)
+
+    def __hash__(self) -> int:
+        return hash(self._real)
+
     def __reduce__(self) -> Any:
         return getattr, (sys.modules[getattr(self._owner, "__name__", "")], self._name)
 

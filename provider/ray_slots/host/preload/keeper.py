@@ -136,7 +136,7 @@ class _Keeper:
             if self._status.size > self._spec.allowance:
                 reason = f"it needs more than {allowance}; raise that"
             log.note(f"dropped: {reason}")
-            self._unload()
+            self._unload(0 if self._importing else preloads.TIDY_S)  # A load would go on growing.
             self._say(phase=Phase.DROPPED, reason=reason)
 
     def _load(self) -> None:
@@ -201,7 +201,7 @@ class _Keeper:
         self._unload()
         self._due = math.inf if is_final else time.monotonic() + preloading.pause_s(self._endings)
 
-    def _unload(self) -> None:
+    def _unload(self, patience_s: float = preloads.TIDY_S) -> None:
         """End the process and whatever its modules started, but no fork that a node has taken."""
 
         def find() -> set[procs.Process]:
@@ -210,7 +210,7 @@ class _Keeper:
         if self._channel:
             self._channel.close()
         self._process = self._channel = None
-        deadline = time.monotonic() + preloads.TIDY_S  # Also for a fork that a node is just taking.
+        deadline = time.monotonic() + patience_s  # Also for a fork that a node is just taking.
         while find() and time.monotonic() < deadline:
             time.sleep(0.02)
         procs.end(find, grace_s=0)

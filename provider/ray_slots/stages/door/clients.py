@@ -6,6 +6,7 @@ import asyncio
 import email.utils
 import errno
 import json
+import math
 import time
 from collections.abc import Callable
 from http import HTTPStatus
@@ -237,6 +238,7 @@ class Client:
 
     async def _connect(self, lane: Lane, job: str, since: float) -> tuple[Backend, Connection]:
         """An instance that refuses has had nothing of the request, so another may be given it."""
+        give_up_at = math.inf
         while True:
             try:
                 backend = await self._lanes.acquire(lane, job, since)
@@ -253,6 +255,10 @@ class Client:
                     raise Refused(503, "the door has too many connections") from None
                 if not is_refusal:
                     raise
+                if time.monotonic() > give_up_at:
+                    where = f"the {lane.stage.name} on {backend.slot}"
+                    raise Refused(503, f"{where} takes no connection") from None
+                give_up_at = min(give_up_at, time.monotonic() + lane.stage.hold_s)
                 log.note(
                     f"the {lane.stage.name} on {backend.slot} has not taken a request: {error}"
                 )

@@ -45,10 +45,10 @@ class DoorLink:
             command = [sys.executable, *Program.DOOR.arguments, self._name, self._directory]
             started = subprocess.run(command, stdin=subprocess.DEVNULL, start_new_session=True)
             time.sleep(5 if started.returncode else 0)
-        elif self._table:  # No door has any request.
-            self._on_report(DoorReport(self._table.serial))
+        elif table := self._table:  # No door has any request.
+            self._on_report(DoorReport(table.serial))
             with self._changed:
-                self._changed.wait(5)
+                self._changed.wait_for(lambda: self._table != table)
         return None
 
     def _follow(self) -> None:
