@@ -333,14 +333,16 @@ class _Planner:
     def _option(self, want: Want, slot: SlotFacts) -> Option:
         stages, holder = self._world.stages, self._pool.holders.get(slot.name)
         stage = stages[want.stage]
-        is_hosted = bool(holder and instances.can_host(holder, slot, stage.slot_type))
+        present = [self._all[each] for each in self._on[slot.name]]
+        # A node that a planned instance cannot use is about to go, and nobody may keep it.
+        types = {stage.slot_type, *(e.slot_type for e in present if e.step is Step.PLANNED)}
+        is_hosted = bool(holder and all(instances.can_host(holder, slot, each) for each in types))
 
         def is_in_the_way(other: Instance) -> bool:
             is_planned_alike = other.step is Step.PLANNED and other.slot_type == stage.slot_type
             is_twin = other.stage == want.stage or instances.clash(stage, stages.get(other.stage))
             return is_twin or not (is_hosted or is_planned_alike)
 
-        present = (self._all[each] for each in self._on[slot.name])
         occupants = [self._occupant(each, want, is_in_the_way(each)) for each in present]
         setback = self._pool.record(want.stage).slot_setbacks.get(slot.name)
         is_at_hand = is_hosted or (slot.node_type == stage.slot_type and slot.has_room)
