@@ -86,6 +86,7 @@ CORPUS = {
     ),
     "unrelated files": Case(SETTING, change=shell("touch output ../library/notes")),
     "a folder that exists": Case("os.makedirs('v1', exist_ok=True); value = 1"),
+    "a library's cache": Case("import caches; value = os.path.isdir(caches.FOLDER)"),
     "a passing file": Case("tempfile.NamedTemporaryFile().close(); value = 1"),
     "a log": Case("print(1, file=open('setting', 'a')); value = 1", change=shell("echo >>setting")),
     "an open file": Case(
@@ -170,6 +171,11 @@ def rig(shared_bed):
         rig.env.update(GIVEN="yes", PYTHONPATH=f"{rig.env['PYTHONPATH']}:{installed}")
         scan = "value = {k: v for k, v in dict(os.environ).items() if k.startswith('SCANS_')}"
         rig.write("scans.py", f"import os; {scan}", installed)
+        rig.write(
+            "caches.py",
+            "import os; os.makedirs(FOLDER := os.getenv('HOME') + '/a/b', 0o700, True)",
+            installed,
+        )
         rig.write("copies.py", "import os; ENV = os.environ.copy()", installed)
         for name in ("setting", "v1/weights", "v2/setting"):
             rig.write(name, name, rig.work)

@@ -105,6 +105,7 @@ class Tracer:
 
     def __init__(self, unneeded: Iterable[int]) -> None:
         self._listed: set[str] = set()  # By other code than that which looks for modules.
+        self.cache_folders: set[str] = set()  # Any process would share these with any other.
         self._report = tempfile.TemporaryFile()  # noqa: SIM115
         traced, (from_parent, to_child), (from_child, to_parent) = os.getpid(), os.pipe(), os.pipe()
         self.pid = os.fork()
@@ -139,6 +140,10 @@ class Tracer:
         is_path = isinstance(path, (str, bytes, os.PathLike))
         if (is_path or path is None) and not callers.stack()[0].module.startswith(_FINDERS):
             self._listed.add(os.path.realpath(os.fsdecode(path or ".")))
+
+    def note_new_folder(self, path: Any) -> None:
+        if not (callers.importer().is_own or callers.stack()[0].module == "tempfile"):
+            self.cache_folders.add(os.fsdecode(path))
 
     def stop(self, search_path: Collection[str]) -> FileUse:
         os.path.exists(_END)

@@ -107,6 +107,7 @@ class Imports:
         self._hooks = {
             **dict.fromkeys(("os.listdir", "os.scandir"), tracer.note_listing),
             **dict.fromkeys(_STARTS_A_PROGRAM, lambda _: self.variables.note_program()),
+            "os.mkdir": tracer.note_new_folder,
             "os.putenv": self.threads.note_variable,
             "ctypes.dlopen": found.note_library,
         }
@@ -129,6 +130,7 @@ class Imports:
             self._give_up(
                 f"an import changes {overwritten[0]}; {hazards.LATER}", self._spec.is_retry
             )
+        made = [path for path in made if path not in tracer.cache_folders]
         self.single_use = found.stop() or (f"an import makes {made[0]}" if made else None)
 
     def _import(self, name: str, work: Callable[[], object]) -> None:
