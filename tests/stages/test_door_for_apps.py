@@ -77,7 +77,7 @@ def test_the_model_is_found_in_json_a_form_or_the_query(door, client):
 def test_a_job_is_polled_without_naming_its_model(door):
     chat, audio, _ = door.models
     door.serve(chat, replace(audio, job_id="task_id"))
-    job = door.client.echo("/job?model=lab/audio", "POST")["task_id"]
+    job = door.client.echo("/job/new?model=lab/audio", "POST")["task_id"]
     assert door.client.echo(f"/v1/videos/{job}")["slot"] == "here/1"
     assert door.client.text("/v1/videos/unknown")[0] == 404
 

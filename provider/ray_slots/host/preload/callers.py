@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 import traceback
@@ -28,7 +29,7 @@ def is_installed(path: str) -> bool:
 def stack(top: FrameType | None = None) -> list[Caller]:
     """The innermost first, without this package's frames and those of generated code."""
     found = []
-    for frame, line in traceback.walk_stack(top or sys._getframe()):
+    for frame, line in traceback.walk_stack(top or inspect.currentframe()):
         module, code = str(frame.f_globals.get("__name__")), frame.f_code
         path = code.co_filename
         is_standard = path.startswith(("<frozen", _STANDARD)) and "-packages/" not in path

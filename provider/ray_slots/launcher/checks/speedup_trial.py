@@ -25,13 +25,14 @@ ray.init(address="auto", runtime_env={"env_vars": {"GIVEN": "1"}})
 states = [f"{sys.argv[1]}/clusters/*/*/{each}" for each in ("slots/3/record", "preloads/*/status")]
 def texts(place): return "".join(open(each).read() for each in glob.glob(f"{states[place]}.json"))
 while '"parked": true' not in texts(0) or '"loading"' in texts(1): time.sleep(0.2)
+names = "GIVEN", "CUDA_VISIBLE_DEVICES", sys.argv[2]
 def look():
     import own
     context, table = ray.get_runtime_context(), None
     if importlib.util.find_spec("pyarrow"):
         table = importlib.import_module("pyarrow").table({"a": [1, 2]})
     print("printed-by-a-task", flush=True)
-    given = [os.environ[name] for name in ("GIVEN", "CUDA_VISIBLE_DEVICES", "RAY_SLOTS_TYPE")]
+    given = [os.environ[name] for name in names]
     inner = ray.get(ray.remote(num_cpus=0)(lambda: 7).remote())
     return [context.get_job_id(), own.VALUE, inner, *given], table
 task = ray.remote(num_gpus=1, resources={"second": 1}, max_retries=0)(look)
@@ -79,7 +80,7 @@ def failure(off: tuple[str, ...]) -> str | None:
 
         try:
             ray("up", "-y")
-            said = ray("exec", f"{sys.executable} {folder}/job.py {folder}/state")
+            said = ray("exec", f"{sys.executable} {folder}/job.py {folder}/state {envvars.TYPE}")
             return None if "printed-by-a-task" in said else "a task's output was lost"
         except subprocess.TimeoutExpired as error:
             return f"`ray {error.cmd[1]}` did not end"
