@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from testbed import models
+from testbed.models import MACHINE_ENV
 from testbed.system import environment
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -19,9 +19,7 @@ def server():
 def model_file():
     """Call this before leaving the machine's own network."""
     if not (path := environment("llama") / "smol.gguf").exists():
-        models.fetch(NAME)
-        env = {**os.environ, **models.variables(NAME)}
-        subprocess.run([sys.executable, "-m", __name__, path], env=env, check=True)
+        subprocess.run([sys.executable, "-m", __name__, path], env=MACHINE_ENV, check=True)
     return path
 
 

@@ -9,7 +9,7 @@ from testbed.system import Unavailable
 
 EXAMPLE = Path(__file__).parents[1] / "examples/model"
 _HOME = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
-_ENV = dict(os.environ)
+MACHINE_ENV = dict(os.environ)
 _FETCH = """
 import sys, huggingface_hub as hub
 hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.safetensors", "*.model"])
@@ -18,7 +18,8 @@ hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.safetensors", "*
 
 def fetch(name):
     """Call this before leaving the machine's own network."""
-    done = subprocess.run([sys.executable, "-c", _FETCH, name], env=_ENV, capture_output=True)
+    command = [sys.executable, "-c", _FETCH, name]
+    done = subprocess.run(command, env=MACHINE_ENV, capture_output=True)
     if done.returncode:
         raise Unavailable(f"needs the model {name}: {done.stderr.decode()[-300:]}")
 
