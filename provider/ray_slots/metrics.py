@@ -27,6 +27,14 @@ LAUNCH_SECONDS = Histogram(
 CACHE_HITS = Counter(
     "ray_slots_cache_hits", "Launches that reused a cached slot.", ["type"], registry=REGISTRY
 )
+WAITING_GPUS = Gauge("ray_slots_waiting_gpus", "GPUs that work waits for.", registry=REGISTRY)
+WAITED = Counter("ray_slots_waited_gpu_seconds", "The same, over time.", registry=REGISTRY)
+LONGEST_WAIT = Gauge(
+    "ray_slots_longest_wait_seconds", "Of the work that waits now.", registry=REGISTRY
+)
+GAVE_WAY = Counter(
+    "ray_slots_gave_way", "Nodes that gave way.", ["type", "state"], registry=REGISTRY
+)
 RETRIES = Counter("ray_slots_retries", "Calls that were tried again.", registry=REGISTRY)
 QUARANTINES = Counter("ray_slots_quarantines", "Slots put in quarantine.", registry=REGISTRY)
 

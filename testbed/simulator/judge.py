@@ -7,14 +7,14 @@ _NOTICED_S = 90  # A fault that has passed may still be acted on, over a slow li
 
 
 class Judge:
-    def __init__(self, clock, gcs=None):
+    def __init__(self, clock):
         self.violations = []
         self.requested = 0  # Nodes, by any cluster.
         self.terminated = set()  # The ids that Ray has told the provider to end.
         self.excused = set()  # Those of nodes that an operator has drained, or that were killed.
         self.started = {}
-        self._clock, self._gcs = clock, gcs
-        self._listed = None, set()
+        self._clock = clock
+        self._listed = {}  # By Ray.
 
     def _fail(self, guarantee, text):
         self.violations.append(f"{self._clock.now:.1f} s: {guarantee}: {text}")
@@ -26,11 +26,11 @@ class Judge:
         if node.id in self.started:
             self._fail("a change is safe to repeat", f"{node.id} has started twice")
         self.started[node.id] = self._clock.now
-        if self._gcs and len(self.started) > self.requested:
+        if node.ray and len(self.started) > self.requested:
             self._fail("a change is safe to repeat", f"nobody asked for {node.id}")
 
     def ending(self, node, cause):
-        if not (self._gcs and self._gcs.has_work(node.id)) or node.id in self.excused:
+        if not (node.ray and node.ray.has_work(node.id)) or node.id in self.excused:
             return
         if not any(card.faulty_until > node.real_since - _NOTICED_S for card in node.cards):
             self._fail("healthy work is never ended", f"{node.id}: {cause}")
@@ -39,22 +39,28 @@ class Judge:
         if not node.ending:
             self._fail("silence is not death", f"Ray was told that {node.id} has ended")
 
-    def check(self, hosts, provider):
+    def drained_with_actor(self, node):
+        self._fail(
+            "healthy work is never ended", f"{node.id} was drained under an actor or a group"
+        )
+
+    def check(self, hosts, clusters):
         nodes = [node for host in hosts for node in host.supervisors.values() if node.real_since]
         for node in nodes:
             if any(node in card.users for card in node.cards) and _is_free(node):
                 self._fail("a slot is free only when all is gone", f"{node.id} is on {node.slot}")
-        if provider:
-            self._check_listing(provider, nodes)
+        for each in (each for each in clusters if each.autoscaler.provider):
+            own = [node for node in nodes if node.ray is each.gcs]
+            self._check_listing(each.autoscaler.provider, each.gcs, own)
 
-    def _check_listing(self, provider, nodes):
+    def _check_listing(self, provider, gcs, nodes):
         """A node that the provider has reported, or that Ray had when the provider began."""
         live = provider.cache.live
-        if self._listed[0] is not provider:
-            is_blind = self._clock.now < self._gcs.silent_until + 2
-            began = {i for i in self._gcs.nodes if self.started[i] < self._clock.now - 10}
-            self._listed = provider, set() if is_blind else began
-        known = self._listed[1]
+        if self._listed.get(gcs, [None])[0] is not provider:
+            is_blind = self._clock.now < gcs.silent_until + 2
+            began = {i for i in gcs.nodes if self.started[i] < self._clock.now - 10}
+            self._listed[gcs] = provider, set() if is_blind else began
+        known = self._listed[gcs][1]
         for node in nodes:
             is_well = not node.ending and node.id not in self.terminated
             if is_well and node.id in known and node.id not in live:

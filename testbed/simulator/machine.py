@@ -6,8 +6,10 @@ from dataclasses import replace
 from ray_slots.host.agent.machine import Census, Holder, Machine
 from ray_slots.host.state import presence
 from ray_slots.protocol import paths
+from ray_slots.protocol.notices import plain
 from ray_slots.system import store
 from ray_slots.system.errors import HostError
+from ray_slots.system.users import user_name
 from testbed.simulator.driver import Card, SimulatedNvml
 from testbed.simulator.supervisor import SimulatedSupervisor
 
@@ -15,9 +17,11 @@ from testbed.simulator.supervisor import SimulatedSupervisor
 class SimulatedHost:
     """What outlasts any one program on it."""
 
-    def __init__(self, name, state_dir, gpus, clock, judge, ray=None):
+    def __init__(self, name, state_dir, gpus, clock, judge):
         self.name, self.state_dir, self.clock = name, state_dir, clock
-        self.judge, self.ray = judge, ray
+        self.judge = judge
+        self.rays = {}  # By cluster.
+        self.posted = {}  # By host program: the names that it holds.
         self.cards = [Card(index, f"GPU-{name}-{index}") for index in range(gpus)]
         self.supervisors = {}  # By scope, for as long as the node has any process.
         self.channels, self.listeners = [], []
@@ -37,6 +41,11 @@ class SimulatedHost:
             event.set()
 
 
+def _holder(spec):
+    scope, since = spec.scope.partition("/")[0], int(spec.node.claimed_at)
+    return Holder(scope, plain(user_name()), spec.settings.cluster, since)
+
+
 class SimulatedMachine(Machine):
     def __init__(self, settings, process, host):
         super().__init__(settings, process)
@@ -54,17 +63,28 @@ class SimulatedMachine(Machine):
         finally:
             self._host.listeners.remove(event)
 
+    def knocks(self):
+        return iter(())  # All clusters have one `state_dir` here, and so hear each other's changes.
+
+    def post(self, names):
+        self._host.posted[self.runtime] = names
+        self._host.announce()
+
+    def usage_stem(self):
+        return f"{self._host.state_dir}/usage-"
+
     def open_nvml(self, patient):
         return SimulatedNvml(self._host.cards, self.runtime, patient)
 
     def census(self):
-        nodes = self._host.supervisors
+        host = self._host
+        host.posted = {
+            program: each for program, each in host.posted.items() if not program.is_dead
+        }
         return Census(
-            frozenset(scope for scope, node in nodes.items() if not node.process.is_dead),
-            {
-                lock: Holder(node.spec.scope.partition("/")[0], "user", node.spec.settings.cluster)
-                for lock, node in self._host.holders().items()
-            },
+            frozenset(s for s, node in host.supervisors.items() if not node.process.is_dead),
+            {lock: _holder(node.spec) for lock, node in host.holders().items()},
+            notices=frozenset(name for each in host.posted.values() for name in each),
         )
 
     def lock_gpus(self, keys, slot_scope):

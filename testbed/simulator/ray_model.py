@@ -1,71 +1,133 @@
-"""Ray, as far as it matters to a provider: work on nodes, and the tick of autoscaler v2.
+"""Ray, as far as it matters to a provider: work on nodes, and what the GCS says of both.
 
-The tick follows `autoscaler/v2/instance_manager/reconciler.py`, with its order of reading and its
-choice of nodes to kill.
+Where Ray's choice is a matter of chance, this one makes the worse: narrow work goes first.
 """
 
-import contextlib
+import collections
 import functools
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
-import yaml
-from ray.autoscaler import tags
-from ray.autoscaler.node_launch_exception import NodeLaunchException
-
-from ray_slots.controllers.nodes import AutoscalerNodes
-from ray_slots.fleet.connection import Access
-from ray_slots.fleet.fleet import Fleet
-from ray_slots.protocol import paths
-from ray_slots.ray_compat.cluster_state import RayNode
+from ray_slots.model.demand import Activity, Bundle, Capacity, Kind, RayNode, RayState, Request
+from ray_slots.ray_compat import evacuation
 from testbed.simulator.clock import Process
-from testbed.simulator.network import dialler
 
-_IDLE_S = 2
 _MISSED_HEARTBEATS_S = 430  # As `unreachable_timeout_s` has it by default.
 
 
-@dataclass
+@dataclass(eq=False)
+class Work:
+    resources: dict  # Of each of its bundles.
+    seconds: float
+    kind: str = "task"  # Or actor, or group.
+    bundles: int = 1
+    stores_s: float = 0  # How long its result is wanted.
+    submitted_at: float = 0
+    began_at: float | None = None
+    is_done: bool = False
+    slots: tuple = ()
+
+
+@dataclass(eq=False)
 class Raylet:
     supervisor: object
     type: str
-    idle_since: float | None  # None while it has work.
+    total: Capacity
+    idle_since: float
+    running: list = field(default_factory=list)  # Once for each bundle.
+    stores_until: float = 0
     is_draining: bool = False
     has_crashed: bool = False
 
+    @property
+    def available(self):
+        left = collections.Counter(self.total.resources)
+        for work in self.running:
+            left.subtract(work.resources)
+        return left
+
+    def room_for(self, work, resources=None):
+        if self.is_draining or self.has_crashed:
+            return 0
+        resources = resources or self.available
+        return int(min(resources.get(name, 0) // each for name, each in work.resources.items()))
+
 
 class Gcs:
-    def __init__(self, clock):
-        self.nodes, self.waiting, self.finished = {}, [], 0
+    """With the methods of `ClusterState` and of `Helpers`."""
+
+    def __init__(self, clock, head):
+        self.head, self.nodes, self.waiting = head, {}, []
+        self.gpu_seconds = 0  # Of work that has begun.
         self.silent_until = 0
+        self._lots = {}  # By slot: what is set when its node has come.
         self._clock = clock
 
-    def submit(self, node_type, seconds):
-        self.waiting.append((node_type, seconds))
+    def submit(self, node_type, seconds, gpus=0, **more):
+        resources = {"CPU": 1, **({node_type: 1} if node_type else {})}
+        resources.update({"GPU": gpus} if gpus or not node_type else {})
+        self.waiting.append(work := Work(resources, seconds, submitted_at=self._clock.now, **more))
+        self._schedule()
+        return work
+
+    def _schedule(self, new=None):
+        old = [each for each in self.nodes.values() if each is not new]
+
+        drawn = new and self._lots.pop(new.supervisor.slot, None)
+        is_lucky = drawn and (drawn.set() or self._clock.random.random() < 0.5)
+
+        def order(work):
+            has_queue = is_lucky or any(e.room_for(work, e.total.resources) for e in old)
+            is_late = new is not None and has_queue and work.resources.get("GPU", 0) <= 1
+            return not (new and work.kind == "group"), is_late, work.resources.get("GPU", 0)
+
+        full = []
+        for work in sorted(self.waiting, key=order):
+            if (shape := (work.resources, work.bundles)) in full:
+                continue
+            nodes = sorted(self.nodes.values(), key=lambda each: -each.room_for(work))
+            places = [each for each in nodes for _ in range(each.room_for(work))][: work.bundles]
+            if len(places) == work.bundles:
+                self._begin(work, places)
+            else:
+                full.append(shape)
+
+    def _begin(self, work, places):
+        self.waiting.remove(work)
+        work.began_at, work.slots = self._clock.now, tuple(e.supervisor.slot for e in places)
+        self.gpu_seconds += work.seconds * work.bundles * work.resources.get("GPU", 0)
+        for node in places:
+            node.running.append(work)
+        self._clock.after(work.seconds, functools.partial(self._finish, work, places))
+
+    def _finish(self, work, places):
+        work.is_done = True
+        for node in places:
+            node.running.remove(work)
+            node.stores_until = max(node.stores_until, self._clock.now + work.stores_s)
+            node.idle_since = node.stores_until
+            self._clock.after(work.stores_s, functools.partial(self._end_if_empty, node))
         self._schedule()
 
-    def _schedule(self):
-        for node in self.nodes.values():
-            is_open = node.idle_since and not (node.is_draining or node.has_crashed)
-            if is_open and (work := next((w for w in self.waiting if w[0] == node.type), None)):
-                self.waiting.remove(work)
-                node.idle_since = None
-                self._clock.after(work[1], functools.partial(self._finish, node))
+    def _activity(self, node):
+        if node.running:
+            return Activity.BUSY
+        return Activity.STORING if node.stores_until > self._clock.now + 1e-6 else Activity.IDLE
 
-    def _finish(self, node):
-        node.idle_since, self.finished = self._clock.now, self.finished + 1
-        if node.is_draining:
-            node.supervisor.end("its work has ended")
-        self._schedule()
+    def _end_if_empty(self, node):
+        if node.is_draining and self._activity(node) is Activity.IDLE and not node.has_crashed:
+            node.supervisor.end("the autoscaler drained it")
 
     def has_work(self, node_id):
-        return node_id in self.nodes and self.nodes[node_id].idle_since is None
+        return node_id in self.nodes and self._activity(self.nodes[node_id]) is not Activity.IDLE
 
     def register(self, supervisor):
-        self.nodes[supervisor.id] = Raylet(supervisor, supervisor.spec.node.type, self._clock.now)
-        self._schedule()
+        launch = supervisor.spec.launch
+        shares = {"GPU": len(launch.slot.gpus), "CPU": launch.slot.cpus}
+        total = Capacity({**launch.recipe.offer.resources, **shares}, launch.recipe.offer.labels)
+        self.nodes[supervisor.id] = node = Raylet(supervisor, launch.type, total, self._clock.now)
+        self._schedule(node)
 
-    def unregister(self, node_id):
+    def leave(self, node_id):
         if node_id in self.nodes and not self.nodes[node_id].has_crashed:
             del self.nodes[node_id]
 
@@ -73,127 +135,65 @@ class Gcs:
         self.nodes[node_id].has_crashed = True
         self._clock.after(_MISSED_HEARTBEATS_S, lambda: self.nodes.pop(node_id, None))
 
-    def drain(self, node_id):
+    def preempt(self, node_id):
         if node := self.nodes.get(node_id):
             node.is_draining = True
-            if node.idle_since:
-                node.supervisor.end("the autoscaler drained it")
+            self._end_if_empty(node)
         return node is not None
 
+    def _answer(self):
+        if self._clock.now < self.silent_until:
+            raise ConnectionError("the GCS does not answer")
+
+    def _reach(self, node_id):
+        self._answer()
+        node = self.nodes.get(node_id)
+        return None if not node or node.has_crashed or node.supervisor.host.is_cut_off() else node
+
+    def release(self, node_id, reason):
+        return bool(self._reach(node_id)) and not self.has_work(node_id) and self.preempt(node_id)
+
+    def drain(self, node_id, reason):
+        node = self._reach(node_id)
+        if node and any(each.kind != "task" for each in node.running):
+            node.supervisor.host.judge.drained_with_actor(node.supervisor)
+        return bool(node) and self.preempt(node_id)
+
+    def evacuate(self, node_id, reason):
+        node = self._reach(node_id)
+        if not node or self._activity(node) is not Activity.STORING:
+            return ""
+        node.is_draining, node.stores_until = True, 0
+        return evacuation.MOVED
+
+    def draw_lots(self, slot):
+        self._lots[slot.name] = has_come = Process(self._clock).event()
+        has_come.wait(120)
+
     def mark_dead(self, node_ids):
-        for node_id in self.live_nodes().keys() & node_ids:
+        for node_id in sorted(self.read().nodes.keys() & self.nodes.keys() & node_ids):
             node = self.nodes.pop(node_id).supervisor
             node.host.judge.marked_dead(node)
 
-    def live_nodes(self):
-        if self._clock.now < self.silent_until:
-            raise ConnectionError("the GCS does not answer")
-        return {each: RayNode(node.type, node.is_draining) for each, node in self.nodes.items()}
+    def nodes_with_actors(self):
+        self._answer()
+        return {i for i, node in self.nodes.items() if any(e.kind != "task" for e in node.running)}
 
-
-@dataclass(eq=False)
-class _Instance:
-    type: str
-    status: str  # requested, failed, allocated, running or stopping.
-    id: str | None = None
-
-
-@functools.lru_cache(256)
-def _limits(text):
-    types = yaml.load(text.partition("\ncluster_name")[0], yaml.CSafeLoader)["available_node_types"]
-    return {name: entry["max_workers"] for name, entry in types.items()}
-
-
-class Autoscaler:
-    def __init__(self, clock, hosts, gcs, plan_path, judge, tick_s):
-        self.process, self.provider = Process(clock), None
-        self._gcs, self._judge, self._random = gcs, judge, clock.random
-        self._instances, self._ever_managed = [], set()
-        self._config = Path(plan_path.removesuffix(paths.PLAN_FILE) + paths.AUTOSCALER_FILE)
-        access = Access(from_head=True, runtime=self.process, dial=dialler(hosts, self.process))
-        self.process.spawn("the autoscaler", self._run, access, plan_path, tick_s)
-
-    def _run(self, access, plan_path, tick_s):
-        provider = AutoscalerNodes(Fleet(access), plan_path)
-        provider.start(self._gcs)
-        self.provider = provider
-        while True:
-            if self.process.now() >= self._gcs.silent_until:
-                self._tick()
-            self.process.sleep(self._random.choice([0.1, tick_s, tick_s]))  # It may tick early.
-
-    def limits(self):
-        return _limits(self._config.read_text())
-
-    def _tick(self):
-        """What it reads first is a little old by the time that it decides."""
-        seen = {each: (n.type, n.idle_since, n.is_draining) for each, n in self._gcs.nodes.items()}
-        self.process.sleep(self._random.uniform(0, 0.2))
-        limits = self.limits()
-        self.process.sleep(self._random.uniform(0, 0.2))
-        self._sync(self.provider.matching({}), seen)
-        for node_type, most in limits.items():
-            self._scale(node_type, most, seen)
-
-    def _sync(self, listed, seen):
-        types = {}
-        for node_id in listed:
-            found = self.provider.find(node_id).node.tags
-            if found[tags.TAG_RAY_NODE_KIND] == tags.NODE_KIND_WORKER:
-                types[node_id] = found[tags.TAG_RAY_USER_NODE_TYPE]
-        known = {each.id for each in self._instances}
-        for node_id in (each for each in types if each not in known):
-            asked = (e for e in self._instances if e.id is None and e.type == types[node_id])
-            if not (instance := next(asked, None)):
-                self._instances.append(instance := _Instance(types[node_id], ""))
-            instance.status, instance.id = "allocated", node_id
-        self._instances = [e for e in self._instances if e.id in types or e.status == "requested"]
-        self._ever_managed.update(types)
-        for node_id in (each for each in seen if each not in self._ever_managed):
-            self._ever_managed.add(node_id)
-            self._instances.append(_Instance(seen[node_id][0], "allocated", node_id))
-        for instance in self._instances:
-            if instance.id in seen and instance.status != "stopping":
-                instance.status = "stopping" if seen[instance.id][2] else "running"
-            elif instance.id not in seen and instance.status in ("running", "stopping"):
-                self._terminate(instance)
-
-    def _scale(self, node_type, most, seen):
-        counted = [e for e in self._instances if e.type == node_type and e.status != "stopping"]
-        self._random.shuffle(counted)
-        counted.sort(key=lambda each: (each.id in seen, each.id in seen and not seen[each.id][1]))
-        for instance in counted[: max(0, len(counted) - most)]:
-            if instance.status == "running":
-                instance.status = "stopping"
-                if node := self._gcs.nodes.get(instance.id):
-                    node.supervisor.end(f"Ray had more than its limit of {most} {node_type} nodes")
+    def read(self):
+        self._answer()
+        nodes = {self.head: RayNode("head", id="head")}
+        for i, node in self.nodes.items():
+            nodes[i] = RayNode(
+                *(node.type, node.is_draining, i, self._activity(node), node.available, node.total),
+                idle_s=max(0, self._clock.now - node.idle_since),
+                has_group=any(each.kind == "group" for each in node.running),
+            )
+        tasks, groups = collections.Counter(), []
+        for work in self.waiting:
+            bundle = Bundle(tuple(sorted(work.resources.items())))
+            if work.kind == "group":
+                name = f"{work.submitted_at} {work.seconds}"
+                groups.append(Request(Kind.GROUP, (bundle,) * work.bundles, 1, name))
             else:
-                self._terminate(instance)
-        for instance in (each for each in counted if each.status == "running"):
-            idle_since = seen[instance.id][1]
-            is_idle = idle_since and self.process.now() > idle_since + _IDLE_S
-            if is_idle and not self._gcs.has_work(instance.id):  # Or the raylet would decline.
-                self._gcs.drain(instance.id)
-        wanted = sum(each == node_type for each, _ in self._gcs.waiting)
-        coming = sum(each.status in ("requested", "allocated") for each in counted)
-        if (count := min(wanted - coming, most - len(counted))) > 0:
-            asked = [_Instance(node_type, "requested") for _ in range(count)]
-            self._instances += asked
-            self.process.spawn("launching", self._launch, node_type, asked)
-
-    def _terminate(self, instance):
-        instance.status = "stopping"
-        if instance.id:
-            self._judge.terminated.add(instance.id)
-            self.provider.terminate([instance.id])
-        else:
-            self._instances.remove(instance)
-
-    def _launch(self, node_type, asked):
-        self.process.sleep(self._random.uniform(0, 0.3))
-        self._judge.requested += len(asked)
-        given = {tags.TAG_RAY_NODE_KIND: "worker", tags.TAG_RAY_USER_NODE_TYPE: node_type}
-        with contextlib.suppress(NodeLaunchException):
-            self.provider.create(given, len(asked))
-        for instance in asked:  # Any that the next tick lists is allocated all the same.
-            instance.status = "failed" if instance.status == "requested" else instance.status
+                tasks[bundle] += 1
+        return RayState(nodes, (*(Request(Kind.TASKS, (b,), n) for b, n in tasks.items()), *groups))

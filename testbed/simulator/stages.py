@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from ray_slots.model.door import DoorReport, DoorStage
 from ray_slots.model.instances import HolderReport, ServiceReport
-from ray_slots.model.pool import PoolState, RayWork, SlotFacts, Surroundings
+from ray_slots.model.pool import PoolState, SlotFacts, Surroundings
 from ray_slots.model.spec import Http, Policy, Stage
 from ray_slots.policy.dispatch import Lane, Unavailable
 from ray_slots.protocol.codec import decode, encode
@@ -75,7 +75,7 @@ class World:
         self.requests, self.log, self.faults, self.starts = [], [], [], collections.Counter()
         self.broken = set()  # Pairs of a stage and a slot on which it crashes.
         self.unreachable = set()
-        self.ray_waiting, self.version = [], "v1"
+        self.ray_waiting, self._held, self.version = [], [], "v1"
         self.lanes, self._door_serial, self._reported = {}, 0, None
         self._events, self._numbers, self._lines = [], itertools.count(), {}
         self._stored, self._told, self._table, self._launching = None, {}, None, set()
@@ -150,12 +150,24 @@ class World:
             is_unreachable=slot.name in self.unreachable,
         )
 
+    def _held_for_ray(self):
+        """As the scheduler does: a slot with no holder, or else one whose instances are idle."""
+        idle = self.pool.plan.idle_slots
+        slots = [e for e in self.slots.values() if e.name in idle or not e.holder]
+        slots.sort(key=lambda each: (each.name not in self._held, bool(each.holder)))
+        self._held = []
+        for kind, _, _ in self.ray_waiting:
+            fitting = (e.name for e in slots if kind in e.types and e.ray_until <= self.now)
+            self._held += [each for each in fitting if each not in self._held][:1]
+        return self._held
+
     def _round(self):
         self._run_ray()
         if self.pool:
             slots = {s.name: self._facts(s, rank) for rank, s in enumerate(self.slots.values())}
-            work = tuple(RayWork((kind,), 1, since) for kind, _, since in self.ray_waiting)
-            self.pool.see(Surroundings(dict(self.stages), slots=slots, ray_work=work))
+            for name in self._held_for_ray():
+                slots[name] = replace(slots[name], wanted_by="waiting Ray work")
+            self.pool.see(Surroundings(dict(self.stages), slots=slots))
             self.step()
 
     def step(self):

@@ -19,6 +19,7 @@ class SimulatedSupervisor:
         self.spec, self.host, self.locks = spec, host, locks
         self.id, self.slot = spec.node.id, spec.launch.slot.name
         self.cards = [host.cards[int(ref)] for ref in spec.launch.slot.gpus if host.cards]
+        self.ray = host.rays.get(spec.settings.cluster)
         self.process = Process(host.clock)
         self.ending = self.drain_by = self.real_since = None
         self.ledger = Ledger(spec.settings, self.slot, runtime=self.process)
@@ -61,7 +62,7 @@ class SimulatedSupervisor:
         if recipe:
             self._note(ray_up=True)
             self._take_up_to(self._starting, 0.5)
-            host.ray.register(self)
+            self.ray.register(self)
             self._take_up_to(self._starting, 0.5)
         self._record.declare_up(UP_TO_DATE if recipe else {})
         host.announce()
@@ -88,13 +89,13 @@ class SimulatedSupervisor:
                 if self.ending or self._released.is_set():
                     raise HostError("the warm node cannot be used")
                 self._record.node, self.locks, self.id = node, locks, node.id
+                self.spec = replace(self.spec, node=node)
                 self._release()
         return control.Done()
 
     def _announce_drain(self):
         self._take_up_to(self.process, 3)
-        if self.host.ray and self.host.ray.drain(self.id):
-            self.process.sleep(1.5)
+        if self.ray and self.ray.preempt(self.id):
             self._note(drain_announced=True)
 
     def end(self, cause, failed=False):
@@ -118,8 +119,8 @@ class SimulatedSupervisor:
         self.vanish()
 
     def _leave_ray(self):
-        if self.host.ray:
-            self.host.ray.unregister(self.id)
+        if self.ray:
+            self.ray.leave(self.id)
 
     def _leave_gpus(self):
         for card in self.cards:

@@ -1,4 +1,4 @@
-"""One episode: a cluster on three hosts, a rival for its GPUs, and a seeded run of operations."""
+"""One episode: two clusters that share hosts, a rival that does not, and seeded operations."""
 
 import contextlib
 import hashlib
@@ -9,33 +9,29 @@ from dataclasses import dataclass
 
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 
-from ray_slots.config.reading import cluster
-from ray_slots.errors import SlotsError
-from ray_slots.fleet.connection import Access
-from ray_slots.fleet.fleet import Fleet
 from ray_slots.host.agent.service import Host
-from ray_slots.launcher.checks.suite import HeadsRay
-from ray_slots.launcher.nodes import LauncherNodes
-from ray_slots.launcher.plan_delivery import PlanDelivery
 from ray_slots.model.lifecycle import READY
-from ray_slots.protocol import paths
-from ray_slots.ray_compat.ray_node import UP_TO_DATE
-from testbed.cluster import cluster_file
 from testbed.simulator.clock import Clock, Process
+from testbed.simulator.cluster import SimulatedCluster, configured, launcher
 from testbed.simulator.judge import Judge
 from testbed.simulator.machine import SimulatedHost, SimulatedMachine
-from testbed.simulator.network import dialler
-from testbed.simulator.ray_model import Autoscaler, Gcs
 
 OPERATIONS_AN_EPISODE = 250
 _SLOTS = {
     "a": [{"gpus": 0, "types": "x"}, {"gpus": 1, "types": "y"}],
     "b": [{"gpus": "0-1", "types": "x"}, {"gpus": 2, "types": ["x", "y"]}],
-    "c": [{"gpus": "0-1", "gpus_per_slot": 2, "types": "wide"}],
+    "c": [
+        {"gpus": "0-3", "types": "z"},
+        {"gpus": "0-3", "gpus_per_slot": 2, "types": "wide"},
+        {"gpus": "0-3", "gpus_per_slot": 4, "types": "whole"},
+    ],
 }
-_GPUS = {"a": 2, "b": 3, "c": 2}
+_PEERS_SLOTS = {
+    "b": [{"gpus": "1-2", "types": "p"}],
+    "c": [{"gpus": "1-3", "types": "p"}, {"gpus": "2-3", "gpus_per_slot": 2, "types": "pair"}],
+}
+_GPUS = {"a": 2, "b": 3, "c": 4}
 _WORKER = {"ray-node-type": "worker"}
-_RAY = HeadsRay("2.61.0", obstacles={})
 _WEIGHTS = {}
 
 
@@ -56,55 +52,54 @@ class Outcome:
     digest: str  # Of when each node started. Two runs of a seed have the same.
 
 
-class World:
-    def __init__(self, seed, folder):
+class Lab:
+    """Hosts with no cluster yet, and no fault."""
+
+    def __init__(self, seed, folder, gpus):
         self.clock = clock = Clock(seed)
-        self.random, self.me, self.story = clock.random, Process(clock), []
-        self.gcs = Gcs(clock)
-        self.judge = Judge(clock, self.gcs)
+        self.random, self.me, self.judge = clock.random, Process(clock), Judge(clock)
         self.hosts = {
-            name: SimulatedHost(name, f"{folder}/{name}", gpus, clock, self.judge, self.gcs)
-            for name, gpus in _GPUS.items()
+            name: SimulatedHost(name, f"{folder}/{name}", count, clock, self.judge)
+            for name, count in gpus.items()
         }
-        self.tick_s = self.random.choice([1, 1, 5])
-        self.config = cluster.complete(self._file("sim", _SLOTS)).config
-        self.launcher = self._connect(self.config)
-        self.judge.requested += 1
-        (head,) = self.launcher.create({"ray-node-type": "head"}, 1)
-        PlanDelivery(self.launcher.fleet, self.config, True, "first").deliver(_RAY)
-        self.launcher.set_tags(self.launcher.require(head), UP_TO_DATE)
+        self.clusters = []
+
+    def cluster(self, name, slots, top=(), idle_s=300, tick_s=1, **provider):
+        config = configured(name, slots, self.hosts, top, **{"reuse_cooldown_s": 0, **provider})
+        made = SimulatedCluster(config, self.hosts, self.clock, self.judge, idle_s, tick_s)
+        self.clusters.append(made)
+        return made
+
+
+class World(Lab):
+    def __init__(self, seed, folder):
+        super().__init__(seed, folder, _GPUS)
+        self.story = []
+        usual = {"idle_s": self.random.choice([2, 2, 20]), "tick_s": self.random.choice([1, 1, 5])}
+        # Ten rounds a second take most of an episode's time.
+        usual.update(reuse_cooldown_s=1, speedups_off=["early-tick"] if seed % 8 else [])
+        top = {"available_node_types": {"x": {"max_workers": 3}}}
+        self.own = self.cluster("sim", _SLOTS, top, **usual)
+        self.peer = self.cluster("peer", _PEERS_SLOTS, warm_slots_per_host=0, **usual)
+        self.gcs = self.own.gcs
         self.operators = {name: self._operator(name) for name in self.hosts}
-        self.launcher.close()
-        rivals = {"b": [{"gpus": "0-1", "types": "r"}]}
-        self.rival = self._connect(cluster.complete(self._file("rival", rivals)).config)
+        rivals = configured("rival", {"b": [{"gpus": "0-1", "types": "r"}]}, self.hosts)
+        self.rival = launcher(rivals, self.hosts, self.clock)
         for host in self.hosts.values():
             host.start_s, host.stop_s, host.latency_s, host.connect_s = 6, 4, 0.05, 0.3
-        self.autoscaler = self._start_autoscaler()
 
-    def _file(self, name, slots):
-        hosts = {
-            host: {"address": "localhost", "slots": each, "state_dir": self.hosts[host].state_dir}
-            for host, each in slots.items()
-        }
-        return cluster_file({"hosts": hosts, "reuse_cooldown_s": 1}, cluster_name=name)
-
-    def _connect(self, config):
-        process = Process(self.clock)
-        fleet = Fleet(Access(runtime=process, dial=dialler(self.hosts, process)))
-        return LauncherNodes(fleet, config["provider"], config["cluster_name"])
+    @property
+    def autoscaler(self):
+        return self.own.autoscaler
 
     def _operator(self, name):
         """A host program of its own, as a `ray-slots` command has."""
-        settings, process = self.launcher.fleet.spec.hosts[name].settings, Process(self.clock)
+        settings, process = self.own.spec.hosts[name].settings, Process(self.clock)
         host = Host(settings, SimulatedMachine(settings, process, self.hosts[name]), lambda: None)
         host.facts(ask_shell=False)
-        host.slots = [slot for slot, _ in self.launcher.cache.slots(name)]
+        host.slots = self.own.slots[name]
         host.assign(host.slots)
         return host
-
-    def _start_autoscaler(self):
-        plan = f"{paths.host_dir(self.operators['a'].settings)}/{paths.PLAN_FILE}"
-        return Autoscaler(self.clock, self.hosts, self.gcs, plan, self.judge, self.tick_s)
 
     def _host(self):
         return self.random.choice(list(self.hosts.values()))
@@ -119,16 +114,29 @@ class World:
     def _for(self, shortest_s, longest_s, undo):
         self.me.later(self.random.uniform(shortest_s, longest_s), "mending", undo)
 
-    @operation(110)
-    def submit_work(self):
-        if len(self.gcs.waiting) < 6:
-            node_type = self.random.choice(["x", "x", "x", "y", "wide"])
-            for _ in range(self.random.choice([1, 1, 3])):
-                self.gcs.submit(node_type, self.random.choice([0.5, 0.5, 2, 5, 60]))
+    def _submit(self, gcs, node_type, gpus=0):
+        kind = self.random.choice(["task"] * 8 + ["actor", "group"])
+        more = {"kind": kind, "stores_s": self.random.choice([0] * 6 + [60])}
+        if kind == "group" and gpus == 1:
+            more["bundles"] = self.random.choice([2, 3])
+        for _ in range(self.random.choice([1, 1, 3]) if len(gcs.waiting) < 6 else 0):
+            gcs.submit(node_type, self.random.choice([0.5, 0.5, 2, 5, 60]), gpus, **more)
+
+    @operation(50)
+    def submit_work_of_a_type(self):
+        self._submit(self.gcs, self.random.choice(["x", "x", "x", "y", "z", "wide"]))
+
+    @operation(40)
+    def submit_work_of_a_size(self):
+        self._submit(self.gcs, None, self.random.choice([1, 1, 2, 4]))
+
+    @operation(20)
+    def submit_the_peers_work(self):
+        self._submit(self.peer.gcs, None, self.random.choice([1, 1, 2]))
 
     @operation(25)
-    def let_the_cluster_idle(self):
-        self.gcs.waiting.clear()
+    def let_a_cluster_idle(self):
+        self.random.choice(self.clusters).gcs.waiting.clear()
         self.me.sleep(self.random.uniform(0, 4))
 
     @operation(4)
@@ -161,8 +169,13 @@ class World:
 
     @operation(3)
     def restart_the_autoscaler(self):
-        self.autoscaler.process.kill()
-        self.autoscaler = self._start_autoscaler()
+        self.random.choice([self.own, *self.clusters]).restart_autoscaler()
+
+    @operation(1)
+    def kill_the_peers_autoscaler_for_a_while(self):
+        self.peer.autoscaler.process.kill()
+        self.peer.autoscaler.provider = None
+        self._for(5, 60, self.peer.restart_autoscaler)
 
     @operation(1)
     def stall_the_gcs(self):
@@ -170,13 +183,7 @@ class World:
 
     @operation(1)
     def up_without_restart(self):
-        self.launcher = self._connect(self.config)
-        with contextlib.suppress(SlotsError), contextlib.closing(self.launcher):
-            self.launcher.matching({})
-            if len(self.launcher.fleet.reachable()) == len(self.hosts):
-                handover = PlanDelivery(self.launcher.fleet, self.config, False, "later")
-                if handover.previous:  # As `ray up` requires.
-                    handover.deliver(_RAY)
+        self.own.up_without_restart()
 
     @operation(3)
     def stall_the_driver(self):
@@ -240,8 +247,8 @@ class World:
         if workers := self._workers():
             node = self.random.choice(workers)
             self.judge.excused.add(node.id)
-            if node.id in self.gcs.nodes:
-                self.gcs.crash(node.id)
+            if node.id in node.ray.nodes:
+                node.ray.crash(node.id)
             if self.random.random() < 0.5:
                 node.end("its raylet was killed")
             else:
@@ -276,32 +283,34 @@ class World:
         self.story.append(f"{self.clock.now:.1f} s: {name.replace('_', ' ')}")
         getattr(self, name)()
         self.me.sleep(self.random.uniform(0, 1))
-        self.judge.check(self.hosts.values(), self.autoscaler.provider)
+        self.judge.check(self.hosts.values(), self.clusters)
 
     def recover(self):
-        """With every fault over, each slot must come back, and stay free."""
+        """With every fault over, all work must be served, and each slot come back and stay free."""
         for host in self.hosts.values():
             host.cut_off_until = host.starts_to_fail = host.replies_to_lose = 0
             for card in host.cards:
                 card.stalled_until = min(card.stalled_until, self.clock.now)
-        self.gcs.waiting.clear()
-        for _ in range(30):
+        for _ in range(150):
             self.me.sleep(10)
             self.rival.terminate(self.rival.matching({}))
             for operator in self.operators.values():
                 operator.uncordon([slot.name for slot in operator.slots], "", "")
             if not (left := self._not_free()):
                 return []
-        return [f"every slot comes back: {each}" for each in left]
+        return [f"all is served, and every slot comes back: {each}" for each in left]
 
     def _not_free(self):
-        if not (provider := self.autoscaler.provider):
-            return ["the autoscaler has not started"]
         cards = [card for host in self.hosts.values() for card in host.cards]
-        held = [f"{node.id} is on {card.uuid}" for card in cards for node in card.users]
-        held += [f"Ray waits for {i}" for i, node in self.gcs.nodes.items() if node.has_crashed]
-        slots = [status for _, status in provider.cache.slots()]
-        return held + [f"{s.name} is {s.state}: {s.reason}" for s in slots if s.state not in READY]
+        left = [f"{node.id} is on {card.uuid}" for card in cards for node in card.users]
+        for each in self.clusters:
+            if not (provider := each.autoscaler.provider):
+                return ["an autoscaler has not started"]
+            left += [f"{each.spec.cluster} has {work} waiting" for work in each.gcs.waiting]
+            left += [f"Ray waits for {i}" for i, node in each.gcs.nodes.items() if node.has_crashed]
+            slots = [status for _, status in provider.cache.slots()]
+            left += [f"{s.name} is {s.state}: {s.reason}" for s in slots if s.state not in READY]
+        return left
 
 
 class _Errors(logging.Handler):
@@ -314,10 +323,12 @@ class _Errors(logging.Handler):
 
 
 @contextlib.contextmanager
-def simulated(seed):
+def simulated(seed, gpus=None):
+    """A `World`, or with `gpus` by host a bare `Lab`."""
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # Records change all the time.
     with tempfile.TemporaryDirectory(dir=memory) as folder, contextlib.ExitStack() as stack:
-        world, logger = World(seed, folder), logging.getLogger("ray_slots")
+        world = Lab(seed, folder, gpus) if gpus else World(seed, folder)
+        logger = logging.getLogger("ray_slots")
         stack.callback(world.clock.stop)
         logger.addHandler(errors := _Errors(world.clock.crashes))
         stack.callback(logger.removeHandler, errors)

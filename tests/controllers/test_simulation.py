@@ -13,6 +13,7 @@ from ray_slots.errors import Refused
 from ray_slots.policy import health
 from ray_slots.protocol import calls, control
 from testbed.simulator.machine import SimulatedMachine
+from testbed.simulator.ray_model import Gcs
 from testbed.simulator.world import episode, simulated
 
 ROOT = Path(__file__).parents[2]
@@ -37,10 +38,12 @@ def test_a_seed_replays_in_another_process():
 
 def test_it_finds_an_autoscaler_that_takes_a_silent_host_for_empty(monkeypatch):
     monkeypatch.setattr(UnreportedNodes, "update", lambda self: None)
-    monkeypatch.setattr("ray_slots.controllers.unreported_nodes._INHERITANCE_S", 0)
-    # Or the wrong list of nodes would be found first, before any work has been lost to it.
-    monkeypatch.setattr("testbed.simulator.judge.Judge._check_listing", lambda *_: None)
-    assert re.search("healthy work is never ended: .* more than its limit", first_failure())
+    assert re.search("silence is not death: .* no longer listed", first_failure())
+
+
+def test_it_finds_a_drain_under_an_actor(monkeypatch):
+    monkeypatch.setattr(Gcs, "nodes_with_actors", lambda self: set())
+    assert "was drained under an actor" in first_failure()
 
 
 def test_it_finds_an_eviction_for_a_passing_stall_of_the_driver(monkeypatch):
@@ -87,16 +90,6 @@ def test_a_drain_that_arrives_late_spares_the_slots_next_node(world):
     assert not node.drain_by
 
 
-def test_the_autoscaler_sees_every_node_once_however_soon_it_ends(world):
-    world.me.sleep(10)
-    world.gcs.silent_until = world.clock.now + 999  # So that it does not tick.
-    world.me.sleep(10)
-    provider, world.judge.requested = world.autoscaler.provider, 9
-    (node_id,) = provider.create({"ray-node-type": "worker", "ray-user-node-type": "x"}, 1)
-    provider.terminate([node_id])
-    assert [node_id in provider.matching({}) for _ in range(2)] == [True, False]
-
-
 def test_a_late_claim_restarts_no_node_even_after_its_record_was_damaged(world):
     node = busy_node(world)
     world.judge.excused.add(node.id)
@@ -105,16 +98,6 @@ def test_a_late_claim_restarts_no_node_even_after_its_record_was_damaged(world):
     os.truncate(f"{node.ledger.directory}/record.json", 9)
     with pytest.raises(Refused, match="has already ended"):
         world.autoscaler.provider.fleet.connections["c"].call(calls.Claim(node.spec.launch))
-
-
-def test_a_new_autoscaler_allows_for_a_node_that_is_still_starting_on_a_silent_host(world):
-    world.me.sleep(10)
-    world.hosts["c"].cut_off_until = world.clock.now + 999
-    world.restart_the_autoscaler()
-    world.me.sleep(20)
-    assert world.autoscaler.limits()["wide"] == 1
-    world.me.sleep(120)
-    assert world.autoscaler.limits()["wide"] == 0
 
 
 @pytest.fixture
@@ -149,20 +132,3 @@ def test_a_drain_that_was_cut_off_is_not_recorded_as_begun(world, die_before):
     node.cards[0].stalled_until = node.cards[0].faulty_until = world.clock.now + 999
     world.me.sleep(250)
     assert struck == [node] and "again and again" in node.ending
-
-
-def test_a_node_that_starts_and_crashes_between_two_ticks_is_counted_until_ray_has_seen_it(world):
-    world.me.sleep(10)
-    world.gcs.silent_until = world.clock.now + 40  # No tick.
-    world.me.sleep(1)
-    provider = world.autoscaler.provider
-    world.judge.requested += 1
-    (node_id,) = provider.create({"ray-node-type": "worker", "ray-user-node-type": "wide"}, 1)
-    world.me.sleep(10)
-    world.operators["c"].cordon([provider.find(node_id).slot], "", "")
-    world.gcs.crash(node_id)
-    world.gcs.nodes[node_id].supervisor.end("its raylet was killed")
-    world.me.sleep(20)
-    assert provider.find(node_id).ended and world.autoscaler.limits()["wide"] == 1
-    world.me.sleep(30)
-    assert world.autoscaler.limits()["wide"] == 0

@@ -25,6 +25,7 @@ from ray_slots.model.hardware import Facts, Gpu
 from ray_slots.policy import visibility
 
 _LOGICAL_SLOTS = 4
+_TYPE = "worker"
 
 
 def _wanted(text: str) -> list[tuple[str, int, int]]:
@@ -126,10 +127,12 @@ def init(addresses: tuple[str, ...], types: str) -> None:
             n: replace(found, gpus=logical, visible_devices=None) for n, found in facts.items()
         }
     total = sum(len(cluster_file.usable_gpus(found)) for found in facts.values())
-    wanted = wanted or [("worker", max(total, 1), 1)]
+    has_sizes, wanted = not wanted, wanted or [(_TYPE, max(total, 1), 1)]
     if spare := max(0, total - sum(count * width for _, count, width in wanted)):
         notes.append(f"--types leaves {spare} of the GPUs unused.")
     slots = cluster_file.split(facts, wanted)
+    for name, found in facts.items() if has_sizes else ():
+        slots[name] += cluster_file.wider_sizes(found, _TYPE)
     provider["hosts"] = {name: {**host, "slots": slots[name]} for name, host in hosts.items()}
     click.echo(
         cluster_file.render("slots", provider, sum(n for _, n, _ in wanted), notes), nl=False

@@ -24,6 +24,7 @@ def events(path: str, target: str | None, as_json: bool, drawing: str | None) ->
     with connected(file.load(path).fleet, target) as fleet:
         hosts = [name for name in fleet.spec.hosts if not fleet.is_off(name)]
         slots = [slot.name for slot, _ in fleet.cache.slots()]
+        joined = {slot.name for slot, _ in fleet.cache.slots() if slot.is_joined}
         if target:
             host, slots = slots_of(fleet, target, head_too=True)
             hosts = [host]
@@ -36,6 +37,8 @@ def events(path: str, target: str | None, as_json: bool, drawing: str | None) ->
             found += [event for event in result if not target or event.slot in slots]
     found.sort(key=lambda event: event.time)
     if drawing:
+        unused = joined - {event.slot for event in found if event.node_id}
+        slots = [each for each in slots if each not in unused]
         try:
             with open(drawing, "w", encoding="utf-8") as out:
                 out.write(timeline.draw(slots, found, time.time()))

@@ -84,14 +84,24 @@ def doctor(path: str, as_json: bool) -> None:
 @main.command(epilog=_example("status cluster.yaml --watch"))
 @_file
 @_json
-@click.option(
-    "--watch", is_flag=True, help="Keep it up to date, with waiting demand, until Ctrl-C."
-)
-def status(path: str, as_json: bool, watch: bool) -> None:
-    """Show every slot's state and the reason for it."""
+@click.option("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
+@click.option("--all", "every", is_flag=True, help="List the slots of every size.")
+def status(path: str, as_json: bool, watch: bool, every: bool) -> None:
+    """Show each slot's state, who holds its GPUs, and what waits and why."""
     from ray_slots.cli import status
 
-    status.show(path, as_json, watch)
+    status.show(path, as_json, watch, every)
+
+
+@main.command(epilog=_example("usage cluster.yaml --since 12h"))
+@_file
+@click.option("--since", default="7d", show_default=True, help="How far back: 12h, 7d or 2w.")
+@_json
+def usage(path: str, since: str, as_json: bool) -> None:
+    """Show every user's GPU-hours on these GPUs: held, idle, and waited for."""
+    from ray_slots.cli import usage
+
+    usage.show(path, since, as_json)
 
 
 @main.command(

@@ -49,20 +49,27 @@ def drain(path: str, target: str, reason: str, deadline_s: float, wait: bool) ->
     why, who = reason or _NO_REASON, signature()
     cause = f"drained by {who}, with a deadline of {deadline_s:g} s ({why})"
     with _changing(path, target) as (fleet, host, slots):
-        for slot, status in fleet.cache.slots(host.host.name):
-            if slot.name in slots and status.node:
-                releases.require_ours(status.node)
+        for node in filter(None, (each.node for each in _on_their_gpus(fleet, host, slots))):
+            releases.require_ours(node)
         host.insist(calls.Cordon(slots, why, who))
-        host.insist(calls.Drain(slots, deadline_s, cause))
+        emptied = tuple(each.name for each in _on_their_gpus(fleet, host, slots))
+        host.insist(calls.Drain(emptied, deadline_s, cause))
         if wait:
             _await_empty(fleet, host, slots, deadline_s)
 
 
+def _on_their_gpus(fleet: Fleet, host: Connection, slots: tuple[str, ...]) -> list[SlotStatus]:
+    """Those slots, and any of another size that has a node on one of their GPUs."""
+    return [
+        status
+        for slot, status in fleet.cache.slots(host.host.name)
+        if slot.name in slots or (status.node and set(slot.overlaps).intersection(slots))
+    ]
+
+
 def _await_empty(fleet: Fleet, host: Connection, slots: tuple[str, ...], deadline_s: float) -> None:
     def left() -> list[SlotStatus]:
-        statuses = (
-            status for slot, status in fleet.cache.slots(host.host.name) if slot.name in slots
-        )
+        statuses = _on_their_gpus(fleet, host, slots)
         return [each for each in statuses if each.node or each.occupant or not each.is_known]
 
     deadline = time.monotonic() + deadline_s

@@ -18,6 +18,7 @@ from rich.text import Text
 from ray_slots.protocol.codec import encode
 
 VITALS = ["VERSION", "AGE", "REQUESTS"]
+_LAST_SECOND = 2**33  # Others can say any time.
 _STYLES = {
     **dict.fromkeys(("running", "ready", "ok"), "green"),
     **dict.fromkeys(("starting", "draining", "stopping", "warning", "busy", "cordoned"), "yellow"),
@@ -62,6 +63,12 @@ def progress(text: str) -> Iterator[None]:
     spinner = Console(stderr=True).status(Text(text))
     with spinner if sys.stderr.isatty() else contextlib.nullcontext():
         yield
+
+
+def moment(wall_time: float) -> str:
+    """The time of day, with the date unless that is today."""
+    then = datetime.datetime.fromtimestamp(min(wall_time, _LAST_SECOND))
+    return f"{then:%T}" if then.date() == datetime.date.today() else f"{then:%F %T}"
 
 
 def gibibytes(size: int | None) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import sys
 import time
 from typing import Any, TypeVar
@@ -12,25 +11,23 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from ray_slots.cli import output
+from ray_slots.cli import output, waiting
 from ray_slots.cli.hosts import connected
 from ray_slots.cli.inspect import gpu_list
 from ray_slots.config.reading import file
 from ray_slots.errors import SlotsError
-from ray_slots.fleet import releases, remote
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.launcher.checks.suite import autoscaler_notice
 from ray_slots.model.hardware import Gpu
 from ray_slots.model.nodes import Slot, SlotStatus
 from ray_slots.model.preloads import Kind, Phase, PreloadStatus
-from ray_slots.policy import eviction, health
+from ray_slots.policy import eviction, health, placement
 from ray_slots.policy.power import reason_to_stay_on
-from ray_slots.protocol import calls, node_shell, paths, stages
+from ray_slots.protocol import calls, paths, stages
 from ray_slots.protocol.codec import encode
 from ray_slots.protocol.messages import Request
 from ray_slots.protocol.starts import Start
 from ray_slots.system import ports
-from ray_slots.system.programs import Program
 from ray_slots.system.runtime import REAL
 
 R = TypeVar("R")
@@ -39,7 +36,7 @@ _REFRESH_S = 1.0
 
 class _View:
     def __init__(self, fleet: Fleet) -> None:
-        self.demand: list[dict[str, Any]] | None = None
+        self._waiting: list[dict[str, Any]] = []
         self._fleet = fleet
         self._readings: dict[str, tuple[Gpu, ...]] = {}
         self._stages = stages.StagesView()
@@ -50,35 +47,18 @@ class _View:
         self._readings, self._preloads = self._ask(calls.Readings()), self._ask(calls.Preloads())
         by_host = self._ask(calls.Starts()).values()
         self._starts = {each.node_id: each.starts for nodes in by_host for each in nodes}
-        self._stages, head = stages.StagesView(), self._fleet.head_node()
-        if head and head.node.ray_up:
+        self._stages = stages.read(self._from_head(paths.STAGES_FILE))
+        self._waiting = waiting.read(self._from_head(paths.WAITING_FILE))
+
+    def _from_head(self, name: str) -> str:
+        if (head := self._fleet.head_node()) and head.node.ray_up:
             with contextlib.suppress(SlotsError):  # The host is shown as unreachable.
-                text = self._fleet.connections[head.host].call(calls.Get(paths.STAGES_FILE))
-                self._stages = stages.read(text)
+                return self._fleet.connections[head.host].call(calls.Get(name))
+        return ""
 
     def _ask(self, request: Request[R]) -> dict[str, R]:
         found = self._fleet.each(self._fleet.reachable(), lambda each: each.call(request))
         return {name: each for name, each in found.items() if not isinstance(each, SlotsError)}
-
-    def follow_demand(self) -> None:
-        """Only the head can ask Ray, so a small program there reports once a second."""
-        pending = bytearray()
-
-        def hear(data: bytes) -> None:
-            pending.extend(data)
-            *lines, pending[:] = pending.split(b"\n")
-            for line in lines:
-                with contextlib.suppress(ValueError):  # A line of Ray's own.
-                    self.demand = json.loads(line)
-
-        text = f"{node_shell.in_rays_python(Program.DEMAND_REPORT)} 2>/dev/null"
-        while True:
-            with contextlib.suppress(SlotsError):  # The host is shown as unreachable.
-                head = self._fleet.head_node()
-                if head and head.node.ray_up and releases.is_ours(head.node):
-                    remote.run(self._fleet.connections[head.host].link(), head, text, output=hear)
-            self.demand = None
-            time.sleep(2 * _REFRESH_S)
 
     def _slot(self, slot: Slot, status: SlotStatus) -> dict[str, Any]:
         gpus = [health.find_gpu(self._readings.get(slot.host, ()), ref) for ref in slot.gpus]
@@ -90,7 +70,8 @@ class _View:
         utilisation = total("utilisation")
         blocked = [f"not for {name}: {why}" for name, why in status.blocked_types.items()]
         node = status.node or status.warm
-        waiting = f"waiting for {node.waiting_for}" if node and node.waiting_for else ""
+        step = f"waiting for {node.waiting_for}" if node and node.waiting_for else ""
+        behind = placement.refusal(status, "") if status.behind else ""
         return {
             "name": slot.name,
             "host": slot.host,
@@ -99,7 +80,8 @@ class _View:
             "state": status.state.value,
             "node_id": status.node and status.node.id,
             "node_type": status.node and status.node.type,
-            "reason": "; ".join(filter(None, [status.reason, waiting, *blocked])),
+            "reason": "; ".join(filter(None, [status.reason, behind, step, *blocked])),
+            "failed_starts": status.failures,
             "warm": bool(status.warm and status.warm.parked),
             "utilisation": utilisation and utilisation // len(gpus),
             "memory_used": total("memory_used"),
@@ -122,7 +104,8 @@ class _View:
         fleet = self._fleet
         pairs = fleet.cache.slots()
         faults = {status.name: status.fault for _, status in pairs if status.fault}
-        spared = eviction.mass_faults(faults, len(pairs))
+        joined = {slot.name for slot, _ in pairs if slot.is_joined}
+        spared = eviction.mass_faults(faults, len(pairs), joined)
         notices = [eviction.mass_fault_notice(len(spared), len(pairs))] if spared else []
         head = None
         if (view := fleet.head_node()) and view.node.waiting_for:
@@ -144,6 +127,9 @@ class _View:
             "head": head,
             "hosts": [self._host(name) for name in fleet.spec.hosts],
             "slots": [self._slot(*pair) for pair in pairs],
+            "holders": waiting.holders(fleet),
+            "waiting": self._waiting,
+            "queue": waiting.queue(fleet),
             "preloads": [
                 _preload(host, each) for host, every in self._preloads.items() for each in every
             ],
@@ -217,13 +203,26 @@ def _preloads_table(preloads: list[dict[str, Any]]) -> list[RenderableType]:
     return ["", output.table(["HOST", "PRELOAD", "STATE", "SIZE", "DETAIL"], rows)] if rows else []
 
 
-def _render(report: dict[str, Any]) -> list[RenderableType]:
-    head = report["head"]
-    title = f"Cluster {report['cluster']}: " + (
-        f"head on {head['host']} at {head['address']}, dashboard on port {head['dashboard_port']}"
-        if head
-        else "no head is running"
-    )
+def _shown(slots: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each GPU once: with its node, or else in its narrowest slot."""
+    names, covered = set(), set[tuple[str, object]]()
+    for slot in sorted(slots, key=lambda each: (not each["node_id"], len(each["gpus"]))):
+        gpus = {(slot["host"], each) for each in slot["gpus"]}
+        if slot["node_id"] or slot["failed_starts"] or not gpus or gpus - covered:
+            names.add(slot["name"])
+            covered |= gpus
+    return [each for each in slots if each["name"] in names]
+
+
+def _slots_table(report: dict[str, Any], every: bool) -> RenderableType:
+    holders = {(each["host"], each["gpu"]): each for each in report["holders"]}
+    is_shared = report["queue"] or not all(each["ours"] for each in holders.values())
+
+    def holder(slot: dict[str, Any]) -> list[str]:
+        found = next(filter(None, (holders.get((slot["host"], e)) for e in slot["gpus"])), None)
+        since = output.moment(found["since"]) if found and found["since"] else "-"
+        return [f"{found['user']}/{found['cluster']}" if found else "-", since]
+
     rows = [
         [
             slot["name"],
@@ -234,16 +233,26 @@ def _render(report: dict[str, Any]) -> list[RenderableType]:
             if slot["memory_total"] is None
             else "/".join(output.gibibytes(slot[k]) for k in ("memory_used", "memory_total"))
             + " GiB",
+            *(holder(slot) if is_shared else ()),
             _slot_detail(slot),
         ]
-        for slot in report["slots"]
+        for slot in (report["slots"] if every else _shown(report["slots"]))
     ]
+    holding = ["HOLDER", "SINCE"] if is_shared else []
+    return output.table(["SLOT", "TYPE", "STATE", "GPU", "MEMORY", *holding, "DETAIL"], rows)
+
+
+def _render(report: dict[str, Any], every: bool) -> list[RenderableType]:
+    head = report["head"]
+    title = f"Cluster {report['cluster']}: " + (
+        f"head on {head['host']} at {head['address']}, dashboard on port {head['dashboard_port']}"
+        if head
+        else "no head is running"
+    )
     notes = [
         f"Host {h['name']} is {h['state']}: {h['reason']}" for h in report["hosts"] if h["reason"]
     ]
-    notes += [
-        f"Waiting: {d['count']} x {json.dumps(d['resources'])}" for d in report.get("demand") or ()
-    ]
+    notes += waiting.lines(report)
     for stage in report["stages"]:
         if stage["waiting_s"] is not None:
             waited = f"has waited {stage['waiting_s']} s for a slot"
@@ -251,50 +260,49 @@ def _render(report: dict[str, Any]) -> list[RenderableType]:
         if stage["crashes"]:
             last = f"{stage['crashes']} failures, the last {stage['last_error']}"
             notes.append(f"The stage {stage['name']} has had {last}")
-    table = output.table(["SLOT", "TYPE", "STATE", "GPU", "MEMORY", "DETAIL"], rows)
+    table = _slots_table(report, every)
     more = [*_instances_table(report["instances"]), *_preloads_table(report["preloads"])]
     return [title, table, *more, *map(output.printable, [*notes, *report["notices"]])]
 
 
-def show(path: str, as_json: bool, watch: bool) -> None:
+def show(path: str, as_json: bool, watch: bool, every: bool) -> None:
     with connected(file.load(path).fleet) as fleet:
         view = _View(fleet)
         view.read_hosts()
         if watch:
             with contextlib.suppress(KeyboardInterrupt):  # How watching ends.
-                _watch(view, as_json)
+                _watch(view, as_json, every)
         elif as_json:
             output.show_json(view.report())
         else:
-            output.show(*_render(view.report()))
+            output.show(*_render(view.report(), every))
 
 
 def _ageless(report: dict[str, Any]) -> dict[str, Any]:
     return {**report, "instances": [{**each, "age_s": 0} for each in report["instances"]]}
 
 
-def _watch(view: _View, as_json: bool) -> None:
+def _watch(view: _View, as_json: bool, every: bool) -> None:
     def keep_reading() -> None:
         with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
             while True:
                 time.sleep(2 * _REFRESH_S)
                 view.read_hosts()
 
-    REAL.spawn("following the demand", view.follow_demand)
     REAL.spawn("reading the hosts", keep_reading)
     live = Live(auto_refresh=False) if sys.stdout.isatty() and not as_json else None
     shown = None
     with live or contextlib.nullcontext():
         while True:
-            report = {**view.report(), "demand": view.demand}
+            report = view.report()
             if live:
-                parts = [Text(p) if isinstance(p, str) else p for p in _render(report)]
+                parts = [Text(p) if isinstance(p, str) else p for p in _render(report, every)]
                 live.update(Group(*parts), refresh=True)
             elif _ageless(report) == shown:
                 pass  # Nothing has changed but the time.
             elif as_json:
                 output.show_json(report, indent=None)
             else:
-                output.show(*_render(report), "")
+                output.show(*_render(report, every), "")
             shown = _ageless(report)
             time.sleep(_REFRESH_S / 2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from ray_slots.config.generating.recipes import Recipes
 from ray_slots.errors import SlotsError
@@ -12,7 +12,8 @@ from ray_slots.fleet.claims import Claims
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.model.nodes import host_of
 from ray_slots.policy.actions import Drain, Stop, Warn
-from ray_slots.protocol import calls, paths, stages
+from ray_slots.policy.scheduling.observed import Hold
+from ray_slots.protocol import calls, paths
 from ray_slots.protocol import plan as plans
 from ray_slots.protocol.messages import name_of
 from ray_slots.system import store
@@ -32,10 +33,10 @@ class Context:
         self.claims = claims
         self.plan_path = plan_path
         self.cleaned: set[str] = set()  # Hosts that have left the file, and have nothing of ours.
+        self.holds: Mapping[str, Hold] = {}  # By GPU, as the scheduler last decided.
         self._plan_stamp = 0, 0
         self._asked_at: dict[tuple[str, str], float] = {}
         self.load()
-        claims.read_promises = lambda: stages.read(store.text(self.path(paths.STAGES_FILE))).orders
 
     def load(self) -> None:
         """Take on the plan, if `ray up --no-restart` has changed it."""

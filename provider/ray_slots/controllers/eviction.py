@@ -14,8 +14,8 @@ class EvictionController:
     def step(self) -> None:
         context = self._context
         all_tried = all(each.attempts for each in context.fleet.connections.values())
-        slots = [status for _, status in context.cache.slots()]
-        now = context.runtime.now()
-        actions, self._memory = eviction.decide(slots, all_tried, self._memory, now)
+        pairs, now = context.cache.slots(), context.runtime.now()
+        slots, joined = [each for _, each in pairs], {s.name for s, _ in pairs if s.is_joined}
+        actions, self._memory = eviction.decide(slots, all_tried, self._memory, now, joined)
         for action in actions:
             context.act(action)

@@ -1,4 +1,4 @@
-"""Running the controllers in turn, in one thread that never waits for a host."""
+"""Running the controllers in turn, and the scheduler beside them. Neither waits for a host."""
 
 from __future__ import annotations
 
@@ -6,32 +6,34 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from ray_slots.controllers.capacity import CapacityController
 from ray_slots.controllers.context import Context
 from ray_slots.controllers.dead_nodes import DeadNodesController
 from ray_slots.controllers.eviction import EvictionController
 from ray_slots.controllers.file_sync import FileSyncController
+from ray_slots.controllers.giving_way import Helpers
 from ray_slots.controllers.leftovers import LeftoversController
 from ray_slots.controllers.measures import MetricsController
 from ray_slots.controllers.power import PowerController
+from ray_slots.controllers.scheduling import SchedulingController
+from ray_slots.controllers.unreported_nodes import UnreportedNodes
 from ray_slots.controllers.view import ViewController
 from ray_slots.controllers.warming import WarmingController
 from ray_slots.ray_compat.cluster_state import ClusterState
 
 logger = logging.getLogger(__name__)
 _ROUND_S = 1.0
-_SHORTEST_ROUND_S = 0.05
+_SHORTEST_ROUND_S, _SHORTEST_PAUSE_S = 0.05, 0.02
 _REPEAT_S = 10.0
 
 
 class ControlLoop:
-    def __init__(self, context: Context, ray: ClusterState) -> None:
+    def __init__(self, context: Context, ray: ClusterState, helpers: Helpers) -> None:
         self._context = context
         self._runtime = context.runtime
-        self._capacity = CapacityController(context, ray.live_nodes)
+        self.scheduling = SchedulingController(context, ray, helpers)
         self._steps: dict[str, Callable[[], None]] = {
             "plan": self._reload,
-            "capacity": self._capacity.step,
+            "unreported nodes": UnreportedNodes(context, ray).update,
             "dead nodes": DeadNodesController(context, ray.mark_dead).step,
             "leftovers": LeftoversController(context).step,
             "eviction": EvictionController(context).step,
@@ -45,9 +47,10 @@ class ControlLoop:
         self._is_stopped = False
 
     def start(self) -> None:
-        """Ray's first tick follows, so the limits are right when this returns."""
-        self._step("capacity")
+        """Ray's first tick follows, so all nodes are listed when this returns."""
+        self._step("unreported nodes", self._steps["unreported nodes"])
         self._runtime.spawn("the controllers", self._run)
+        self._runtime.spawn("the scheduler", self._schedule)
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -60,19 +63,32 @@ class ControlLoop:
         while not self._is_stopped:
             self._round()
 
+    def _schedule(self) -> None:
+        cache, runtime = self._context.cache, self._runtime
+        while not self._is_stopped:
+            version, began, holds = cache.version, runtime.cpu_time(), self._context.holds
+            self._step("scheduling", self.scheduling.step)
+            if holds != self._context.holds:
+                cache.touch()  # The stage controller's view shows them.
+            # A round's cost grows with the fleet. Unless a host has news, it must stay small.
+            cost_s = runtime.cpu_time() - began
+            runtime.sleep(least_s := max(_SHORTEST_PAUSE_S, 4 * cost_s))
+            pause_s = max(self.scheduling.round_s, min(50 * cost_s, _ROUND_S))
+            cache.await_change(version, pause_s - least_s)
+
     def _round(self) -> None:
         cache = self._context.cache
         version, began = cache.version, self._runtime.now()
-        for name in self._steps:
-            self._step(name)
+        for name, step in self._steps.items():
+            self._step(name, step)
         # However large the fleet, the controllers take at most a tenth of the time.
         self._runtime.sleep(max(_SHORTEST_ROUND_S, 9 * (self._runtime.now() - began)))
-        cache.wait(lambda: cache.version != version, _ROUND_S)
+        cache.await_change(version, _ROUND_S)
 
-    def _step(self, name: str) -> None:
+    def _step(self, name: str, step: Callable[[], None]) -> None:
         """One that fails does not hold up the others."""
         try:
-            self._steps[name]()
+            step()
         except Exception as error:
             now, (trouble, said_at) = self._runtime.now(), self._troubles.get(name, ("", 0.0))
             if repr(error) != trouble or now > said_at + _REPEAT_S:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 from ray_slots.controllers.context import Context
+from ray_slots.controllers.giving_way import Helpers
 from ray_slots.controllers.loop import ControlLoop
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.fleet.nodes import Nodes
@@ -21,21 +20,11 @@ class AutoscalerNodes(Nodes):
         self.termination_reasons: dict[str, str] = {}  # By node id, from Ray's log.
         self._loop: ControlLoop | None = None
 
-    def start(self, ray: ClusterState) -> None:
+    def start(self, ray: ClusterState, helpers: Helpers) -> ControlLoop:
         self.fleet.await_contact(timeout_s=_FIRST_CONTACT_S)
-        self._loop = ControlLoop(self.context, ray)
+        self._loop = ControlLoop(self.context, ray, helpers)
         self._loop.start()
-
-    def has_room(self, resources: Collection[str]) -> bool:
-        """Whether an idle slot might take work that wants these resources."""
-        types = self.context.plan.types
-        named = [each for each in types if each in resources]
-        return any(map(self.cache.available, named or types))
-
-    def matching(self, tag_filters: dict[str, str]) -> list[str]:
-        if tag_filters:
-            return super().matching(tag_filters)
-        return list(dict.fromkeys([*self.cache.live.copy(), *self.claims.take_unlisted()]))
+        return self._loop
 
     def internal_ip(self, node_id: str) -> str:
         return str(node_number(node_id)) if self.context.plan.v1 else super().internal_ip(node_id)

@@ -1,4 +1,4 @@
-"""Writes down what the stage controller, the next `ray up` and the next autoscaler need to know."""
+"""Writes down what the stage controller and the next `ray up` need to know."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import json
 from ray_slots.controllers.context import Context
 from ray_slots.model.nodes import Slot, SlotStatus, SlotSummary
 from ray_slots.policy import health, placement
+from ray_slots.policy.scheduling.observed import gpu_keys
 from ray_slots.protocol import paths
 from ray_slots.protocol.codec import encode
 from ray_slots.protocol.plan import View
@@ -24,7 +25,7 @@ class ViewController:
         slots = sorted(context.cache.slots(), key=self._preference) if self._has_stages else []
         cleaned = [h for h in sorted(context.cleaned) if h not in power or power[h].vm.is_off]
         summaries = tuple(self._summary(slot, status) for slot, status in slots)
-        view = View(context.plan.epoch, summaries, tuple(cleaned), context.plan.edition)
+        view = View(summaries, tuple(cleaned), context.plan.edition)
         if view != self._written:
             context.write(paths.VIEW_FILE, json.dumps(encode(view)))
             self._written = view
@@ -56,7 +57,9 @@ class ViewController:
         }
         versions = {each: self._context.recipes.version(slot, each) for each in slot.types}
         node_id, node_type = (status.node.id, status.node.type) if status.node else (None, None)
+        holds = filter(None, map(self._context.holds.get, gpu_keys(slot)))
+        wanted_by = next((each.who for each in holds if each.stage_slot != slot.name), "")
         return SlotSummary(
             *(slot.name, slot.types, status.state, node_id, node_type, refusals, versions),
-            *(self._alike(slot, node_type), self._memory(slot)),
+            *(self._alike(slot, node_type), self._memory(slot), wanted_by),
         )

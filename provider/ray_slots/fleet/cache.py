@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import heapq
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from ray_slots.model.lifecycle import LIVE, State
@@ -71,6 +71,16 @@ class FleetCache:
     def snapshot(self, host: str) -> Snapshot:
         return self._hosts[host].snapshot
 
+    def shared_hosts(self) -> dict[str, Snapshot]:
+        """Those on which another cluster may be after the same GPUs."""
+        with self.changed:
+            seen = ((name, view.snapshot) for name, view in self._hosts.items() if not view.unseen)
+            return {
+                name: snapshot
+                for name, snapshot in seen
+                if snapshot.notices or not all(each.is_ours for each in snapshot.holdings)
+            }
+
     def unseen(self, host: str) -> tuple[State, str] | None:
         return self._hosts[host].unseen
 
@@ -90,6 +100,14 @@ class FleetCache:
     def wait(self, condition: Callable[[], object], timeout_s: float) -> bool:
         with self.changed:
             return bool(self.changed.wait_for(condition, timeout_s))
+
+    def await_change(self, version: int, timeout_s: float) -> None:
+        self.wait(lambda: self.version != version, max(0, timeout_s))
+
+    def touch(self) -> None:
+        with self.changed:
+            self.version += 1
+            self.changed.notify_all()
 
     def set_slots(self, host: str, slots: Iterable[Slot], place: int, cloud: bool) -> None:
         with self.changed:
@@ -159,20 +177,15 @@ class FleetCache:
         count: int,
         make: Callable[[Slot, SlotStatus], Node],
         skip: set[str],
-        promised: Mapping[str, str],
     ) -> list[NodeView]:
-        """Reserve the best slots for pending nodes. `promised` has, by slot, a stage's type."""
+        """Reserve the best slots for pending nodes."""
         with self.changed:
-            ranked = self._candidates.get(node_type, {})
-            best = heapq.nsmallest(
-                count + len(skip) + len(promised), ranked, key=ranked.__getitem__
-            )
-            own = [slot for slot, each in promised.items() if each == node_type and slot in ranked]
-            best = own + [slot for slot in best if slot not in promised]
-            placed = []
+            ranked, placed = self._candidates.get(node_type, {}), []
+            best = heapq.nsmallest(count + len(skip), ranked, key=ranked.__getitem__)
             for name in [name for name in best if name not in skip][:count]:
-                view = self._hosts[host_of(name)]
-                placed.append(self.reserve(name, make(view.slots[name], view.statuses[name])))
+                if name in ranked:  # Or it shares a GPU with one that has just been taken.
+                    view = self._hosts[host_of(name)]
+                    placed.append(self.reserve(name, make(view.slots[name], view.statuses[name])))
             return placed
 
     def reserve(self, slot: str, node: Node) -> NodeView:
@@ -237,8 +250,12 @@ class FleetCache:
                 status = replace(status, state=State.STARTING, reason=waiting, node=node)
                 status = replace(status, available=False)
             view.statuses[name] = status
-            if slot := view.slots.get(name):
-                self._rank(slot, status, view)
+        active = {name for name, status in view.statuses.items() if _is_active(status)}
+        for name, slot in view.slots.items():
+            behind = tuple(each for each in slot.overlaps if each in active)
+            if behind and view.statuses[name].available:
+                view.statuses[name] = replace(view.statuses[name], available=False, behind=behind)
+            self._rank(slot, view.statuses[name], view)
         for node_id in sorted(view.node_ids - nodes.keys()):
             self._ended[node_id] = replace(self.live[node_id], ended=True)
             self._endings.append((now, node_id))
@@ -247,8 +264,7 @@ class FleetCache:
             self._ended.pop(self._endings.popleft()[1], None)
         self.live.update(nodes)
         view.node_ids = set(nodes)
-        self.version += 1
-        self.changed.notify_all()
+        self.touch()
 
     def _rank(self, slot: Slot, status: SlotStatus, view: _HostView) -> None:
         for node_type in slot.types:
@@ -264,6 +280,12 @@ def _place(view: _HostView) -> int:
     return view.place
 
 
+def _is_active(status: SlotStatus) -> bool:
+    """Whether its GPUs may still have something of its last node."""
+    is_cooling = status.state is State.COOLING and status.available
+    return bool(status.node or is_cooling or not status.is_known)
+
+
 def _unknown_slots(view: _HostView) -> list[Slot]:
     if view.unseen:
         return [] if view.unseen[0] is State.OFF else list(view.slots.values())
@@ -274,8 +296,9 @@ def _unknown_slots(view: _HostView) -> list[Slot]:
 def _as_seen(status: SlotStatus, view: _HostView, now: float) -> SlotStatus:
     if view.unseen:
         state, reason = view.unseen
-        status = replace(status, state=state, reason=reason, available=state is State.OFF)
+        is_off = state is State.OFF
+        status = replace(status, state=state, reason=reason, available=is_off, usable=is_off)
     if view.resting[1] > now and status.available:
         state = State.OFF if view.unseen else State.COOLING
-        status = replace(status, state=state, reason=view.resting[0], available=False)
+        status = replace(status, state=state, reason=view.resting[0], available=False, usable=False)
     return status

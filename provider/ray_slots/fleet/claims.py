@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import collections
+import functools
 import logging
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ray_slots import metrics
@@ -24,6 +23,7 @@ _REASONS_SHOWN = 32
 # For a host's answer to a claim. After that the node stays pending.
 _AUTOSCALER_PATIENCE_S = 1.0
 _PATIENCE_S = 60.0
+_REST_S = 3.0
 
 
 @dataclass
@@ -37,27 +37,35 @@ class Claims:
     def __init__(self, fleet: Fleet) -> None:
         # Only the autoscaler has these. Without them a node waits for its caller's commands.
         self.recipes: Recipes | None = None
-        self.read_promises: Callable[[], dict[str, str]] = dict  # By slot: a stage's type.
         self.requested_at: dict[str, float] = {}
         self._fleet = fleet
         self._cache = fleet.cache
         self._runtime = fleet.runtime
-        self._unlisted: collections.deque[tuple[str, str]] = collections.deque()  # Id and type.
 
     def new_node(self, slot: Slot, node_type: str) -> Node:
         return Node(make_node_id(slot, node_type, self._runtime.token(5)), node_type)
 
-    def unlisted(self) -> dict[str, str]:
-        """By id, the types of the nodes that `take_unlisted` has yet to give."""
-        return dict(self._unlisted.copy())
+    def _make(self, node_type: str, tags: dict[str, str], slot: Slot, status: SlotStatus) -> Node:
+        node_id = self._from_warm(slot, status, node_type) or self.new_node(slot, node_type).id
+        return Node(node_id, node_type, claim=self._runtime.token(8), tags=dict(tags))
 
-    def take_unlisted(self) -> list[str]:
-        """The nodes created since the autoscaler last asked, even if they have already ended.
+    def start(self, name: str, node_type: str, tags: dict[str, str]) -> str | None:
+        """On that slot, if it is still to be had. The host is asked in the background."""
+        with self._cache.changed:
+            slot, status = self._cache.slot(name), self._cache.status(name)
+            if not (slot and status and placement.serves(status, node_type)):
+                return None
+            view = self._cache.reserve(name, self._make(node_type, tags, slot, status))
+        self._runtime.spawn("launching a node", self._start, _Attempt(view, self._runtime.event()))
+        return view.node.id
 
-        Ray learns of a launch only by seeing its node listed. One that it never sees it awaits
-        for ten minutes, counting it as capacity all the while.
-        """
-        return [self._unlisted.popleft()[0] for _ in range(len(self._unlisted))]
+    def _start(self, attempt: _Attempt) -> None:
+        view = attempt.view
+        self._launch(attempt)
+        status = self._cache.status(view.slot)
+        if attempt.refusal and status and placement.serves(status, view.node.type):
+            # Its host gives no reason against the slot, so it would be chosen again at once.
+            self._cache.rest(view.host, f"a launch has failed: {attempt.refusal}", _REST_S)
 
     def create(self, node_type: str, count: int, tags: dict[str, str]) -> tuple[list[str], str]:
         """The ids of the nodes that fit and, if some did not, each slot's reason."""
@@ -65,15 +73,8 @@ class Claims:
         deadline = self._runtime.now() + patience_s
         started: list[str] = []
         refusals: dict[str, str] = {}
-
-        def make(slot: Slot, status: SlotStatus) -> Node:
-            node_id = self._from_warm(slot, status, node_type) or self.new_node(slot, node_type).id
-            return Node(node_id, node_type, claim=self._runtime.token(8), tags=dict(tags))
-
-        promised = self.read_promises()
-        while placed := self._cache.place(
-            node_type, count - len(started), make, set(refusals), promised
-        ):
+        make = functools.partial(self._make, node_type, tags)
+        while placed := self._cache.place(node_type, count - len(started), make, set(refusals)):
             attempts = [_Attempt(view, self._runtime.event()) for view in placed]
             for attempt in attempts:
                 self._runtime.spawn("launching a node", self._launch, attempt)
@@ -83,8 +84,6 @@ class Claims:
                     refusals[attempt.view.slot] = attempt.refusal
                 else:
                     started.append(attempt.view.node.id)
-        if self.recipes:
-            self._unlisted.extend([(node_id, node_type) for node_id in started])
         return started, "" if len(started) >= count else self._reasons(node_type, refusals, started)
 
     def _from_warm(self, slot: Slot, status: SlotStatus, node_type: str) -> str | None:

@@ -63,13 +63,14 @@ class PlanDelivery:
             raise SlotsError("the head node has ended; `ray-slots events` shows why")
         hops_by_host, files = credentials.for_head(self._fleet, "private/keys")
         plan = self._plan(view.node, hops_by_host, ray)
+        path = os.path.join(head.facts.cluster_dir, paths.PLAN_FILE)
+        files[paths.AUTOSCALER_FILE] = autoscaler_file.render(plan, path)
         if self._restarts:
-            path = os.path.join(head.facts.cluster_dir, paths.PLAN_FILE)
-            files[paths.AUTOSCALER_FILE] = autoscaler_file.render(plan, path, {})
             files[paths.TOKEN_FILE] = self._token
             # The old autoscaler must not start workers from the new plan.
             head.insist(calls.StopRay(view.slot, view.node.id), 3600)
-            files.update(dict.fromkeys((paths.STAGES_FILE, paths.STAGE_METRICS_FILE), ""))
+            reports = paths.STAGES_FILE, paths.STAGE_METRICS_FILE, paths.WAITING_FILE
+            files.update(dict.fromkeys(reports, ""))
         files[paths.HTTP_TOKEN_FILE] = self._door_token
         head.insist(calls.Put({**files, paths.PLAN_FILE: records.dumps(plan).decode()}))
         return plan

@@ -59,7 +59,10 @@ class Up:
             checks = self._checks
             report([*checks.credentials(), *checks.hardware(strict=False)])
             types, least = delivery.types(), launched.min_workers if launched else 0
-            if mistakes := cluster.count_mistakes(types, config["max_workers"], least):
+            mistakes = cluster.count_mistakes(types, config["max_workers"], least)
+            if mistakes := mistakes or cluster.clashing_minimums(
+                fleet.spec, delivery.facts(), types
+            ):
                 raise ConfigError(mistakes)
             if not self._restarts:
                 facts = delivery.facts()

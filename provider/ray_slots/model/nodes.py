@@ -8,6 +8,7 @@ from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.hardware import Hold
 from ray_slots.model.lifecycle import State
 from ray_slots.model.preloads import Preload
+from ray_slots.model.sharing import Holding, Notice
 
 # The head takes no GPU, but it is supervised and recorded like a slot of this name.
 HEAD = "head"
@@ -19,6 +20,7 @@ HEAD_PORTS = {
     "dashboard_metrics": 44227,
     "agent_http": 52365,
 }
+TYPE_LABEL = "ray-slots/type"
 LEAST_OBJECT_STORE = 80 * 2**20
 OBJECT_STORE_ON_DISK = 2 * 2**30  # At most.
 PORT_UNIT = 20  # Ports are locked in aligned runs of this many, and a node needs at least one run.
@@ -37,6 +39,8 @@ class Slot:
     store_on_disk: bool = False
     env: dict[str, str] = field(default_factory=dict)
     service_ports: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    overlaps: tuple[str, ...] = ()  # The slots with which it shares a GPU.
+    is_joined: bool = False  # Some of those are narrower.
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,7 @@ class Node:
     parked: bool = False
     reused: bool = False
     drain_announced: bool = False
+    gives_way: bool = False  # Its drain has no deadline.
     claimed_at: float = 0
     up_at: float = 0
     # Of the release that started it, which its processes run for as long as it lives:
@@ -157,6 +162,8 @@ class SlotStatus:
     is_known: bool = True  # Otherwise it may have a node that is not shown.
     ended: tuple[str, ...] = ()  # The ids of its last nodes, of which no process is left.
     occupant: str = ""  # Who else is on its GPUs, while it is held out of service.
+    usable: bool = False  # Nothing but nodes, of any cluster, keeps a new node off it.
+    behind: tuple[str, ...] = ()  # Slots that share its GPUs, and are not at rest.
 
 
 @dataclass(frozen=True)
@@ -166,6 +173,8 @@ class Snapshot:
     other_nodes: int = 0  # Nodes of other clusters, whoever runs them.
     foreign_work: str = ""
     setups: tuple[str, ...] = ()  # The `key` of each list of setup commands that has run.
+    holdings: tuple[Holding, ...] = ()  # Of the GPUs in this cluster's slots,
+    notices: tuple[Notice, ...] = ()  # and about them.
 
 
 def is_head(slot_name: str) -> bool:
@@ -218,3 +227,4 @@ class SlotSummary:
     versions: dict[str, str] = field(default_factory=dict)  # By type: what a new node would have.
     alike: tuple[str, ...] = ()  # The types whose services its node can run.
     memory: int = 0  # Of its GPUs, if that is known.
+    wanted_by: str = ""  # Who is next in line for one of its GPUs.

@@ -26,15 +26,7 @@ class SlotFacts:
     is_ending: bool = False
     is_unreachable: bool = False
     may_come_free: bool = False  # It is not out of service.
-
-
-@dataclass(frozen=True)
-class RayWork:
-    """Tasks, actors or bundles of one shape that no node can take."""
-
-    types: tuple[str, ...]  # Those that could.
-    slots: int
-    since: float
+    wanted_by: str = ""  # Who is next in line for one of its GPUs.
 
 
 @dataclass(frozen=True)
@@ -50,7 +42,6 @@ class Surroundings:
     timing: Timing = Timing()
     limits: Limits = Limits()
     slots: dict[str, SlotFacts] = field(default_factory=dict)
-    ray_work: tuple[RayWork, ...] = ()
     backlogs: dict[str, float | None] = field(default_factory=dict)  # Queues, read from the head.
 
 
@@ -101,7 +92,6 @@ class PoolState:
     requests: tuple[Request, ...] = ()
     records: dict[str, StageRecord] = field(default_factory=dict)
     given_back: dict[str, GivenBack] = field(default_factory=dict)
-    freed_for_ray: dict[str, float] = field(default_factory=dict)  # By slot: when it was last so.
     door: DoorReport | None = None
 
     def lane(self, stage: str) -> LaneCounts:

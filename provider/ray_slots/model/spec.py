@@ -112,6 +112,13 @@ class HostSpec:
         return self.settings.name
 
     @property
+    def has_sizes(self) -> bool:
+        """Whether any of its entries share a GPU."""
+        entries = [group.gpus for group in self.groups if group.width]
+        listed = [ref for gpus in entries for ref in gpus or ()]
+        return len(entries) > 1 and (None in entries or len(set(listed)) < len(listed))
+
+    @property
     def counts_gpus(self) -> bool:
         """Whether it has `gpus: all`, so that only the host can tell its slots."""
         return any(group.gpus is None for group in self.groups)
@@ -202,6 +209,7 @@ class FleetSpec:
     containers: dict[str, Container] = field(default_factory=dict)  # By type, and under `HEAD`.
     preload: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By type or by stage.
     http: Http = Http()
+    share: float = 1
 
     @property
     def has_door(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ray_slots.model.hardware import Hold
@@ -23,8 +23,17 @@ class Memory:
     spared: frozenset[str] = frozenset()
 
 
+def is_giving_way(status: SlotStatus) -> bool:
+    """Its drain has no deadline."""
+    return status.state is State.DRAINING and bool(status.node and status.node.gives_way)
+
+
 def decide(
-    slots: Sequence[SlotStatus], all_hosts_tried: bool, memory: Memory, now: float
+    slots: Sequence[SlotStatus],
+    all_hosts_tried: bool,
+    memory: Memory,
+    now: float,
+    joined: Collection[str] = (),
 ) -> tuple[list[Drain | Warn], Memory]:
     """Ray cannot take a drain back, so only a confirmed fault leads to one."""
     faults = {status.name: status.fault for status in slots if status.fault}
@@ -33,29 +42,32 @@ def decide(
         for name, fault in faults.items()
         if health.is_confirmed(fault)
     }
-    spared = mass_faults(faults, len(slots))
+    spared = mass_faults(faults, len(slots), joined)
     actions: list[Drain | Warn] = []
     if spared - memory.spared:
         actions.append(Warn(mass_fault_notice(len(spared), len(slots))))
     # A host that has yet to answer may show that the fault is everywhere.
     for status in slots if all_hosts_tried else ():
         is_due = now - confirmed_at.get(status.name, now) >= _SETTLE_S
-        is_running = status.state is State.RUNNING
+        is_running = status.state is State.RUNNING or is_giving_way(status)
         if status.node and is_running and is_due and status.name not in spared:
             reason = f"the health check found that {faults[status.name].why}"
             actions.append(Drain(status.name, status.node.id, FAULT_DRAIN_S, reason))
     return actions, Memory(confirmed_at, frozenset(spared))
 
 
-def mass_faults(faults: Mapping[str, Hold], fleet_size: int) -> set[str]:
+def mass_faults(
+    faults: Mapping[str, Hold], fleet_size: int, joined: Collection[str] = ()
+) -> set[str]:
     """The faulty slots whose nodes must be left running.
 
     When over a fifth of a larger fleet turns unhealthy together, the cause is more likely to be
     the driver or the check than the GPUs, and evicting would do the greater harm.
+    `joined` slots have the GPUs of narrower ones, so they are not counted.
     """
-    if fleet_size < _LARGER_FLEET:
+    if (fleet_size := fleet_size - len(joined)) < _LARGER_FLEET:
         return set()
-    onsets = [hold.since for hold in faults.values()]
+    onsets = [hold.since for name, hold in faults.items() if name not in joined]
     return {
         name
         for name, hold in faults.items()

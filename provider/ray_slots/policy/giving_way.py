@@ -37,7 +37,7 @@ class Choice(NamedTuple):
     at: float  # and when the last of them will.
 
 
-def _room_on(option: Option, now: float) -> tuple[tuple[float, ...], Choice] | None:
+def room_on(option: Option, now: float) -> tuple[tuple[float, ...], Choice] | None:
     staying = [each for each in option.occupants if not each.is_going]
     victims = [each for each in staying if each.is_in_the_way]
     others = [each for each in staying if not each.is_in_the_way]
@@ -71,6 +71,6 @@ def _room_on(option: Option, now: float) -> tuple[tuple[float, ...], Choice] | N
 
 def choose(options: Iterable[Option], now: float) -> Choice | None:
     """Free room, or else that of the idle who were used least recently, or else the next turn."""
-    found = filter(None, (_room_on(option, now) for option in options))
+    found = filter(None, (room_on(option, now) for option in options))
     best = min(found, default=None)
     return best and best[1]

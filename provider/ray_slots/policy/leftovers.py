@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ray_slots.model.lifecycle import LIVE, State
 from ray_slots.model.nodes import Slot, SlotStatus
 from ray_slots.policy.actions import Drain, Stop
+from ray_slots.policy.eviction import is_giving_way
 
 REMOVAL_DRAIN_S = 300.0
 
@@ -20,6 +21,8 @@ def decide(status: SlotStatus, slot: Slot | None, epoch: str) -> Iterator[Stop |
         return
     if node.epoch != epoch:
         yield Stop(status.name, node.id, "`ray up` has started a new head")
-    elif status.state is State.RUNNING and (slot is None or node.type not in slot.types):
+    elif (slot is None or node.type not in slot.types) and (
+        status.state is State.RUNNING or is_giving_way(status)
+    ):
         reason = "`ray up` took its slot out of the cluster"
         yield Drain(status.name, node.id, REMOVAL_DRAIN_S, reason)

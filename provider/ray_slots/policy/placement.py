@@ -6,6 +6,7 @@ from ray_slots.model.lifecycle import READY, State
 from ray_slots.model.nodes import Slot, SlotStatus
 
 Preference = tuple[int, ...]
+_LAST = 2**30
 
 
 def serves(status: SlotStatus, node_type: str) -> bool:
@@ -13,12 +14,14 @@ def serves(status: SlotStatus, node_type: str) -> bool:
 
 
 def preference(
-    slot: Slot, status: SlotStatus, node_type: str, place: int, cloud: bool
+    slot: Slot, status: SlotStatus, node_type: str, place: int, cloud: bool, spoilt: int = 0
 ) -> Preference:
-    """Lower is better. `place` is the host's position in the cluster file."""
+    """Lower is better. `place` is the host's position in the cluster file, and `spoilt` the GPUs
+    of the empty slots that a node here would shut out."""
     off = status.state is State.OFF
     return (
         off,  # A cooling slot is back in seconds; a VM takes a minute and costs money.
+        spoilt if not status.failures else _LAST,
         status.state not in READY and not off,
         status.failures,
         bool(status.warm and status.warm.waiting_for),  # A pull can take many minutes.
@@ -34,8 +37,10 @@ def preference(
 
 def refusal(status: SlotStatus, node_type: str) -> str:
     """Why this slot cannot take a node of this type."""
-    if status.available:
+    if status.behind:
+        return f"behind {', '.join(status.behind[:4])}, with which it shares a GPU"
+    if status.available or (status.usable and node_type in status.blocked_types):
         return status.blocked_types.get(node_type, status.state.value)
-    if status.node and status.state in (State.STARTING, State.RUNNING):
+    if status.node and status.state in (State.STARTING, State.RUNNING) and status.usable:
         return f"{status.state.value} node {status.node.id}; wait for it to end, or add slots"
     return f"{status.state.value}: {status.reason}"

@@ -9,14 +9,13 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ray_slots.model.instances import COMING, GOING, RUNNING, Instance, Step
-from ray_slots.model.pool import PoolState, RayWork, SlotFacts, Surroundings
+from ray_slots.model.pool import PoolState, SlotFacts, Surroundings
 from ray_slots.model.spec import Policy, Stage
 from ray_slots.policy import giving_way, instances, replacement, scaling
 from ray_slots.policy.giving_way import Choice, Occupant, Option
 from ray_slots.policy.replacement import Action
 
 _LEAST_TURN_S = 10.0
-_KEPT_FOR_RAY_S = 15.0  # For its autoscaler to take a slot that was freed for it.
 _PASSING_S = 20.0  # A rollout waits this long for a slot that may only have a short task.
 _REASONS_SHOWN = 8
 
@@ -45,7 +44,7 @@ class Plan:
     places: list[Place] = field(default_factory=list)
     retire: dict[str, str] = field(default_factory=dict)  # By instance: why.
     still_wanted: set[str] = field(default_factory=set)  # Of those, the ones with no successor yet.
-    freed_for_ray: list[str] = field(default_factory=list)
+    idle_slots: list[str] = field(default_factory=list)  # Their instances would all give way.
     unmet: list[tuple[Want, str]] = field(default_factory=list)  # Each with its reason.
     queueing: set[str] = field(default_factory=set)  # Stages whose requests wait at the door.
 
@@ -143,12 +142,10 @@ class _Planner:
         for each in self._all.values():
             if each.stage not in self._world.stages:
                 self._retire(each, "its stage has left the cluster file")
-        waiters: list[Want | RayWork] = [*self._first_wants(), *self._world.ray_work]
-        for waiter in sorted(waiters, key=lambda each: each.since):
-            if isinstance(waiter, RayWork):
-                self._free_for(waiter)
-            else:
-                self._place(waiter)
+        for slot in self._world.slots.values():
+            self._offer(slot)
+        for want in sorted(self._first_wants(), key=lambda each: each.since):
+            self._place(want)
         for name in self._world.stages:
             self._replace_draining(name)
             self._roll_out(name)
@@ -233,38 +230,18 @@ class _Planner:
         elif not under_way:
             self._plan.unmet.append((want, "a slot may be about to come free"))
 
-    def _free_for(self, work: RayWork) -> None:
-        """Ray's work may last for days, so only what is idle gives way to it."""
-        options, lacking = [], work.slots
-        for slot in self._world.slots.values():
-            if slot.name in self._awaited or not (types := slot.refusals.keys() & set(work.types)):
-                continue
-            present = [self._all[each] for each in self._on[slot.name]]
-            if instances.staying(present):
-                if not slot.is_unreachable and any(self._may_start(slot, each) for each in types):
-                    occupants = [self._occupant(each, None, True) for each in present]
-                    options.append(Option(slot.name, 1, occupants))
-            elif present or slot.is_ending or slot.name in self._pool.holders:
-                self._keep_for_ray(slot.name, lacking > 0)
-                lacking -= 1
-            elif any(instances.takes_holder(slot, each) for each in types) or self._is_rays(slot):
-                lacking -= 1
-        while lacking > 0 and (choice := giving_way.choose(options, self._now)):
-            options = [each for each in options if each.slot != choice.slot]
-            self._give_way(choice, "waiting Ray work")
-            self._keep_for_ray(choice.slot, True)
-            lacking -= 1
-
-    def _keep_for_ray(self, slot: str, is_needed: bool) -> None:
-        if is_needed:
-            self._awaited[slot] = "waiting Ray work"
-            self._plan.freed_for_ray.append(slot)
-
-    def _is_rays(self, slot: SlotFacts) -> bool:
-        freed_at = self._pool.freed_for_ray.get(slot.name, -math.inf)
-        is_wanted = any(slot.refusals.keys() & set(each.types) for each in self._world.ray_work)
-        is_taken = bool(slot.node_id and not (slot.has_room or slot.is_idle or slot.is_ending))
-        return is_wanted and not is_taken and self._now < freed_at + _KEPT_FOR_RAY_S
+    def _offer(self, slot: SlotFacts) -> None:
+        """To Ray's work and to other clusters. Those may stay for days, so only the idle go."""
+        present = [self._all[each] for each in self._on.get(slot.name, ())]
+        if slot.wanted_by:
+            self._awaited[slot.name] = slot.wanted_by
+        if slot.is_unreachable or not (present or slot.name in self._pool.holders):
+            return
+        occupants = [self._occupant(each, None, True) for each in present]
+        if choice := giving_way.choose([Option(slot.name, 1, occupants)], self._now):
+            self._plan.idle_slots.append(slot.name)
+            if slot.wanted_by:
+                self._give_way(choice, slot.wanted_by)
 
     def _may_start(self, slot: SlotFacts, slot_type: str) -> bool:
         limits, own = self._world.limits, self._nodes.get(slot.name)
@@ -277,8 +254,8 @@ class _Planner:
         holder, setback = pool.holders.get(slot.name), pool.record(want.stage).slot_setbacks
         if slot.name in setback and self._now < setback[slot.name].until:
             return setback[slot.name].cause
-        if slot.name in self._awaited or self._is_rays(slot):
-            return f"is promised to {self._awaited.get(slot.name, 'waiting Ray work')}"
+        if slot.name in self._awaited:
+            return f"is promised to {self._awaited[slot.name]}"
         if slot.is_unreachable:
             return slot.refusals[stage.slot_type] or "cannot be reached"
         if share_of(stage, slot) > 1:
@@ -297,7 +274,7 @@ class _Planner:
         return None if is_free else slot.refusals[stage.slot_type]
 
     def _occupant(self, instance: Instance, want: Want | None, is_in_the_way: bool) -> Occupant:
-        """As it stands to that want, or else to waiting Ray work."""
+        """As it stands to that want, or else to work that is no stage's."""
         lane, reading = self._pool.lane(instance.stage), self._readings.get(instance.stage)
         plain = Occupant(
             instance.id, instance.share, instance.used_at, instance.step in GOING, is_in_the_way

@@ -44,7 +44,7 @@ def decide(host: Observed, memory: Memory, now: float) -> tuple[Warm | Stop | No
     cold = [
         (slot, status)
         for slot, status in host.slots
-        if status.state in READY and not status.warm
+        if status.state in READY and not (status.warm or slot.is_joined)
         if _likely_type(slot, status) in host.set_up_types
     ]
     if len(warm) >= host.limit:

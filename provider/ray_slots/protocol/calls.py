@@ -13,6 +13,7 @@ from ray_slots.model.hardware import Facts, Gpu
 from ray_slots.model.lifecycle import Event
 from ray_slots.model.nodes import Launch, Slot, Snapshot
 from ray_slots.model.preloads import PreloadStatus
+from ray_slots.model.sharing import Notice, Spent
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol.control import Entered
 from ray_slots.protocol.messages import Request
@@ -99,6 +100,35 @@ class Drain(Change[None]):
     deadline_s: float
     reason: str
     only: str = ""  # A node's id. Should the request arrive late, the slot's next node is spared.
+
+
+@dataclass(frozen=True)
+class NoteGivingWay(Change[None]):
+    """The head has drained the node, with no deadline."""
+
+    slot: str
+    node_id: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Post(Change[None]):
+    """For other clusters to read, in the place of this link's last."""
+
+    notice: Notice | None
+
+
+@dataclass(frozen=True)
+class RecordUsage(Change[None]):
+    run: str
+    spent: tuple[Spent, ...]
+
+
+@dataclass(frozen=True)
+class Usage(Request[tuple[Spent, ...]]):
+    """Every user's, of the GPUs in this cluster's slots."""
+
+    first_hour: int
 
 
 @dataclass(frozen=True)

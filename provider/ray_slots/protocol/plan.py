@@ -10,6 +10,7 @@ from typing import Any
 from ray_slots.model.hardware import Facts
 from ray_slots.model.hops import Hop
 from ray_slots.model.nodes import SlotSummary
+from ray_slots.model.pool import Limits
 from ray_slots.model.spec import FleetSpec, HostSpec
 from ray_slots.protocol import records
 from ray_slots.protocol.codec import decode
@@ -44,6 +45,12 @@ class Plan:
         return {name: entry for name, entry in every.items() if name != self.ray["head_node_type"]}
 
     @property
+    def limits(self) -> Limits:
+        least = {name: entry.get("min_workers", 0) for name, entry in self.types.items()}
+        most = {name: entry["max_workers"] for name, entry in self.types.items()}
+        return Limits(least, most, self.ray["max_workers"])
+
+    @property
     def synced_paths(self) -> list[str]:
         return [*self.ray["file_mounts"], *self.ray["cluster_synced_files"]]
 
@@ -52,7 +59,6 @@ class Plan:
 class View:
     """What the autoscaler tells other processes on the head."""
 
-    epoch: str = ""  # For its own successor.
     slots: tuple[SlotSummary, ...] = ()  # For the stage controller.
     cleaned: tuple[str, ...] = ()  # For the next `ray up`: retired hosts with nothing left on them.
     edition: str = ""  # Of the plan that `slots` follow.

@@ -6,6 +6,7 @@ import json
 from dataclasses import dataclass, field
 
 from ray_slots.protocol.codec import decode
+from ray_slots.protocol.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,14 @@ class StagesView:
     instances: tuple[ListedInstance, ...] = ()
     notices: tuple[str, ...] = ()
     stages: tuple[ListedStage, ...] = ()
-    orders: dict[str, str] = field(
-        default_factory=dict
-    )  # By slot: the type that it is promised to.
+    orders: dict[str, str] = field(default_factory=dict)  # By slot: the type that is to have it.
+    idle_slots: tuple[str, ...] = ()  # Those whose instances would all give way.
+    unmet: tuple[str, ...] = ()  # The stages that want a slot, and have found none.
+
+
+def holders_resources(plan: Plan, slot_type: str) -> dict[str, float]:
+    gpus = plan.types[slot_type]["resources"].get("GPU", 0)
+    return {slot_type: 1, "GPU": gpus} if gpus else {slot_type: 1}
 
 
 def read(text: str) -> StagesView:

@@ -130,6 +130,14 @@ PRIVATE_CACHE = _add(
 )
 
 # Ray's autoscaler: `ray_autoscaler.py` and `cluster_state.py`.
+OWN_LAUNCHES = _add(
+    "own-launches",
+    "Ray cannot tell which slots exclude each other, so we choose the nodes that start.",
+    {
+        "autoscaler/v2/scheduler.py": ["def get_launch_requests", "request.resource_requests"],
+        "autoscaler/_private/autoscaler.py": ["def launch_required_nodes"],
+    },
+)
 LIVE_LIMITS = _add(
     "live-limits",
     "The autoscaler reads its config file again on each tick, and leaves setting nodes up to us.",
@@ -144,8 +152,34 @@ LIVE_LIMITS = _add(
 )
 CLUSTER_STATE = _add(
     "cluster-state",
-    "A new autoscaler has to know which nodes Ray has on a host that is silent.",
-    {"autoscaler/v2/sdk.py": ["def get_cluster_resource_state"]},
+    "The scheduler has to know what waits, and what each node is doing.",
+    {
+        "autoscaler/v2/sdk.py": ["def get_cluster_resource_state"],
+        "core/generated/gcs_service_pb2_grpc.py": ["GetAllActorInfo"],
+    },
+)
+LOTTERY = _add(
+    "lottery",
+    "Ray would give each new wide node to the same narrow work, and the wide work would starve.",
+    {"util/placement_group.py": ["bundle_label_selector"]},
+)
+EVACUATION = _add(
+    "evacuation",
+    "A node that holds a result never ends, so its objects are moved when it has to give way.",
+    {
+        "_private/internal_api.py": ["def node_stats"],
+        "_private/serialization.py": ["deserialize_and_register_object_ref"],
+    },
+)
+TRAIN_RANKS = _add(
+    "train-ranks",
+    "Ray Train takes the nodes of one host for one node when it gives out local ranks.",
+    {
+        "train/v2/_internal/execution/worker_group/worker_group.py": [
+            "def _assign_worker_ranks",
+            "worker.metadata.node_ip",
+        ]
+    },
 )
 DEAD_NODES = _add(
     "dead-nodes",
@@ -157,7 +191,7 @@ DEAD_NODES = _add(
 )
 PARTIAL_REQUESTS = _add(
     "partial-requests",
-    "Ray starts nothing for a `request_resources` that it cannot meet in full.",
+    "Ray keeps no idle node for a `request_resources` that it cannot meet in full.",
     {
         "autoscaler/v2/scheduler.py": [
             "def _enforce_resource_constraints",
@@ -277,8 +311,8 @@ QUICK_TICKS = _add(
 )
 EARLY_TICK = _add(
     "early-tick",
-    "The autoscaler ticks at once when more work waits for an idle slot.",
-    {"autoscaler/v2/monitor.py": ["time.sleep(AUTOSCALER_UPDATE_INTERVAL_S)"]},
+    "The scheduler looks for waiting work ten times a second, not once.",
+    {},
     OLDEST,
 )
 QUICK_TEARDOWN = _add(
@@ -374,7 +408,7 @@ def reasons_off(
     for each in (each for each in ALL if each.is_speedup):
         if each.is_off_in(speedups_off):
             reasons[each.name] = "`speedups_off` says so"
-        elif v1 and each in (EARLY_TICK, WARM_NODES):
+        elif v1 and each is WARM_NODES:
             reasons[each.name] = "not with autoscaler v1"
         elif (needed := _NEEDS.get(each.name)) and reasons[needed]:
             reasons[each.name] = f"it needs {needed}"

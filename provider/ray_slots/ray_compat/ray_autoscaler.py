@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 import importlib
 import importlib.util
@@ -10,7 +11,6 @@ import re
 import sys
 import time
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 from ray_slots.ray_compat import adaptations
@@ -32,12 +32,24 @@ def provider_flags(v1: bool) -> dict[str, bool]:
     }
 
 
-def replace_sleep(sleep: Callable[[float], None]) -> None:
-    """That between the ticks of autoscaler v2."""
-    monitor = sys.modules["__main__"]
-    is_v2 = getattr(monitor, "__file__", "").endswith("autoscaler/v2/monitor.py")
-    if is_v2 and adaptations.EARLY_TICK.is_on():
-        vars(monitor)["time"] = SimpleNamespace(**{**vars(time), "sleep": sleep})
+def leave_launches_to_us(v1: bool, is_hopeless: Callable[[dict[str, float]], bool]) -> None:
+    """Ray still ends idle nodes. It is shown only the tasks of which it should warn drivers."""
+    if not adaptations.OWN_LAUNCHES.applies():
+        return
+    if v1:
+        autoscaler = importlib.import_module("ray.autoscaler._private.autoscaler")
+        autoscaler.StandardAutoscaler.launch_required_nodes = lambda *_: None
+        return
+    scheduler = importlib.import_module("ray.autoscaler.v2.scheduler").ResourceDemandScheduler
+    schedule = scheduler.schedule
+
+    def without_tasks(self: Any, request: Any) -> Any:
+        waiting = request.resource_requests
+        shown = [each for each in waiting if is_hopeless(dict(each.request.resources_bundle))]
+        return schedule(self, dataclasses.replace(request, resource_requests=shown))
+
+    scheduler.schedule = without_tasks
+    scheduler.ScheduleContext.get_launch_requests = lambda _: []
 
 
 def meet_requests_in_part() -> None:

@@ -31,8 +31,6 @@ _QUICK_TICKS = {
     "RAY_ENABLE_CLUSTER_STATUS_LOG": "0",  # Once a second, it would drown the log.
 }
 _HEAD_DEFAULTS = {
-    "AUTOSCALER_MAX_CONCURRENT_LAUNCHES": "128",
-    "AUTOSCALER_MAX_LAUNCH_BATCH": "16",
     # Slots start far more nodes than VMs do. Ray would keep each ended one in memory for a day, and
     # go through them all on each tick. `ray-slots events` has their history.
     "RAY_AUTOSCALER_RECONCILE_TERMINATED_INSTANCE_GC_RETENTION_S": "300",
@@ -134,6 +132,8 @@ def for_ray_start(env: Mapping[str, str]) -> dict[str, str]:
     """`env`, as every `ray start` needs it."""
     chosen = {k: v for k, v in env.items() if k not in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")}
     chosen["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # At 0, Ray refuses to start a second node.
+    # A raylet reports the waiting tasks of only 100 functions, and the others would starve.
+    chosen.setdefault("RAY_max_resource_shapes_per_load_report", "2000")
     if adaptations.QUICK_CONNECT.is_on() and not env.keys() & _QUICK_CONNECT.keys():
         chosen.update(_QUICK_CONNECT)
     return chosen

@@ -10,6 +10,7 @@ import os
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -32,6 +33,7 @@ _LATE_IMPORTS = (
     "ray._common.pydantic_compat",
     "ray._common.usage.usage_lib",
 )
+_OUR_SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "default_worker.py")
 OnImport = Callable[[str, Callable[[], None]], None]
 
 
@@ -46,6 +48,12 @@ def folder() -> str:
 
 def script() -> str:
     return os.path.join(folder(), "default_worker.py")
+
+
+def in_command(raylet: list[str]) -> list[str]:
+    """The raylet's command, with our script in the place of Ray's."""
+    rays, ours = (subprocess.list2cmdline([each]) for each in (script(), _OUR_SCRIPT))
+    return [w.replace(rays, ours, 1) if w.startswith(COMMAND_FLAG) else w for w in raylet]
 
 
 def import_ahead(on_import: OnImport | None) -> None:
@@ -76,14 +84,14 @@ def _defer_arrow(on_import: OnImport) -> None:
 
 def enter_runtime_env(arguments: list[str]) -> Worker | None:
     """Do what `setup_worker.py` would. None unless that is only variables and a working folder."""
-    if arguments[0] == script():
+    if arguments[0] in (script(), _OUR_SCRIPT):
         return Worker(arguments)
     rest = [word for word in arguments[1:] if not word.startswith((_CONTEXT, _LANGUAGE))]
     context = {k: v for k, v in json.loads(flags(arguments).get(_CONTEXT) or "{}").items() if v}
     env, prefix = context.pop("env_vars", {}), context.pop("command_prefix", [])
     moves = len(prefix) == 3 and prefix[::2] == ["cd", "&&"]
     has_more = context.pop("py_executable", sys.executable) != sys.executable or context
-    if has_more or (prefix and not moves) or rest[:1] != [script()]:
+    if has_more or (prefix and not moves) or rest[:1] not in ([script()], [_OUR_SCRIPT]):
         return None
     for name, value in env.items():
         os.environ[name] = re.sub(_UNSET_VARIABLE, "", os.path.expandvars(value))

@@ -19,13 +19,14 @@ from ray_slots.protocol import paths, records
 from ray_slots.protocol.codec import encode
 from ray_slots.protocol.node_shell import own_spec
 from ray_slots.protocol.plan import Plan
+from ray_slots.protocol.stages import holders_resources
 from ray_slots.ray_compat.cluster_state import ClusterState
 from ray_slots.stages import holders, reports
 from ray_slots.stages.api import Instance
 from ray_slots.stages.door.link import DoorLink
 from ray_slots.stages.door.routing import serve_notice
 from ray_slots.stages.pool import Pool
-from ray_slots.stages.surroundings import Observer, holders_resources
+from ray_slots.stages.surroundings import Observer
 from ray_slots.system import log, ports, procs, store
 from ray_slots.system.runtime import REAL
 
@@ -96,8 +97,7 @@ class Controller:
         with self._stepped:
             pool, plan = self._pool, self._observer.plan
             having = {each.stage for each in pool.members(None) if each.step in RUNNING}
-            orders, idle = dict(pool.orders), plan.fleet.stages.keys() - having
-        world = self._observer.look(orders, idle)
+        world = self._observer.look(plan.fleet.stages.keys() - having)
         token = store.text(self._observer.path(paths.HTTP_TOKEN_FILE))
         if world.stages is plan.fleet.stages:  # Otherwise a new plan has just come.
             self._apply(lambda _: self._see(world, plan, token))

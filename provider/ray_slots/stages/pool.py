@@ -283,7 +283,6 @@ class Pool:
         state, stages = self.state, self.world.stages
         demands = {n: demand.summary(s) for n, s in self._samples.items() if n in stages and s}
         self.plan = plan = stage_plan.decide(state, self.world, demands, self.outdated(), now)
-        state.freed_for_ray.update(dict.fromkeys(plan.freed_for_ray, now))
         for key, why in plan.retire.items():
             each = state.instances[key]
             self._log(f"remove {each.stage} on {each.slot}: {why}")

@@ -109,9 +109,17 @@ def view(pool: Pool, http: Http, now: float) -> StagesView:
         waiting = (None, "") if since is None else (int(now - since), why_waiting(pool, name))
         return ListedStage(name, record.crashes, record.last_error, *waiting)
 
+    def lacks_a_slot(name: str) -> bool:
+        record = pool.state.record(name)
+        setbacks = filter(None, [record.setback, *record.slot_setbacks.values()])
+        wants = (want for want, _ in pool.plan.unmet if not want.is_rollout)
+        return name in (each.stage for each in wants) and all(now > e.until for e in setbacks)
+
     return StagesView(
         tuple(listed(pool, each, now) for each in oldest_first(pool, None)),
         tuple(notices(pool, http)),
         tuple(map(stage, pool.world.stages)),
         pool.orders,
+        tuple(pool.plan.idle_slots),
+        tuple(name for name in pool.world.stages if lacks_a_slot(name)),
     )

@@ -18,8 +18,8 @@ def address(name: str) -> bytes:
     return f"\0{PREFIX}{name}".encode()[:_LONGEST]
 
 
-def take(name: str) -> socket.socket | None:
-    lock = socket.socket(socket.AF_UNIX)
+def take(name: str, kind: int = socket.SOCK_STREAM) -> socket.socket | None:
+    lock = socket.socket(socket.AF_UNIX, kind)
     try:
         lock.bind(address(name))
     except OSError as error:

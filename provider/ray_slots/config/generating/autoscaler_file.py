@@ -1,22 +1,20 @@
-"""The config file that Ray's autoscaler gets. It is ours, so that its limits can change."""
+"""The config file that Ray's autoscaler gets."""
 
 from __future__ import annotations
-
-from collections.abc import Mapping
 
 import yaml
 
 from ray_slots.config.reading.cluster import MODULE, SETUP_KEYS
-from ray_slots.policy.capacity import Limit
 from ray_slots.protocol.plan import PLAN_KEY, Plan
 from ray_slots.ray_compat import ray_autoscaler
 
 
-def render(plan: Plan, plan_path: str, limits: Mapping[str, Limit]) -> str:
+def render(plan: Plan, plan_path: str) -> str:
     """Ray parses and hashes this on every tick, so it holds only what Ray acts on."""
     types = {name: dict(entry) for name, entry in plan.ray["available_node_types"].items()}
-    for name, (least, most) in limits.items():
-        types[name].update(min_workers=least, max_workers=most)
+    for name in plan.types:
+        # Ray kills nodes to get under a limit. Those on slots that left the file are drained by us.
+        types[name]["max_workers"] = max(plan.written_limits.get(name, 0), plan.limits.most[name])
     config: dict[str, object] = {
         key: [] for key in (*SETUP_KEYS, "cluster_synced_files", "worker_start_ray_commands")
     }

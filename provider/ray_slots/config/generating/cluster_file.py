@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +14,7 @@ from ray_slots.config.reading import values
 from ray_slots.config.reading.cluster import MODULE, SETUP_KEYS
 from ray_slots.errors import SlotsError
 from ray_slots.model.hardware import Facts, Gpu
-from ray_slots.policy import visibility
+from ray_slots.policy import topology, visibility
 
 _TEMPLATE = """\
 {notes}{name}
@@ -24,7 +23,7 @@ idle_timeout_minutes: {idle}  # A slot's node stops when it has been idle for th
 
 # Ray reads these three, and max_workers, before it loads a provider. Keep them, even empty.
 {setup}
-{others}# A task asks for a type like this: @ray.remote({gpus}resources={{"{example}": 1}})
+{others}# A task asks for {example}
 # The first host runs Ray's head, which takes no GPU.
 {provider}"""
 
@@ -50,6 +49,15 @@ def _dump(data: Mapping[str, Any]) -> str:
     return yaml.dump(dict(data), Dumper=_Dumper, sort_keys=False, width=10**6, allow_unicode=True)
 
 
+def _example(slots: Sequence[Mapping[str, Any]]) -> str:
+    first = slots[0]
+    name = first["types"] if isinstance(first["types"], str) else first["types"][0]
+    if f"{name}-2" in (each["types"] for each in slots):
+        return "GPUs like this, and gets the narrowest slot that fits: @ray.remote(num_gpus=2)"
+    gpus = f"num_gpus={first.get('gpus_per_slot', 1)}, " if "gpus" in first else ""
+    return f'a type like this: @ray.remote({gpus}resources={{"{name}": 1}})'
+
+
 def render(
     name: str,
     provider: dict[str, Any],
@@ -62,7 +70,6 @@ def render(
         for key, host in provider["hosts"].items()
     }
     block = {"type": "external", "module": MODULE, **provider, "hosts": hosts}
-    first = next(slot for host in hosts.values() for slot in host["slots"])
     lines = (line for note in notes for line in note.splitlines())
     others = dict(rays_keys or {})
     idle = others.pop("idle_timeout_minutes", 1)
@@ -74,8 +81,7 @@ def render(
         idle=json.dumps(idle),
         setup=_dump(setup),
         others=f"{_dump(others)}\n" if others else "",
-        gpus=f"num_gpus={first.get('gpus_per_slot', 1)}, " if "gpus" in first else "",
-        example=first["types"] if isinstance(first["types"], str) else first["types"][0],
+        example=_example([slot for host in hosts.values() for slot in host["slots"]]),
         provider=_dump({"provider": block}),
     )
 
@@ -89,29 +95,6 @@ def host_blocks(addresses: Iterable[str]) -> dict[str, dict[str, Any]]:
             name += f"-{len(hosts) + 1}"
         hosts[name] = {} if name == address else {"address": address}
     return hosts
-
-
-def _closeness(one: Gpu, other: Gpu) -> tuple[int, bool, int]:
-    links = one.nvlinks.count(other.bus) if other.bus else 0
-    return links, one.cpus == other.cpus, -abs(one.index - other.index)
-
-
-def _neighbours(free: list[Gpu], width: int) -> list[Gpu]:
-    """The best-connected `width` GPUs: by NVLink, then by NUMA node, then by index."""
-
-    def grown(seed: Gpu) -> list[Gpu]:
-        group = [seed]
-        while len(group) < width:
-            rest = (gpu for gpu in free if gpu not in group)
-            group.append(max(rest, key=lambda gpu: score([*group, gpu])))
-        return group
-
-    def score(group: list[Gpu]) -> list[int]:
-        pairs = [_closeness(*pair) for pair in itertools.combinations(group, 2)]
-        return [sum(column) for column in zip(*pairs, strict=True)]
-
-    best = max(map(grown, free), key=score)
-    return sorted(best, key=lambda gpu: gpu.index)
 
 
 def usable_gpus(facts: Facts) -> list[Gpu]:
@@ -136,7 +119,7 @@ def split(
                     f"--types needs {needed} GPUs, with each slot's on one host; the hosts have"
                     f" {total}. Ask for fewer"
                 )
-            group = _neighbours(usable[host], width)
+            group = topology.closest(usable[host], width)
             free[host] = [gpu for gpu in free[host] if gpu not in group]
             taken[host, node_type, width] += group
     slots: dict[str, list[dict[str, Any]]] = {host: [] for host in facts}
@@ -144,6 +127,19 @@ def split(
         wide = {"gpus_per_slot": width} if width > 1 else {}
         slots[host].append({"gpus": _written(gpus), **wide, "types": node_type})
     return slots
+
+
+def joined(gpus: Any, node_type: str, width: int) -> dict[str, Any]:
+    return {"gpus": gpus, "gpus_per_slot": width, "types": f"{node_type}-{width}"}
+
+
+def wider_sizes(facts: Facts, node_type: str) -> list[dict[str, Any]]:
+    """The entries that join a host's GPUs in twos, in fours, and so on up to all of them."""
+    gpus = topology.nested(usable_gpus(facts))
+    return [
+        joined(_written(gpus[: len(gpus) - len(gpus) % width]), node_type, width)
+        for width in topology.sizes(len(gpus))
+    ]
 
 
 def _written(gpus: list[Gpu]) -> Any:

@@ -13,9 +13,11 @@ from ray_slots.config.commands import shell
 from ray_slots.config.generating import cluster_file
 from ray_slots.config.reading import cluster, document, file, values
 from ray_slots.errors import ConfigError
+from ray_slots.policy import topology
 from ray_slots.ray_compat import installed
 
 _TYPE = "worker"
+_USUAL_GPUS = 8
 _SLOTS_A_HOST = 64  # More than `gpus: all` finds, even on eight GPUs that MIG splits in seven.
 _WHOLE_MACHINE_FLAGS = ("--num-gpus", "--num-cpus", "--memory", "--object-store-memory")
 _SCALING_FLAG = "--autoscaling-config=~/ray_bootstrap_config.yaml"
@@ -74,13 +76,24 @@ class _Import:
         for key in provider.keys() - {"type"}:
             self._dropped(f"provider.{key}", "ray-slots has no use for it")
         share = "each GPU is a slot" if self._with_gpus else "each host is one slot without a GPU"
+        joins = ". GPUs are joined for work that asks for several" if self._with_gpus else ""
         self._changed(
             "provider",
-            f"{share}, of the type `{_TYPE}`. The head takes no work, so its host has slots too,"
-            " and runs the worker commands for them",
+            f"{share}, of the type `{_TYPE}`{joins}. The head takes no work, so its host has slots"
+            " too, and runs the worker commands for them",
         )
-        slot = {"gpus": "all"} if self._with_gpus else {"count": 1}
-        return {n: {**host, "slots": [{**slot, "types": _TYPE}]} for n, host in hosts.items()}
+        slots = (
+            [{"gpus": "all", "types": _TYPE}] if self._with_gpus else [{"count": 1, "types": _TYPE}]
+        )
+        slots += [cluster_file.joined("all", _TYPE, each) for each in self._sizes()]
+        return {name: {**host, "slots": slots} for name, host in hosts.items()}
+
+    def _sizes(self) -> list[int]:
+        """No host is contacted, so only the file can say that one has other than eight GPUs."""
+        stated = re.findall(r"--num-gpus[= ]+([0-9]{1,2})\b", str(self._old))
+        counts = {int(each) for each in stated} - {0} or {_USUAL_GPUS}
+        sizes = {size for count in counts for size in topology.sizes(count)}
+        return sorted(sizes) if self._with_gpus else []
 
     def _through_head(self, hosts: list[dict[str, Any]], inside: str, outside: str) -> None:
         head, *workers = hosts

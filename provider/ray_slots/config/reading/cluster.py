@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import copy
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jsonschema
 
 from ray_slots.config.commands import shell
-from ray_slots.config.reading import containers, node_types, schema, values
+from ray_slots.config.reading import containers, node_types, schema, slots, values
 from ray_slots.config.reading import fleet as fleet_config
+from ray_slots.config.reading.offers import offers_of
 from ray_slots.errors import ConfigError
+from ray_slots.model.hardware import Facts
 from ray_slots.model.nodes import HEAD, HEAD_PORTS
 from ray_slots.model.spec import FleetSpec
+from ray_slots.policy.scheduling import scheduler
 from ray_slots.protocol.codec import encode
 from ray_slots.ray_compat import installed
 
@@ -85,6 +89,8 @@ def complete(written: dict[str, Any], mistakes: list[str] | None = None) -> Clus
         fleet, {}, types, {**config, "max_workers": most}
     )
     mistakes += count_mistakes(config["available_node_types"], most, least)
+    if not (mistakes or any(host.counts_gpus for host in fleet.hosts.values())):
+        mistakes += clashing_minimums(fleet, {}, config["available_node_types"])
     _check_commands({**config, "available_node_types": types}, mistakes)
     if mistakes:
         raise ConfigError(mistakes)
@@ -231,6 +237,23 @@ def count_mistakes(types: dict[str, Any], most: int, top_level: Any = 0) -> list
     if not mistakes and (least := sum(entry["min_workers"] for entry in types.values())) > most:
         mistakes.append(f"max_workers: {most} is below the types' {least} `min_workers`; raise it")
     return mistakes
+
+
+def clashing_minimums(
+    fleet: FleetSpec, facts: Mapping[str, Facts], types: dict[str, Any]
+) -> list[str]:
+    """The scheduler itself is asked to start them all, on an empty cluster."""
+    least = {name: types[name]["min_workers"] for name in fleet.types if types[name]["min_workers"]}
+    if not (least and any(host.has_sizes for host in fleet.hosts.values())):
+        return []
+    every = [slot for found in slots.fleet_slots(fleet, facts).values() for slot in found]
+    started = scheduler.minimums_met(offers_of(every, types, {}), least)
+    return [
+        f"available_node_types.{name}.min_workers: only {started[name]} of {count} can run beside"
+        " the other minimums, since their slots share GPUs; lower one of them"
+        for name, count in least.items()
+        if started[name] < count
+    ]
 
 
 def command_problem(key: str, command: str) -> str | None:

@@ -70,7 +70,8 @@ def read(provider: Any, cluster: Any, auth: Any, mistakes: list[str]) -> FleetSp
         if name in hosts:
             mistakes.append(f"{path}: given twice; keep one")
         hosts[name] = _host(block, cluster, name, raw, auth, mistakes)
-        total += sum(group.count or len(group.gpus or ()) for group in hosts[name].groups)
+        groups = hosts[name].groups
+        total += sum(g.count for g in groups) + len({r for g in groups for r in g.gpus or ()})
         if total > values.MOST_SLOTS:
             raise ConfigError([f"{path}: the fleet passes the limit of {values.MOST_SLOTS} GPUs"])
     hosts = _one_spelling_per_type(hosts)
@@ -85,6 +86,7 @@ def read(provider: Any, cluster: Any, auth: Any, mistakes: list[str]) -> FleetSp
         fleet,
         head=head or next(iter(hosts), ""),
         stages=found,
+        share=block.share,
         http=stages.read_http(block, mistakes),
         preload=_preload(block, [*dict.fromkeys([*fleet.types, *found])], mistakes),
     )

@@ -10,12 +10,11 @@ from ray_slots.config.commands import start_flags
 from ray_slots.config.reading.fleet import uncounted
 from ray_slots.config.reading.slots import fleet_slots
 from ray_slots.model.hardware import Facts
-from ray_slots.model.nodes import Slot
+from ray_slots.model.nodes import TYPE_LABEL, Slot
 from ray_slots.model.spec import FleetSpec
 from ray_slots.policy import health
 from ray_slots.ray_compat import installed
 
-TYPE_LABEL = "ray-slots/type"
 HOST_LABEL = "ray-slots/host"
 SLOT_LABEL = "ray-slots/slot"
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ray_slots.config.reading import values
+from ray_slots.model.sharing import LEAST_SHARE, MOST_SHARE
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -60,6 +61,7 @@ class ProviderBlock(Inherited):
     hosts: dict[Any, Any]
     cache_stopped_nodes: Flag = True
     warm_slots_per_host: Count = 8
+    share: Annotated[float, _Number, Field(ge=LEAST_SHARE, le=MOST_SHARE)] = 1
     speedups_off: Annotated[tuple[str, ...], BeforeValidator(values.speedups)] = ()
     reuse_cooldown_s: Seconds = 5
     terminate_grace_s: Seconds = 30

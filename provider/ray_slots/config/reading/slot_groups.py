@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,10 +21,11 @@ def read(
         _group(raw, f"{host_path}.slots[{place}]", mistakes)
         for place, raw in enumerate(raws[:most])
     ]
-    with_gpus = sum(group.width > 0 for group in groups)
-    owners: dict[str, str] = {}
+    widths = collections.Counter(group.width for group in groups)
+    owners: dict[int, dict[str, str]] = collections.defaultdict(dict)  # By width and GPU.
     for group in groups:
-        problems = [*_repeats(group, owners), *_problems(group, settings, with_gpus)]
+        repeats = _repeats(group, owners[group.width])
+        problems = [*repeats, *_problems(group, settings, widths[group.width])]
         mistakes += [f"{group.path}.{problem}" for problem in problems]
     nodes = 1 + sum(group.listed_slots for group in groups)
     if (settings.last_port + 1) // PORT_UNIT + settings.first_port // -PORT_UNIT < nodes:
@@ -57,16 +59,16 @@ def _repeats(group: SlotGroup, owners: dict[str, str]) -> list[str]:
             repeated.append(ref)
         owners.setdefault(ref, group.path.rpartition(".")[2])
     return [
-        f"gpus: GPU {ref} is listed twice, also in {owners[ref]}; a GPU belongs to one slot, which"
-        " may have several `types`"
+        f"gpus: GPU {ref} is listed twice, also in {owners[ref]}; a GPU belongs to one slot of each"
+        " size, which may have several `types`"
         for ref in repeated[:1]
     ]
 
 
-def _problems(group: SlotGroup, settings: HostSettings, entries_with_gpus: int) -> Iterator[str]:
+def _problems(group: SlotGroup, settings: HostSettings, of_its_width: int) -> Iterator[str]:
     if (listed := len(group.gpus or ())) % group.gpus_per_slot:
         yield f"gpus_per_slot: {listed} GPUs do not divide into slots of {group.gpus_per_slot}"
-    if group.gpus is None and entries_with_gpus > 1:
+    if group.gpus is None and of_its_width > 1:
         yield "gpus: `all` would list the other entries' GPUs twice; list the GPUs instead"
     if group.gpus is None and (settings.on_gce or not settings.check_gpus):
         yield (

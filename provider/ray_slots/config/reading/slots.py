@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from ray_slots.model.hardware import Facts
 from ray_slots.model.nodes import LEAST_OBJECT_STORE, OBJECT_STORE_ON_DISK, Slot
 from ray_slots.model.spec import FleetSpec, HostSpec, SlotGroup, Stage
-from ray_slots.policy import visibility
+from ray_slots.policy import topology, visibility
 
 _OBJECT_STORE_SHARE = 0.3  # As Ray divides a whole machine.
 _HEAD_OBJECT_STORE = 8 * 2**30
 
 
-def gpu_refs(group: SlotGroup, facts: Facts | None) -> tuple[str, ...]:
+def gpu_refs(host: HostSpec, group: SlotGroup, facts: Facts | None) -> tuple[str, ...]:
     if group.gpus is None and facts:
-        return tuple(map(visibility.reference, visibility.offered(facts)))
+        offered = visibility.offered(facts)
+        joins = host.has_sizes and group.width > 1
+        return tuple(map(visibility.reference, topology.nested(offered) if joins else offered))
     return group.gpus or ()
 
 
@@ -33,7 +37,7 @@ class _Shares:
 
     def __init__(self, fleet: FleetSpec, host: HostSpec, facts: Facts) -> None:
         total = facts.memory - preload_reserve(fleet, host, facts)
-        listed = sum(len(gpu_refs(group, facts)) for group in host.groups)
+        listed = len({ref for group in host.groups for ref in gpu_refs(host, group, facts)})
         gpus = max(listed, len(visibility.offered(facts)))
         parts = max(1, gpus + sum(group.count for group in host.groups))
         wanted = total * _OBJECT_STORE_SHARE / parts
@@ -71,7 +75,7 @@ def _members(
     for group in host.groups:
         for _ in range(group.count):
             yield group, f"{host.name}/cpu-{next(numbers)}", ()
-        refs, width = gpu_refs(group, facts), group.gpus_per_slot
+        refs, width = gpu_refs(host, group, facts), group.gpus_per_slot
         for first in range(0, len(refs) - width + 1, width):
             gpus = refs[first : first + width]
             yield group, f"{host.name}/{'+'.join(ref[:12] for ref in gpus)}", gpus
@@ -102,7 +106,25 @@ def host_slots(fleet: FleetSpec, host: HostSpec, facts: Facts | None, position: 
                     service_ports=_service_ports(stages, rank),
                 )
             )
-    return slots
+    return _with_overlaps(slots, host) if host.has_sizes else slots
+
+
+def _with_overlaps(slots: list[Slot], host: HostSpec) -> list[Slot]:
+    on = collections.defaultdict(list)
+    for slot in slots:
+        for ref in slot.gpus:
+            on[ref].append(slot)
+    stated = {name for group in host.groups if group.cpus for name in group.types}
+
+    def completed(slot: Slot) -> Slot:
+        others = {e.name: len(e.gpus) for ref in slot.gpus for e in on[ref] if e is not slot}
+        is_joined = any(width < len(slot.gpus) for width in others.values())
+        # Each of the slots that it joins has a CPU, however few the host has.
+        least = len(slot.gpus) if is_joined and not stated.issuperset(slot.types) else 1
+        cpus = max(slot.cpus, least)
+        return replace(slot, overlaps=tuple(others), is_joined=is_joined, cpus=cpus)
+
+    return list(map(completed, slots))
 
 
 def _service_ports(stages: list[Stage], rank: int) -> dict[str, tuple[int, ...]]:

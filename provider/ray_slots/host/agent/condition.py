@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from ray_slots.host.agent.machine import Census, Machine
@@ -13,6 +13,7 @@ from ray_slots.host.state.holds import Holds, found_fault
 from ray_slots.model.hardware import Gpu, Hold
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import Slot
+from ray_slots.model.sharing import who
 from ray_slots.model.spec import HostSettings
 from ray_slots.policy import health
 from ray_slots.protocol.records import Record
@@ -48,6 +49,8 @@ class GpuCondition:
         self._inventory = inventory
         self._holds = Holds(settings.state_dir, read_only)
         self._seen: dict[str, Hold] = {}  # The faults in the present readings.
+        self._locked_at: dict[str, float] = {}  # By lock: when it was last seen held,
+        self._ours_at: dict[str, float] = {}  # and held by us.
 
     def gpus(self, slot: Slot) -> list[Gpu]:
         known = self._inventory.gpus if self._inventory else ()
@@ -125,16 +128,30 @@ class GpuCondition:
                 self._holds.lift(key, hold)
         return healed
 
-    def occupant(self, slot: Slot, record: Record, scope: str, census: Census) -> str | None:
-        """Who else has a GPU of this slot."""
+    def neighbour(
+        self, slot: Slot, record: Record, own: Collection[str], census: Census
+    ) -> str | None:
+        """Another cluster's node on a GPU of this slot. `own` has the scopes that do not count."""
         for ref, key in zip(slot.gpus, self.keys(slot)):
-            holder = census.holders.get(self._machine.lock_name(key))
+            name, now = self._machine.lock_name(key), self._runtime.now()
+            if not (holder := census.holders.get(name)):
+                continue
+            if holder.slot_scope in own:
+                self._ours_at[name] = now
             # As our own last node exits, its lock can outlast the name that says whose it is.
-            ours = (scope, "") if self._runtime.now() < record.ended_at + 1 else (scope,)
-            if holder and holder.slot_scope not in ours:
-                return f"GPU {ref} has a node of cluster {holder.cluster} (user {holder.user})"
-        # A reading from before our last node ended would show that node.
-        fresh = [gpu for gpu in self.gpus(slot) if gpu.read_at > record.ended_at]
+            elif holder.slot_scope or now > max(record.ended_at, self._ours_at.get(name, 0)) + 1:
+                return f"GPU {ref} has a node of {who(holder.cluster, holder.user)}"
+        return None
+
+    def stranger(self, slot: Slot, record: Record, census: Census) -> str | None:
+        """Who is on a GPU of this slot, and is no node."""
+        fresh = []
+        for gpu in self.gpus(slot):
+            if (name := self._machine.lock_name(str(gpu.uuid))) in census.holders:
+                self._locked_at[name] = self._runtime.now()
+            # A reading from before the last node ended would show that node.
+            elif gpu.read_at > max(record.ended_at, self._locked_at.get(name, 0)):
+                fresh.append(gpu)
         return self.first_occupant(fresh)
 
     def first_occupant(self, gpus: Iterable[Gpu]) -> str | None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -17,10 +19,10 @@ from ray_slots.host.boot import Unsafe, private_dir, users_folder
 from ray_slots.host.container import shares
 from ray_slots.host.devices.nvml import Nvml
 from ray_slots.host.node import folder, port_block
-from ray_slots.host.state import changes, disks, presence, tidy
+from ray_slots.host.state import changes, disks, presence, tidy, usage
 from ray_slots.model.nodes import Node, token_of
 from ray_slots.model.spec import HostSettings
-from ray_slots.protocol import control, paths
+from ray_slots.protocol import control, notices, paths
 from ray_slots.protocol.codec import digest, encode
 from ray_slots.protocol.messages import Request, name_of
 from ray_slots.protocol.node_shell import NodeSpec
@@ -33,6 +35,8 @@ from ray_slots.system.users import user_name
 
 _FENCE = "powering-off"
 _START_S = 30
+_KNOCK_S = 0.02  # However many there are.
+_MOST_EARS = 256
 R = TypeVar("R")
 
 
@@ -41,6 +45,7 @@ class Holder:
     slot_scope: str
     user: str
     cluster: str
+    since: int = 0
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,12 @@ class Census:
     scopes: frozenset[str]  # Of the nodes whose supervisor or guard is alive.
     holders: dict[str, Holder]  # By GPU lock.
     heads: frozenset[str] = frozenset()  # The slot scopes of heads, and of workers without a GPU.
+    notices: frozenset[str] = frozenset()
+
+
+def _holder(scope: str, user: str, cluster: str, since: str = "", *_: str) -> Holder:
+    known = int(since) if re.fullmatch("[0-9]{10}", since) else 0
+    return Holder(scope, notices.plain(user), notices.plain(cluster), known)
 
 
 class Machine:
@@ -55,6 +66,7 @@ class Machine:
         self.runtime = runtime
         self._settings = settings
         self._fence: socket.socket | None = None
+        self._posted: dict[str, socket.socket] = {}
 
     def move_in(self) -> None:
         """What a program that may change things does first."""
@@ -67,6 +79,28 @@ class Machine:
     def changes(self) -> Iterator[None]:
         return changes.follow(self._settings.state_dir)
 
+    def knocks(self) -> Iterator[None]:
+        """Yields when any cluster's notice has changed."""
+        if ear := locks.take(f"ear/{self.runtime.token(8)}", socket.SOCK_DGRAM):
+            while True:
+                ear.recv(1)
+                yield
+                time.sleep(_KNOCK_S)
+
+    def post(self, names: Collection[str]) -> None:
+        """Hold just these names, the new ones before the old ones go."""
+        taken = {name: self._posted.pop(name, None) or locks.take(name) for name in names}
+        locks.release(self._posted.values())
+        self._posted = {name: lock for name, lock in taken.items() if lock}
+        ears = (name for name in locks.held() if name.startswith("ear/"))
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as knocker:
+            for name in itertools.islice(ears, _MOST_EARS):
+                with contextlib.suppress(OSError):  # Each also looks every few seconds.
+                    knocker.sendto(b"\0", socket.MSG_DONTWAIT, locks.address(name))
+
+    def usage_stem(self) -> str:
+        return usage.stem(self._settings)
+
     def open_nvml(self, patient: bool) -> Nvml:
         return Nvml(self._settings.env, patient)
 
@@ -75,13 +109,15 @@ class Machine:
         return digest(key if self._settings.check_gpus else (self._settings.state_dir, key))
 
     def census(self) -> Census:
-        names = [name.split("/") for name in locks.held()]
-        owners = {n[1]: Holder(*n[2:5]) for n in names if n[0] == "owner" and len(n) >= 5}
+        held = locks.held()
+        names = [name.split("/") for name in held]
+        owners = {n[1]: _holder(*n[2:]) for n in names if n[0] == "owner" and len(n) >= 5}
         unknown = Holder("", "unknown", "unknown")
         return Census(
             scopes=frozenset("/".join(n[1:]) for n in names if n[0] == "node"),
             holders={n[-1]: owners.get(n[-1], unknown) for n in names if n[0] == "gpu"},
             heads=frozenset(n[-1] for n in names if n[0] == "head"),
+            notices=frozenset(name for name in held if name.startswith(notices.KINDS)),
         )
 
     @contextlib.contextmanager
@@ -91,7 +127,8 @@ class Machine:
         held = locks.take_all([f"gpu/{name}" for name in names] or [f"head/{slot_scope}"])
         if held is None:
             raise HostError("another node has just taken the GPU", soon=True)
-        owner = f"{slot_scope}/{user_name()[:24]}/{self._settings.cluster}"
+        user, cluster = map(notices.plain, (user_name(), self._settings.cluster))
+        owner = f"{slot_scope}/{user}/{cluster}/{int(self.runtime.wall_time())}"
         held += filter(None, (locks.take(f"owner/{name}/{owner}") for name in names))
         try:
             if _FENCE in locks.held():  # Looked at with the locks held: see `fence`.

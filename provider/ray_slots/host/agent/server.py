@@ -9,7 +9,7 @@ import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ray_slots.host.agent import dispatch
@@ -117,7 +117,9 @@ class Agent:
         host.assign(slots)
         self._publish()
         self._background("publishing", lambda: self._keep_publishing(host))
-        self._background("listening for changes", lambda: self._keep_listening(host))
+        self._background("listening for changes", lambda: self._listen(host.machine.changes()))
+        if not host.read_only:
+            self._background("listening to others", lambda: self._listen(host.machine.knocks()))
         if host.inventory:
             self._background("reading the GPUs", lambda: self._keep_reading(host))
         if host.settings.on_gce and not host.read_only:
@@ -153,8 +155,8 @@ class Agent:
             self._changed.clear()
             self._publish()
 
-    def _keep_listening(self, host: Host) -> None:
-        for _ in host.machine.changes():
+    def _listen(self, news: Iterator[None]) -> None:
+        for _ in news:
             self._changed.set()
 
     def _keep_reading(self, host: Host) -> None:

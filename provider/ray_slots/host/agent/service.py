@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from ray_slots.host.agent import probes
+from ray_slots.host.agent.board import Board
 from ray_slots.host.agent.condition import GpuCondition
 from ray_slots.host.agent.machine import Machine
 from ray_slots.host.agent.slot import SlotManager
@@ -48,6 +49,7 @@ class Host:
         self.preempted = ""
         self.machine = machine
         self._condition = GpuCondition(settings, machine, self.inventory, read_only)
+        self.board = Board(settings, machine, self._gpu_locks)
         self._managers: dict[str, SlotManager] = {}
         self._assigned: list[str] = []
         self._lock = threading.Lock()
@@ -86,8 +88,16 @@ class Host:
 
     def assign(self, slots: Sequence[Slot]) -> None:
         for slot in slots:
-            self.manager(slot.name).slot = slot
+            manager = self.manager(slot.name)
+            manager.slot = slot
+            manager.overlapping = [self.manager(name).ledger for name in slot.overlaps]
         self._assigned = [slot.name for slot in slots]
+
+    def _gpu_locks(self) -> dict[str, str]:
+        """By each GPU in this cluster's slots, the name of its lock."""
+        slots = (self.manager(name).slot for name in self._assigned)
+        keys = {r: k for slot in slots for r, k in zip(slot.gpus, self._condition.keys(slot))}
+        return {ref: self.machine.lock_name(key) for ref, key in keys.items()}
 
     def manager(self, name: str) -> SlotManager:
         with self._lock:
@@ -117,10 +127,8 @@ class Host:
         ]
         if self.preempted:
             slots = [
-                replace(each, available=False)
-                if each.node
-                else replace(each, available=False, state=State.CORDONED, reason=self.preempted)
-                for each in slots
+                each if each.node else replace(each, state=State.CORDONED, reason=self.preempted)
+                for each in (replace(each, available=False, usable=False) for each in slots)
             ]
         own = {manager.ledger.scope for manager in managers}
         others = {holder.slot_scope for holder in census.holders.values()} | census.heads
@@ -135,6 +143,7 @@ class Host:
             len(others - own),
             self._condition.first_occupant(devices) or "",
             cleanup.finished_setups(self.settings),
+            *self.board.read(census, own),
         )
 
     def next_change(self) -> float:
@@ -186,6 +195,9 @@ class Host:
     def drain(self, slots: Sequence[str], deadline_s: float, reason: str, only: str = "") -> None:
         for name in slots:
             self.manager(name).drain(deadline_s, reason, only)
+
+    def note_giving_way(self, slot: str, node_id: str, reason: str) -> None:
+        self.manager(slot).note_giving_way(node_id, reason)
 
     def preempt(self, deadline_s: float, why: str) -> None:
         self.preempted = f"{why}, and work has {deadline_s:g} s"

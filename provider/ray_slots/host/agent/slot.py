@@ -20,7 +20,7 @@ from ray_slots.model.spec import HostSettings
 from ray_slots.policy import health
 from ray_slots.protocol import control
 from ray_slots.protocol.node_shell import NodeSpec
-from ray_slots.protocol.records import Record
+from ray_slots.protocol.records import Damaged, Record
 from ray_slots.system import log, ports, programs
 from ray_slots.system.errors import HostError
 
@@ -39,6 +39,7 @@ class SlotManager:
     ) -> None:
         self.slot = slot
         self.ledger = Ledger(settings, slot.name, read_only, machine.runtime)
+        self.overlapping: list[Ledger] = []  # Those of the slots that share its GPUs.
         self.next_change = 0.0
         self._settings = settings
         self._machine = machine
@@ -90,23 +91,29 @@ class SlotManager:
         held = self._condition.hold(self.slot, record)
         now = self._runtime.now()
         self.next_change = record.cool_until if record.cool_until > now else 0
+        own = [each.scope for each in (self.ledger, *self.overlapping)]
+        stranger = self._condition.stranger(self.slot, record, census)
+        neighbour = self._condition.neighbour(self.slot, record, own, census)
         occupant = ""
         if held and not record.node:
-            occupant = self._condition.occupant(self.slot, record, self.ledger.scope, census) or ""
+            occupant = neighbour or stranger or ""
             held = replace(held, reason="; ".join(filter(None, [held.reason, occupant])))
         if record.node:
             reason = "; ".join(filter(None, [record.reason, held.reason if held else ""]))
             verdict = Verdict(record.state, reason)
             available = record.state is State.STOPPING and not held and not record.failures
+            usable = not held and not (record.failures and record.state is State.STOPPING)
         else:
-            verdict = held or self._resting(record, census, now)
+            alone = held or self._resting(record, stranger, now)
+            backing_off = alone.state is State.COOLING and record.failures
+            usable = alone.state in (*READY, State.COOLING) and not backing_off
+            verdict = held or self._resting(record, neighbour or stranger, now)
             if verdict.state is not record.state:
                 if verdict.state is State.COOLING and record.state in READY:
                     verdict = Verdict(record.state, "")
                 else:
                     record = self.ledger.move(record, verdict.state, verdict.reason)
-            backing_off = verdict.state is State.COOLING and record.failures
-            available = verdict.state in (*READY, State.COOLING) and not backing_off
+            available = usable and not neighbour
         return record, SlotStatus(
             self.slot.name,
             verdict.state,
@@ -120,14 +127,15 @@ class SlotManager:
             blocked_types={} if record.node else self._blocked_types(),
             ended=record.ended[-_ENDS_REPORTED:],
             occupant=occupant,
+            usable=usable,
         )
 
-    def _resting(self, record: Record, census: Census, now: float) -> Verdict:
+    def _resting(self, record: Record, occupant: str | None, now: float) -> Verdict:
         cooling = record.cool_until > now
         failed = f"{record.failures} failed starts, the last because {record.failure}"
         if cooling and record.failures >= health.FAILURES_TO_QUARANTINE:
             return Verdict(State.QUARANTINED, f"{failed}; mend that, then `ray-slots uncordon` it")
-        if occupant := self._condition.occupant(self.slot, record, self.ledger.scope, census):
+        if occupant:
             return Verdict(State.BUSY, f"{occupant}; the slot returns when that ends")
         if lack := self._machine.disk_trouble():
             return Verdict(State.QUARANTINED, lack)
@@ -159,6 +167,7 @@ class SlotManager:
                 self._admit(launch, record, status)
                 if not warm:
                     with self._machine.lock_gpus(self._keys(), self.ledger.scope) as locks:
+                        self._require_overlaps_empty()
                         self._start(launch, record, nodes, locks)
                 elif not record.warm:
                     self._start(launch, record, nodes, None)
@@ -184,6 +193,14 @@ class SlotManager:
             raise HostError(f"{status.state.value}: {detail}", soon=status.available)
         if launch.type in status.blocked_types:
             raise HostError(status.blocked_types[launch.type])
+
+    def _require_overlaps_empty(self) -> None:
+        """A node whose supervisor was killed can leave processes that hold no lock."""
+        for ledger in self.overlapping:
+            with contextlib.suppress(Damaged):  # Refused below, until it has been rebuilt.
+                if not ledger.read().node:
+                    continue
+            raise HostError(f"{ledger.slot} shares a GPU, and still has a node", soon=True)
 
     def _start(self, launch: Launch, record: Record, nodes: int, locks: list[int] | None) -> None:
         node = Node(
@@ -290,8 +307,18 @@ class SlotManager:
                 self._machine.ask(self.scope(node_id), control.Drain(deadline_s, reason), 1)
                 if record.state is State.RUNNING:
                     self.ledger.move(record, State.DRAINING, reason)
+                elif record.node and record.node.gives_way:
+                    node = replace(record.node, gives_way=False)
+                    self.ledger.save(replace(record, node=node, reason=reason))
                 return
         self.stop(node_id, reason)  # It has no work yet, or is ending already.
+
+    def note_giving_way(self, node_id: str, reason: str) -> None:
+        with self.ledger.locked():
+            record = self._recovery.record()
+            if record.node and record.node.id == node_id and record.state is State.RUNNING:
+                node = replace(record.node, gives_way=True)
+                self.ledger.move(record, State.DRAINING, reason, node=node)
 
     def set_tags(self, node_id: str, tags: dict[str, str]) -> None:
         with self.ledger.locked():

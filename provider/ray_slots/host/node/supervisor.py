@@ -213,9 +213,6 @@ class Supervisor:
                 log.note(f"cannot tell Ray of the drain: {error}")
                 time.sleep(1)
             else:
-                # The autoscaler must have seen the drain before its limit drops, or it kills
-                # some other node to get under that limit.
-                time.sleep(1.5)
                 return self._record.note(drain_announced=True)
 
     def _tear_down(self, cause: str, failed: bool) -> None:

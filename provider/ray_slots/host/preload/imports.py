@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 from ray_slots.host.devices import cuda_guard
-from ray_slots.host.preload import callers, hazards, import_hooks, module_paths, stand_in
+from ray_slots.host.preload import callers, hazards, module_paths, stand_in
 from ray_slots.host.preload.file_use import FileUse, Tracer, stamp
 from ray_slots.host.preload.process_settings import FOLDER, INPUT, ProcessSettings
 from ray_slots.host.preload.random_seeds import RandomSeeds
@@ -24,7 +24,7 @@ from ray_slots.host.state import preloads
 from ray_slots.model.preloads import Kind
 from ray_slots.policy import forking
 from ray_slots.ray_compat import adaptations, agents, workers
-from ray_slots.system import log, page_cache
+from ray_slots.system import import_hooks, log, page_cache
 
 _STARTS_A_PROGRAM = ("subprocess.Popen", "os.system", "os.posix_spawn")
 _SEE_LOG = "`ray-slots logs FILE HOST` has the traceback"

@@ -10,7 +10,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from ray_slots.host.preload import callers, import_hooks
+from ray_slots.host.preload import callers
+from ray_slots.system import import_hooks
 
 
 def origin(name: str, path: Sequence[str]) -> str:

@@ -10,7 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ray_slots.host.preload import callers, import_hooks
+from ray_slots.host.preload import callers
+from ray_slots.system import import_hooks
 
 _NO_DRAWS = ("seed", "getstate", "setstate")
 

@@ -8,9 +8,9 @@ import re
 import sys
 from typing import Any
 
-from ray_slots.host.preload import callers, import_hooks
+from ray_slots.host.preload import callers
 from ray_slots.policy.forking import THREAD_COUNTS
-from ray_slots.system import store
+from ray_slots.system import import_hooks, store
 
 _OPEN_MP, _MKL, _OPEN_BLAS = THREAD_COUNTS
 _LIBRARY = re.compile(r"(?m)/\S*/lib(?:[gi]?omp|mkl_rt|(?:scipy_)?openblas)[^/\s]*$")

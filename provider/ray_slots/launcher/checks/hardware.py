@@ -34,7 +34,7 @@ def check(fleet: Fleet, config: dict[str, Any], connection: Connection) -> Itera
         warnings = [
             f"{slot.name} is {status.state.value}: {status.reason}"
             for slot, status in pairs
-            if status.state in _OUT_OF_SERVICE
+            if status.state in _OUT_OF_SERVICE and (status.failures or not slot.is_joined)
         ]
         for text in [*warnings, *_hidden_gpus(slots, facts)] if not problems else ():
             yield Finding(name, "gpus", "warning", text)
@@ -61,7 +61,9 @@ def _gpu_problems(host: HostSpec, facts: Facts) -> Iterator[str]:
         return
     owners: dict[str | None, str] = {}
     for group in groups:
-        refs = slot_config.gpu_refs(group, facts)
+        refs = slot_config.gpu_refs(host, group, facts)
+        if group.gpus is None and group.width > 1 and host.has_sizes:
+            continue  # It makes as many slots as there are GPUs for.
         if not refs and facts.gpus:
             yield f"{group.path}: {health.unusable(facts.gpus, str(facts.gpus[0].index))}"
         elif not refs:
@@ -88,6 +90,7 @@ def _hidden_gpus(slots: list[Slot], facts: Facts) -> Iterator[str]:
 
 
 def _memory_problems(slots: list[Slot], facts: Facts, reserve: int) -> Iterator[str]:
+    slots = [slot for slot in slots if not slot.is_joined]  # Those have the others' shares.
     stores = sum(slot.object_store_memory for slot in slots if not slot.store_on_disk)
     total = reserve + stores + sum(slot.memory for slot in slots)
     keys = "`memory` or `preload_memory`" if reserve else "`memory`"

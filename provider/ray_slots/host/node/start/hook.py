@@ -27,6 +27,7 @@ from ray_slots.ray_compat import (
     installed,
     ray_node,
     variables,
+    workers,
 )
 from ray_slots.system import envvars, log, ports, store
 from ray_slots.system.errors import HostError
@@ -66,7 +67,7 @@ class _Starter:
             if self._log_monitor:
                 return popen(["true"])  # Ray only keeps it in a list.
         if role == "raylet":
-            command = agents.in_command(command)
+            command = workers.in_command(agents.in_command(command))
             agents.stage_port(command, spec.node.ports["agent_http"])
             for flag, stand_in in self._stand_ins.items():
                 command = ray_node.with_program(command, flag, stand_in)

@@ -1,0 +1,26 @@
+"""What a node would advertise to Ray on each slot, for the scheduler to go by."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ray_slots.config.reading import node_types
+from ray_slots.model.demand import Capacity
+from ray_slots.model.nodes import Slot
+from ray_slots.policy.scheduling.observed import Offers
+
+
+def offers_of(
+    slots: Iterable[Slot],
+    types: Mapping[str, Any],
+    node_ips: Mapping[str, str],
+) -> Offers:
+    found = []
+    for slot in slots:
+        own = {f"node:{node_ips[slot.host]}": 1.0} if node_ips.get(slot.host) else {}
+        for name in (each for each in slot.types if each in types):
+            resources = {**own, **types[name]["resources"]}
+            labels = {"ray.io/node-group": name, **node_types.labels(slot, name)}
+            found.append((slot, name, Capacity(resources, {**labels, **types[name]["labels"]})))
+    return Offers(found)

@@ -1,0 +1,399 @@
+"""One round of scheduling. It starts from what is observed, so any round can be the first."""
+
+from __future__ import annotations
+
+import collections
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ray_slots.model.demand import (
+    Activity,
+    Bundle,
+    Capacity,
+    Condition,
+    Kind,
+    RayState,
+    Request,
+    Wait,
+)
+from ray_slots.model.lifecycle import State
+from ray_slots.model.nodes import TYPE_LABEL, SlotStatus
+from ray_slots.model.pool import Limits
+from ray_slots.model.sharing import GpuNote, Notice, Use
+from ray_slots.policy import placement
+from ray_slots.policy.scheduling import fitting, reasons, tenants, waiters
+from ray_slots.policy.scheduling.choosing import STAGES, SURE_S, Chooser, Draft, Pick
+from ray_slots.policy.scheduling.fairness import PATIENCE_S, Neighbours
+from ray_slots.policy.scheduling.fitting import Layout
+from ray_slots.policy.scheduling.observed import (
+    Decision,
+    GiveWay,
+    Hold,
+    Memory,
+    Observed,
+    Offers,
+    Start,
+)
+from ray_slots.policy.scheduling.tenants import Tenant
+from ray_slots.policy.scheduling.waiters import Waiter
+
+_BACKLOG = 4  # So many tasks do not all find room from one moment to the next.
+_MOST_PICKS = 256  # In one round. The next goes on from there.
+
+
+def decide(observed: Observed, memory: Memory, now: float) -> Decision:
+    """It also brings `memory` up to date."""
+    return _Round(observed, memory, now, _MOST_PICKS).run()
+
+
+def minimums_met(offers: Offers, least: dict[str, int]) -> collections.Counter[str]:
+    """By type, how many of its `min_workers` would start if every slot were free."""
+    free = {
+        name: SlotStatus(name, State.FREE, available=True, usable=True) for name in offers.slots
+    }
+    observed = Observed(offers, free, {}, RayState(), Limits(least, least))
+    starts = _Round(observed, Memory(), 0, sum(least.values())).run().starts
+    return collections.Counter(each.type for each in starts)
+
+
+class _Round:
+    def __init__(self, observed: Observed, memory: Memory, now: float, most_picks: int) -> None:
+        self._observed, self._offers, self._most_picks = observed, observed.offers, most_picks
+        self._memory, self._now = memory, now
+        self._decision = Decision()
+        self._nodes = {each.id: each for each in tenants.own(observed, memory, now)}
+        shared = observed.shared.items()
+        foreign = [each for pair in shared for each in tenants.others(*pair, observed, memory)]
+        every = [*self._nodes.values(), *foreign]
+        self._on = {gpu: each for each in every for gpu in each.gpus}
+        self._open = sorted(
+            (each for each in self._nodes.values() if each.use is not Use.GOING),
+            key=lambda each: each.width,
+        )
+        # The head, and nodes whose slots have left the file.
+        self._slotless = {
+            node_id: node
+            for node_id, node in observed.ray.nodes.items()
+            if node_id in observed.nodes and node_id not in self._nodes and not node.is_draining
+        }
+        rooms = {i: Capacity(n.available, n.total.labels) for i, n in self._slotless.items()}
+        rooms.update({each.id: each.room for each in self._open})
+        draft = Draft(rooms, collections.Counter(each.type for each in self._open))
+        self._neighbours = Neighbours(observed, self._on, memory, now)
+        self._chooser = Chooser(observed, self._on, self._neighbours, draft, memory, now)
+        self._counted = tenants.as_ray_counts(observed)
+        self._picked: list[str] = []  # Slots.
+        self._claimed: set[str] = set()  # GPUs.
+        self._meant: dict[str, Bundle] = {}  # By starting node: its widest work.
+        self._reserved: set[str] = set()
+        memory.due_by = {
+            each.id: at
+            for each in every
+            if (at := memory.due_by.get(each.id))
+            if each.use is Use.GOING or now < at + PATIENCE_S
+        }
+
+    @property
+    def _draft(self) -> Draft:
+        return self._chooser.draft
+
+    def run(self) -> Decision:
+        self._yield_to_claims()
+        requests = [*self._minimums(), *self._observed.ray.requests]
+        every = waiters.gather(requests, self._open, self._offers.widths, self._memory, self._now)
+        reserves = [each for each in every if each.request.kind is Kind.RESERVE]
+        real = [each for each in every if each.request.kind is not Kind.RESERVE]
+        for waiter in sorted(real, key=lambda each: -each.gpus):
+            if waiter.request.kind not in (Kind.MINIMUM, Kind.STAGE):
+                self._fit_on_nodes(waiter)
+            is_backlog = waiter.request.kind is Kind.TASKS and waiter.lacking >= _BACKLOG
+            waiter.times.backlog = waiter.request if is_backlog else None
+        if any(each.lacking for each in real):
+            self._stand_by()
+        self._serve(real)
+        if reserves:
+            self._reserve(reserves)
+        self._report(every)
+        return self._decision
+
+    def _minimums(self) -> Iterator[Request]:
+        for name, least in self._observed.limits.least.items():
+            if least > self._draft.counts[name]:
+                width = self._offers.width_of.get(name, 0)
+                resources = (("GPU", width), (name, 1)) if width else ((name, 1),)
+                bundle = Bundle(resources, ((Condition(TYPE_LABEL, (name,)),),))
+                yield Request(Kind.MINIMUM, (bundle,), least - self._draft.counts[name], name)
+
+    def _is_minimum(self, node: Tenant) -> bool:
+        return self._draft.counts[node.type] <= self._observed.limits.least.get(node.type, 0)
+
+    def _yield_to_claims(self) -> None:
+        for gpu, claimant in self._neighbours.claims.items():
+            self._decision.holds[gpu] = Hold(claimant.who)
+            node = self._on.get(gpu)
+            if not (node and node.slot) or node.kept_by or node.id in self._draft.leaving:
+                continue
+            if node.use is not Use.GOING:
+                if self._is_minimum(node) or node.activity is Activity.STARTING:
+                    continue
+                turn_ends = self._neighbours.gives_way_at(node, claimant, self._now)
+                if node.use is Use.BUSY and turn_ends > self._now:
+                    continue
+            self._displace(node)
+            self._decision.give_way.append(GiveWay(node.id, claimant.who))
+
+    def _displace(self, tenant: Tenant) -> None:
+        draft = self._draft
+        if tenant.type and tenant.use is not Use.GOING and tenant.id not in draft.leaving:
+            draft.counts[tenant.type] -= 1
+        draft.leaving.add(tenant.id)
+        draft.rooms.pop(tenant.id, None)
+
+    def _stand_by(self) -> None:
+        """Stay in line for a GPU whose task goes on and on. That leaves no other GPU empty."""
+        for gpu in self._memory.claims:
+            tenant = self._on.get(gpu)
+            is_next = gpu not in self._neighbours.claims
+            if tenant and tenant.who and is_next and self._chooser.is_overdue(tenant):
+                self._draft.holds[gpu] = Hold("this cluster")
+                self._claimed.add(gpu)
+
+    def _use_room(self, name: str, bundle: Bundle, count: int = 1) -> None:
+        self._draft.rooms[name] = fitting.after(bundle, self._draft.rooms[name], count)
+        self._draft.needed.add(name)
+
+    def _find_room(self, bundle: Bundle, among: Sequence[str]) -> str | None:
+        rooms = self._draft.rooms
+        return next((e for e in among if e in rooms and fitting.fits(bundle, rooms[e])), None)
+
+    def _fit_on_nodes(self, waiter: Waiter) -> None:
+        """Ray will put it there by itself."""
+        used: list[str] = []
+        if waiter.request.kind is Kind.GROUP:
+            if found := self._lay_out(waiter, waiter.layouts[-1], may_pick=False):
+                waiter.lacking, used = 0, found[0]
+                self._keep(used)
+        else:
+            (bundle,) = waiter.request.bundles
+            for name, room in list(self._draft.rooms.items()):
+                if waiter.lacking and (count := fitting.how_many(bundle, room, waiter.lacking)):
+                    self._use_room(name, bundle, count)
+                    waiter.lacking -= count
+                    used.append(name)
+                    if waiter.request.kind is Kind.TASKS:
+                        self._meant.setdefault(name, bundle)
+        nodes = (self._nodes[each] for each in used if each in self._nodes)
+        if starting := [each.slot for each in nodes if each.activity is Activity.STARTING]:
+            waiter.why = f"its node is starting on {starting[0]}"
+        elif used:
+            waiter.why = "a node has room, and Ray has yet to put it there"
+
+    def _keep(self, rooms: Sequence[str]) -> None:
+        """A group's first nodes are idle until its last has come."""
+        nodes = (self._nodes[each] for each in rooms if each in self._nodes)
+        gpus = (gpu for node in nodes for gpu in node.gpus)
+        self._claimed.update(gpu for gpu in gpus if gpu not in self._neighbours.claims)
+
+    def _serve(self, every: Sequence[Waiter]) -> None:
+        line = [(each.order, place) for place, each in enumerate(every) if each.lacking]
+        heapq.heapify(line)
+        while line and len(self._picked) < self._most_picks:
+            waiter = every[place := heapq.heappop(line)[1]]
+            if self._serve_one(waiter, waiter.layouts) and waiter.lacking:
+                heapq.heappush(line, (waiter.order, place))
+
+    def _serve_one(self, waiter: Waiter, layouts: Sequence[Layout], count: int = 1) -> bool:
+        tried = (self._lay_out(waiter, each, may_pick=True) for each in layouts)
+        if not (found := next(filter(None, tried), None)):
+            return False
+        waiter.lacking -= count
+        if waiter.request.kind is Kind.GROUP:
+            self._keep(found[0])
+        if found[1]:
+            self._commit(waiter, found[1])
+        return True
+
+    def _lay_out(
+        self, waiter: Waiter, layout: Layout, may_pick: bool
+    ) -> tuple[list[str], list[Pick]] | None:
+        """The rooms and the slots that its parts get, or None with nothing changed."""
+        kind, is_single = waiter.request.kind, len(layout.parts) == 1
+        before = self._draft if is_single else self._draft.copy()
+        rooms: list[str] = []
+        picks: list[Pick] = []
+        for part in layout.parts:
+            among = list(self._draft.rooms) if kind is Kind.GROUP else self._picked
+            among = [each for each in among if each not in rooms] if layout.is_spread else among
+            name = None if kind in (Kind.MINIMUM, Kind.STAGE) else self._find_room(part, among)
+            may_press = not waiter.has_pressed and kind is not Kind.RESERVE
+            if not name and may_pick and (pick := self._chooser.choose(waiter, part, may_press)):
+                picks.append(pick)
+                name = self._take(waiter, pick)
+            if not name:
+                self._chooser.draft = before
+                if picks:
+                    self._chooser.forget()
+                return None
+            self._use_room(name, part)
+            rooms.append(name)
+        return rooms, picks
+
+    def _take(self, waiter: Waiter, pick: Pick) -> str:
+        draft, name, limits = self._draft, pick.slot.name, self._observed.limits
+        for each in pick.tenants:
+            self._displace(each)
+        hold = Hold(waiter.name, name if waiter.request.kind in STAGES else "")
+        draft.holds.update(dict.fromkeys(self._offers.keys[name], hold))
+        draft.rooms[name] = self._offers.of[name, pick.type]
+        draft.counts[pick.type] += 1
+        self._picked.append(name)
+        kept = sum(limits.least.values())
+        is_near_limit = draft.counts.total() + kept >= limits.total or (pick.tenants and kept)
+        is_near_limit = is_near_limit or draft.counts[pick.type] >= limits.most.get(pick.type, 0)
+        self._chooser.forget(None if is_near_limit else pick.slot.host)
+        return name
+
+    def _can_start(self, picks: Sequence[Pick]) -> bool:
+        limits, statuses = self._observed.limits, self._observed.statuses
+        after = self._counted + collections.Counter(each.type for each in picks)
+        return after.total() <= limits.total and all(
+            placement.serves(statuses[each.slot.name], each.type)
+            and all(tenant.activity is Activity.ENDING for tenant in each.tenants)
+            and after[each.type] <= limits.most.get(each.type, math.inf)
+            for each in picks
+        )
+
+    def _commit(self, waiter: Waiter, picks: Sequence[Pick]) -> None:
+        now, gpus = self._now, [gpu for e in picks for gpu in self._offers.keys[e.slot.name]]
+        waiter.served += len(gpus)
+        if self._can_start(picks):
+            if waiter.request.kind is Kind.STAGE:  # It will ask for a holder by itself.
+                self._claimed.update(self._memory.claims.keys() & gpus)
+                return
+            self._decision.starts += [Start(each.slot.name, each.type) for each in picks]
+            self._counted.update(each.type for each in picks)
+            self._claimed.update(gpus if len(picks) > 1 else ())
+            waiter.times.started_at = now
+            waiter.why = waiter.why or f"its node is starting on {picks[0].slot.name}"
+            return
+        if not waiter.unplaced:
+            waiter.why = reasons.held(picks, self._chooser, now)
+        waiter.unplaced += 1
+        if any(each.presses for each in picks):
+            waiter.has_pressed = True
+            if now < waiter.times.since + SURE_S:
+                return
+        self._claimed.update(gpus)
+        in_the_way = [tenant for each in picks for tenant in each.tenants]
+        own_turns = (e.at for e in picks if any(t.slot and t.use is Use.BUSY for t in e.tenants))
+        is_due = max(own_turns, default=now) <= now or not waiter.has_pressed
+        for tenant in in_the_way if is_due else (each for each in in_the_way if each.who):
+            patience_s = max(PATIENCE_S, now - waiter.times.served_at)
+            self._memory.due_by.setdefault(tenant.id, now + patience_s)
+            if tenant.slot and tenant.activity not in (Activity.STARTING, Activity.ENDING):
+                self._decision.give_way.append(GiveWay(tenant.id, waiter.name))
+
+    def _reserve(self, reserves: Sequence[Waiter]) -> None:
+        """`request_resources` is about all that nodes have, whether or not it is in use."""
+        draft = self._draft
+        totals = {i: each.total for i, each in self._nodes.items()}
+        totals.update({i: each.total for i, each in self._slotless.items()})
+        planned = {s.slot: self._offers.of[s] for s in self._decision.starts}
+        draft.rooms = {e: totals.get(e) or planned.get(e, room) for e, room in draft.rooms.items()}
+        with_work = set(draft.needed)
+        for waiter in reserves:
+            self._fit_on_nodes(waiter)
+        self._chooser.forget()
+        for waiter in (each for each in reserves if each.gpus and 1 < each.lacking <= _MOST_PICKS):
+            # Ray Train asks in this way just before it makes its placement group.
+            bundles = waiter.request.bundles * waiter.lacking
+            widths = (len(each.gpus) for each in self._offers.slots.values() if each.is_joined)
+            self._serve_one(waiter, list(fitting.packed(bundles, set(widths))), waiter.lacking)
+        self._serve(reserves)
+        self._reserved = self._draft.needed - with_work
+
+    def _report(self, every: Sequence[Waiter]) -> None:
+        decision, memory, observed = self._decision, self._memory, self._observed
+        promised = (gpu for slot in observed.promised for gpu in self._offers.keys.get(slot, ()))
+        self._claimed.update(memory.claims.keys() & promised)
+        stamp = int(1000 * (self._now + observed.wall_offset))
+        memory.claims = {gpu: memory.claims.get(gpu, stamp) for gpu in sorted(self._claimed)}
+        decision.holds.update(self._draft.holds)
+        nodes = self._nodes.values()
+        decision.idle = {each.id for each in nodes if each.use is Use.IDLE}
+        totals = [each.total for each in observed.ray.nodes.values()]
+        short = []
+        for waiter in sorted(every, key=lambda each: each.times.since):
+            never = reasons.hopeless(waiter, self._offers, totals) if waiter.lacking else None
+            if not never and (waiter.lacking or waiter.unplaced):
+                short.append(waiter)
+            self._list(waiter, never)
+        self._count_wanted(short)
+        self._find_contests(every)
+        since = min((each.times.since for each in short if each.gpus), default=None)
+        for host, snapshot in observed.shared.items():
+            others = (each for each in snapshot.notices if each.party != observed.party)
+            has_claims = any(f"{host}/{ref}" in memory.claims for ref in self._offers.gpus[host])
+            if decision.wanted or has_claims or any(each.wanted for each in others):
+                decision.notices[host] = Notice(
+                    *(observed.party, observed.share, len(decision.wanted)),
+                    0 if since is None else int(since + observed.wall_offset),
+                    tuple(self._note(host, ref) for ref in self._offers.gpus[host]),
+                )
+
+    def _list(self, waiter: Waiter, never: str | None) -> None:
+        request = waiter.request
+        is_met = request.kind is Kind.RESERVE and not (waiter.lacking or waiter.unplaced)
+        if request.kind in STAGES or is_met:
+            return  # A stage has a line of its own.
+        why = never or waiter.why
+        if not never and waiter.lacking and not waiter.unplaced:
+            why = reasons.blocked(waiter, self._offers, self._chooser)
+        resources = dict(fitting.merged(request.bundles).resources)
+        since = round(waiter.times.since + self._observed.wall_offset, 1)
+        wait = Wait(request.kind.value, request.count, resources, since, why, not never)
+        self._decision.waits.append((request, wait))
+
+    def _count_wanted(self, short: Sequence[Waiter]) -> None:
+        """No more than it could use at once, however long its queue of tasks."""
+        wanted: dict[str, str] = {}
+        for waiter in short:
+            by_host = self._offers.fitting(waiter.layouts[-1].parts[0])
+            count = len(wanted) + math.ceil(waiter.gpus * (waiter.lacking + waiter.unplaced))
+            for slot, node_type in (each for found in by_host.values() for each in found):
+                if len(wanted) >= count:
+                    break
+                keys = self._offers.keys[slot.name] if slot.gpus else ()
+                for gpu in [each for each in keys if each not in wanted][: count - len(wanted)]:
+                    wanted[gpu] = node_type
+        self._decision.wanted = list(wanted.items())
+
+    def _find_contests(self, every: Sequence[Waiter]) -> None:
+        """Work that no node could run has no queue of its own. It races for a new node."""
+        tasks = [each.request.bundles[0] for each in every if each.request.kind is Kind.TASKS]
+        running = [each.total for each in self._open if each.activity is not Activity.STARTING]
+        for node_id, bundle in self._meant.items():
+            node = self._nodes.get(node_id)
+            if node and node.width > 1 and node_id not in self._observed.ray.nodes:
+                rivals = (e for e in tasks if e.gpus < bundle.gpus and fitting.fits(e, node.total))
+                if any(not any(fitting.fits(each, total) for total in running) for each in rivals):
+                    self._decision.contested.add(node_id)
+
+    def _note(self, host: str, ref: str) -> GpuNote:
+        gpu, offset = f"{host}/{ref}", self._observed.wall_offset
+        note, node = GpuNote(ref, claimed_ms=self._memory.claims.get(gpu, 0)), self._on.get(gpu)
+        if not (node and node.slot):
+            return note
+        use = Use.ENDING if node.activity is Activity.ENDING else node.use
+        is_staying = node.use is not Use.GOING and node.id not in self._draft.leaving
+        if node.kept_by or (is_staying and self._is_minimum(node)):
+            use = Use.KEPT
+        elif use is Use.IDLE and node.id in self._draft.needed:
+            use = Use.SPARE if node.id in self._reserved else Use.BUSY
+        # These are rounded, so that the note stays the same from one round to the next.
+        is_idle, is_up = use in (Use.IDLE, Use.SPARE), node.id in self._memory.up_at
+        used_at = int(node.used_at + offset) // 5 * 5 if is_idle else 0
+        up_at = int(node.up_at + offset) if is_up else 0
+        return replace(note, use=use, width=node.width, up_at=up_at, used_at=used_at)

@@ -1,0 +1,96 @@
+"""A program for the head: copies a node's objects there, so that the node can end without loss.
+
+A node that holds a result never counts as empty, and that result may be just what the work that
+waits for its GPU is to be given. When an object's node ends, its owner takes any other copy for
+the main one. This program keeps the copies in the head's store until then.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+MOVED = "moved"
+_COPY_S = 3600
+_NODE_ENDS_S = 600
+_OWNERS_LEARN_S = 30
+_AT_ONCE = 1000
+
+
+def _stats(node: dict[str, Any]) -> Any:
+    api = importlib.import_module("ray._private.internal_api")
+    return api.node_stats(node["NodeManagerAddress"], node["NodeManagerPort"], True)
+
+
+def _owned(ray: Any, nodes: list[dict[str, Any]]) -> Iterator[Any]:
+    """A borrowed reference to each finished result in the cluster."""
+    common = importlib.import_module("ray.core.generated.common_pb2")
+    core = ray._private.worker.global_worker.core_worker
+    for node in nodes:
+        for worker in _stats(node).core_workers_stats:
+            owner = common.Address(
+                node_id=bytes.fromhex(node["NodeID"]),
+                ip_address=worker.ip_address,
+                port=worker.port,
+                worker_id=worker.worker_id,
+            ).SerializeToString()
+            for each in worker.object_refs:
+                if each.task_status == common.TaskStatus.FINISHED and each.object_size > 0:
+                    ref = ray.ObjectRef(each.object_id, owner)
+                    core.deserialize_and_register_object_ref(
+                        each.object_id, ray.ObjectRef.nil(), owner, b""
+                    )
+                    yield ref
+
+
+def _require_no_owner(ray: Any, ray_id: str) -> None:
+    stats = _stats(next(each for each in ray.nodes() if each["NodeID"] == ray_id))
+    if any(each.num_owned_objects or each.num_owned_actors for each in stats.core_workers_stats):
+        sys.exit("one of its processes owns objects, as after `ray.put` in a task")
+
+
+def _held_by(ray: Any, ray_id: str) -> list[Any]:
+    nodes = {each["NodeID"]: each for each in ray.nodes() if each["Alive"]}
+    refs, held = list(_owned(ray, list(nodes.values()))), []
+    for first in range(0, len(refs), _AT_ONCE):
+        places = ray.experimental.get_object_locations(refs[first : first + _AT_ONCE], 60_000)
+        held += [ref for ref, place in places.items() if ray_id in place["node_ids"]]
+    if len(held) < _stats(nodes[ray_id]).store_stats.num_object_store_primary_copies:
+        sys.exit("the owners of some of its objects were not found")
+    return held
+
+
+def main() -> None:
+    ray_id, reason = sys.argv[1:]
+    ray = importlib.import_module("ray")
+    state = importlib.import_module("ray_slots.ray_compat.cluster_state")
+    cluster = state.ClusterState(os.environ["RAY_ADDRESS"])
+    ray.init(address=cluster.address, namespace="ray-slots", log_to_driver=False, logging_level=40)
+
+    def node() -> Any:
+        return next((each for each in cluster.read().nodes.values() if each.id == ray_id), None)
+
+    def only_stores() -> bool:
+        found = node()
+        has_work = not found or found.has_group or ray_id in cluster.nodes_with_actors()
+        return not has_work and found.activity is state.Activity.STORING
+
+    _require_no_owner(ray, ray_id)  # If they cannot be moved, it is better left open for work.
+    if only_stores() and not node().is_draining and cluster.drain(ray_id, reason):
+        time.sleep(1.2)  # For Ray's report to show a task that came just before the drain.
+    if not (only_stores() and node().is_draining):
+        return
+    _require_no_owner(ray, ray_id)
+    refs = _held_by(ray, ray_id)
+    copies = ray._private.worker.global_worker.core_worker.get_objects(refs, 1000 * _COPY_S)
+    if not all(each and each[0] for each in copies):
+        sys.exit("some of its objects could not be copied")
+    print(MOVED, flush=True)
+    deadline = time.monotonic() + _NODE_ENDS_S
+    while node() and time.monotonic() < deadline:
+        time.sleep(1)
+    time.sleep(_OWNERS_LEARN_S)

@@ -1,0 +1,169 @@
+"""One cluster: its plan, its Ray, and the tick of autoscaler v2 around the real provider.
+
+The tick follows `autoscaler/v2/instance_manager/reconciler.py`, with its order of reading and its
+choice of nodes to kill.
+"""
+
+import contextlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+from ray.autoscaler import tags
+
+from ray_slots.config.reading import cluster
+from ray_slots.controllers.nodes import AutoscalerNodes
+from ray_slots.errors import SlotsError
+from ray_slots.fleet.connection import Access
+from ray_slots.fleet.fleet import Fleet
+from ray_slots.launcher.checks.suite import HeadsRay
+from ray_slots.launcher.nodes import LauncherNodes
+from ray_slots.launcher.plan_delivery import PlanDelivery
+from ray_slots.model.demand import Wait
+from ray_slots.protocol import paths
+from ray_slots.protocol.codec import decode
+from ray_slots.ray_compat.ray_node import UP_TO_DATE
+from testbed.cluster import cluster_file
+from testbed.simulator.clock import Process
+from testbed.simulator.network import dialler
+from testbed.simulator.ray_model import Gcs
+
+_RAY = HeadsRay("2.61.0", obstacles={})
+
+
+def configured(name, slots, hosts, top=(), **provider):
+    blocks = {
+        host: {"address": "localhost", "slots": each, "state_dir": hosts[host].state_dir}
+        for host, each in slots.items()
+    }
+    written = cluster_file({"hosts": blocks, **provider}, cluster_name=name, **dict(top))
+    return cluster.complete(written).config
+
+
+def launcher(config, hosts, clock):
+    process = Process(clock)
+    fleet = Fleet(Access(runtime=process, dial=dialler(hosts, process)))
+    return LauncherNodes(fleet, config["provider"], config["cluster_name"])
+
+
+class SimulatedCluster:
+    def __init__(self, config, hosts, clock, judge, idle_s=2, tick_s=1):
+        self.config, self.hosts, self.clock, self.judge = config, hosts, clock, judge
+        self.idle_s, self.tick_s = idle_s, tick_s
+        with contextlib.closing(launcher(config, hosts, clock)) as nodes:
+            judge.requested += 1
+            (head,) = nodes.create({"ray-node-type": "head"}, 1)
+            PlanDelivery(nodes.fleet, config, True, "first").deliver(_RAY)
+            nodes.set_tags(nodes.require(head), UP_TO_DATE)
+            self.spec = nodes.fleet.spec
+            self.slots = {name: [s for s, _ in nodes.cache.slots(name)] for name in self.spec.hosts}
+            self.folder = nodes.fleet.connections[self.spec.head].facts.cluster_dir
+        self.gcs = Gcs(clock, head)
+        for host in hosts.values():
+            host.rays[self.spec.cluster] = self.gcs
+        self.autoscaler = Autoscaler(self)
+
+    def waits(self):
+        return [
+            decode(Wait, e) for e in json.loads(Path(self.folder, paths.WAITING_FILE).read_text())
+        ]
+
+    def restart_autoscaler(self):
+        self.autoscaler.process.kill()
+        self.autoscaler = Autoscaler(self)
+
+    def up_without_restart(self):
+        nodes = launcher(self.config, self.hosts, self.clock)
+        with contextlib.suppress(SlotsError), contextlib.closing(nodes):
+            nodes.matching({})
+            if len(nodes.fleet.reachable()) == len(self.spec.hosts):
+                handover = PlanDelivery(nodes.fleet, self.config, False, "later")
+                if handover.previous:  # As `ray up` requires.
+                    handover.deliver(_RAY)
+
+
+@dataclass(eq=False)
+class _Instance:
+    type: str
+    status: str  # allocated, running or stopping.
+
+
+class Autoscaler:
+    def __init__(self, own):
+        self.process, self.provider, self.loop = Process(own.clock), None, None
+        self._own, self._gcs, self._judge, self._random = own, own.gcs, own.judge, own.clock.random
+        self._instances, self._ever_managed = {}, set()
+        text = Path(own.folder, paths.AUTOSCALER_FILE).read_text()
+        self._types = yaml.load(text, yaml.CSafeLoader)["available_node_types"]
+        self.process.spawn("the autoscaler", self._run)
+
+    def _run(self):
+        access = Access(True, runtime=self.process, dial=dialler(self._own.hosts, self.process))
+        provider = AutoscalerNodes(Fleet(access), f"{self._own.folder}/{paths.PLAN_FILE}")
+        start = provider.claims.start
+
+        def counted(*arguments):
+            self._judge.requested += 1
+            return start(*arguments)
+
+        provider.claims.start = counted
+        self.loop = provider.start(self._gcs, self._gcs)
+        self.provider = provider
+        while True:
+            if self.process.now() >= self._gcs.silent_until:
+                self._tick()
+            self.process.sleep(self._own.tick_s)
+
+    def _tick(self):
+        """What it reads first is a little old by the time that it decides."""
+        seen = self._gcs.read().nodes
+        self.process.sleep(self._random.uniform(0, 0.4))
+        self._sync(self.provider.matching({}), {i: n for i, n in seen.items() if n.type != "head"})
+        for node_type, entry in self._types.items():
+            self._scale(node_type, entry, seen)
+
+    def _sync(self, listed, seen):
+        found = {node_id: self.provider.find(node_id).node.tags for node_id in listed}
+        types = {
+            node_id: each[tags.TAG_RAY_USER_NODE_TYPE]
+            for node_id, each in found.items()
+            if each[tags.TAG_RAY_NODE_KIND] == tags.NODE_KIND_WORKER
+        }
+        self._instances = {
+            i: self._instances.get(i) or _Instance(kind, "allocated") for i, kind in types.items()
+        }
+        self._ever_managed.update(types)
+        for node_id in (each for each in seen if each not in self._ever_managed):
+            self._ever_managed.add(node_id)
+            self._instances[node_id] = _Instance(seen[node_id].type, "allocated")
+        for node_id, instance in self._instances.items():
+            if node_id in seen and instance.status != "stopping":
+                instance.status = "stopping" if seen[node_id].is_draining else "running"
+            elif node_id not in seen and instance.status in ("running", "stopping"):
+                self._terminate(node_id)
+
+    def _scale(self, node_type, entry, seen):
+        instances, most = self._instances, entry["max_workers"]
+        counted = [
+            i for i, e in instances.items() if e.type == node_type and e.status != "stopping"
+        ]
+        self._random.shuffle(counted)
+        counted.sort(key=lambda each: (each in seen, each in seen and not seen[each].is_idle))
+        for node_id in counted[: max(0, len(counted) - most)]:
+            if instances[node_id].status == "allocated":
+                self._terminate(node_id)
+            elif node := self._gcs.nodes.get(node_id):
+                node.supervisor.end(f"Ray had more than its limit of {most} {node_type} nodes")
+            instances[node_id].status = "stopping"
+        running = [each for each in counted if instances[each].status == "running"]
+        is_awaited = any(each.kind == "group" for each in self._gcs.waiting)
+        for node_id in () if is_awaited else running[: max(0, len(running) - entry["min_workers"])]:
+            if seen[node_id].is_idle and seen[node_id].idle_s > self._own.idle_s:
+                with contextlib.suppress(ConnectionError):
+                    self._gcs.release(node_id, "idle")
+
+    def _terminate(self, node_id):
+        self._instances[node_id].status = "stopping"
+        self._judge.terminated.add(node_id)
+        self.provider.terminate([node_id])

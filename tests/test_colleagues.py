@@ -1,0 +1,121 @@
+"""Two Unix users, each with a cluster and a `state_dir` of their own, on the same two GPUs."""
+
+import json
+import os
+import socket
+import subprocess
+
+import pytest
+
+from ray_slots.system import locks
+from testbed.cluster import LEAN_HEAD, Cluster, next_result
+from testbed.system import NOBODY, Unavailable, until
+
+pytestmark = pytest.mark.cluster
+SLOTS = {"localhost": {"slots": [{"gpus": "0-1", "types": "w"}]}}
+TASK = """
+        def slot(seconds=0):
+            time.sleep(seconds)
+            return os.environ["RAY_SLOTS_SLOT"]
+        task = ray.remote(slot).options(num_gpus=1, max_retries=0)
+"""
+
+
+@pytest.fixture(scope="module")
+def pair(shared_bed):
+    bed = shared_bed
+    if os.getuid():
+        raise Unavailable("needs root, to be another user")
+    bed.folder.chmod(0o755)
+    more = {"env": bed.gpus(2).env, "check_gpus": True, "binaries": bed.prefix / "bin"}
+    both = []
+    for name in ("first", "second"):
+        top = {"cluster_name": name, "head_start_ray_commands": LEAN_HEAD}
+        both.append(Cluster(bed.folder / name, SLOTS, top, **more))
+    both[1].prefix = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+    subprocess.run(["chown", "-R", str(NOBODY), both[1].folder], check=True)
+    for each in both:
+        each.up()
+    return both
+
+
+def causes(cluster):
+    return " ".join(e["cause"] for e in json.loads(cluster.cli("events", "--json"))["events"])
+
+
+def test_idle_nodes_give_way_and_a_sweep_yields_its_share_and_loses_nothing(pair):
+    first, second = pair
+    sweep = """
+        refs = [task.remote(0.5) for _ in range(4000)]
+        result(ray.get(refs[:4]))
+        sys.stdin.readline()
+        result(len(ray.get(ray.wait(refs, num_returns=4000, timeout=0)[0])))
+    """
+    with first.driver(TASK + sweep, stdin=subprocess.PIPE) as sweeping:
+        next_result(sweeping.stdout)
+        first.await_workers("localhost/0", "localhost/1")
+        assert (
+            len(set(second.drive(TASK + "        result(ray.get([task.remote(), task.remote()]))")))
+            == 1
+        )
+        first.await_workers("localhost/0", "localhost/1")  # Long before the idle timeout.
+        print(file=sweeping.stdin, flush=True)
+        assert next_result(sweeping.stdout) > 4
+    assert "it gave way to cluster second (user nobody)" in causes(first)
+    assert "it gave way to cluster first (user root)" in causes(second)
+    assert 'ray_slots_gave_way_total{state="busy",type="w"}' in first.metrics()
+
+
+def test_all_see_the_queue_and_garbage_in_it_does_no_harm(pair):
+    first, second = pair
+    held = first.drive("result([keep_busy('w', name)['pid'] for name in 'ab'])")
+    garbage = [
+        f"{kind}/{n:08x}/\x1b[2J/{'9' * 30}"
+        for kind in ("who", "tenant", "use")
+        for n in range(200)
+    ]
+    junk = [*map(locks.take, garbage), locks.take("ear/deaf", socket.SOCK_DGRAM)]
+    with second.driver(TASK + "        result(ray.get(task.remote()))") as waiting:
+        (entry,) = until(lambda: first.status()["queue"])
+        assert (entry["user"], entry["cluster"], entry["gpus"]) == ("nobody", "second", 1)
+        text = until(lambda: "does not give way" in (said := second.cli("status")) and said)
+        assert text.count("root/first") == 2 and "\x1b" not in text
+        assert "Queue: cluster second (user nobody) waits for 1 GPU since" in first.cli("status")
+        assert all(each["since"] and not each["ours"] for each in second.status()["holders"])
+        assert all(os.path.exists(f"/proc/{pid}") for pid in held)
+        first.drive("result([ray.kill(ray.get_actor(name)) for name in 'ab'])")
+        assert next_result(waiting.stdout)
+    locks.release(junk)
+    until(lambda: not first.status()["queue"])
+
+
+def test_two_groups_that_each_need_every_gpu_both_run(pair):
+    script = """
+        sys.stdin.readline()
+        ray.get((group := ray.util.placement_group([{"GPU": 1}] * 2)).ready())
+        time.sleep(1)
+        ray.util.remove_placement_group(group)
+        result(True)
+    """
+    with (
+        pair[0].own_driver(script, stdin=subprocess.PIPE) as one,
+        pair[1].own_driver(script.replace("sys.stdin.readline()", "")) as other,
+    ):
+        print(file=one.stdin, flush=True)
+        assert next_result(one.stdout) and next_result(other.stdout)
+
+
+def test_each_sees_what_both_have_used(pair):
+    for each in pair:
+        each.drive(TASK + "        result(ray.get([task.remote(1), task.remote(1)]))")
+
+    def both(cluster):
+        rows = json.loads(cluster.cli("usage", "--json", "--since", "1h"))["usage"]
+        return len(rows) == 2 and {(r["user"], r["cluster"], r["type"]): r for r in rows}
+
+    for rows in (until(lambda each=each: both(each)) for each in pair):
+        assert rows.keys() == {("root", "first", "w"), ("nobody", "second", "w")}
+        assert all(0 <= r["idle_gpu_hours"] < r["gpu_hours"] < 1 for r in rows.values())
+        assert rows["nobody", "second", "w"]["waited_gpu_hours"] > 0
+    assert "GPU-HOURS" in pair[0].cli("usage")
+    assert "more than the 30 days" in pair[0].cli("usage", "--since", "9w", code=2)

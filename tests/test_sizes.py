@@ -1,0 +1,169 @@
+"""Slots that join and split, with real Ray, Ray Train and PyTorch."""
+
+import json
+
+import pytest
+
+from testbed.cluster import LEAN_HEAD, next_result
+from testbed.system import until
+
+pytestmark = [pytest.mark.cluster, pytest.mark.libraries]
+WHOLE = "localhost/0+1+2+3"
+PRELUDE = """
+        def slot(seconds=0):
+            time.sleep(seconds)
+            return os.environ["RAY_SLOTS_SLOT"]
+        task = ray.remote(slot)
+        def fill(count=4):
+            actors = [Holder.options(**on("w")).remote() for _ in range(count)]
+            ray.get([each.run.remote() for each in actors])
+            for each in actors: ray.kill(each)
+"""
+TRAIN = """
+        from ray.train import ScalingConfig
+        from ray.train.torch import TorchConfig, TorchTrainer
+        def loop():
+            import torch, torch.distributed as group
+            total = torch.ones(1)
+            group.all_reduce(total)
+            visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+            device = visible[int(os.environ["LOCAL_RANK"])]
+            assert device == str(ray.get_gpu_ids()[0]) and int(os.environ["LOCAL_WORLD_SIZE"]) == len(visible)
+            with open(FOLDER + f"/rank-{group.get_rank()}", "w") as file:
+                json.dump([slot(), device, total.item()], file)
+        scaling = ScalingConfig(num_workers=WORKERS, resources_per_worker={"GPU": 1}, use_gpu=True)
+        TorchTrainer(loop, scaling_config=scaling, torch_config=TorchConfig(backend="gloo")).fit()
+        result([json.load(open(FOLDER + f"/rank-{rank}")) for rank in range(WORKERS)])
+"""
+
+
+def sizes(gpus):
+    wider = ({"gpus_per_slot": each, "types": f"w-{each}"} for each in (2, 4) if each <= gpus)
+    return [{"gpus": f"0-{gpus - 1}", **each} for each in ({"types": "w"}, *wider)]
+
+
+def drive(cluster, script):
+    return cluster.drive(PRELUDE + script)
+
+
+@pytest.fixture(scope="module")
+def running(shared_bed):
+    hosts = {"localhost": {"slots": sizes(4)}}
+    env = shared_bed.gpus(4).env
+    cluster = shared_bed.cluster(
+        hosts, {"head_start_ray_commands": LEAN_HEAD}, env=env, check_gpus=True
+    )
+    cluster.up()
+    return cluster
+
+
+@pytest.fixture
+def cluster(running):
+    running.cli("drain", "localhost", "--deadline", 0, "--wait")
+    running.cli("uncordon", "localhost")
+    return running
+
+
+@pytest.mark.contract("own-launches", "evacuation")
+def test_nodes_join_and_split_and_results_outlive_their_nodes(cluster):
+    parts, whole, gpus, after = drive(
+        cluster,
+        """
+        fill()
+        make = ray.remote(lambda n: (slot(1), bytes([n]) * 2**22)).options(num_gpus=1, max_retries=0)
+        made = [make.remote(n) for n in range(4)]
+        ray.wait(made, num_returns=4, fetch_local=False)
+        def join(*parts): return [[p[0], p[1][-1], len(p[1])] for p in parts], slot(), ray.get_gpu_ids()
+        joined = ray.get(ray.remote(join).options(num_gpus=4).remote(*made))
+        result([*joined, ray.get(task.options(**on("w")).remote())])
+    """,
+    )
+    assert [each[1:] for each in parts] == [[n, 2**22] for n in range(4)]
+    assert {each[0] for each in parts} <= {f"localhost/{n}" for n in range(4)}
+    assert (whole, len(gpus), after.count("+")) == (WHOLE, 4, 0)
+    assert "infeasible" not in cluster.output and "No available" not in cluster.output
+    events = json.loads(cluster.cli("events", "--json"))["events"]
+    assert any("gave way to waiting Ray work for 4 GPUs" in each["cause"] for each in events)
+    assert not [each for each in events if each["target"] == "busy"]
+
+
+@pytest.mark.contract("lottery")
+def test_a_stream_of_small_tasks_and_wide_jobs_take_turns_and_nothing_is_lost(cluster):
+    wide, is_running, done = drive(
+        cluster,
+        """
+        def large(): return slot(0.5), bytes(2**17)
+        large = ray.remote(large).options(num_gpus=1, max_retries=0)
+        small = [large.remote() for _ in range(2000)]
+        ray.get(small[:4])
+        wide = ray.get(task.options(num_gpus=4, max_retries=0).remote())
+        before, left = ray.wait(small, num_returns=2000, timeout=0, fetch_local=False)
+        later = ray.wait(left, num_returns=4, fetch_local=False)[0]
+        result([wide, bool(left), all(len(each[1]) == 2**17 for each in ray.get(before + later))])
+    """,
+    )
+    assert (wide, is_running, done) == (WHOLE, True, True)
+    assert "marked dead" not in cluster.output
+
+
+def test_status_is_short_and_says_why_work_waits(cluster):
+    script = """
+        actor = Holder.options(**on("w-2", 2)).remote()
+        ray.get(actor.run.remote())
+        waiting = [task.options(num_gpus=n).remote() for n in (4, 5)]
+        result(None)
+        sys.stdin.read()
+    """
+    with cluster.driver(PRELUDE + script, stdin=-1) as driver:
+        next_result(driver.stdout)
+        waiting = until(lambda: len(found := cluster.status()["waiting"]) == 2 and found)
+        by_size = {each["resources"]["GPU"]: each for each in waiting}
+        text = until(lambda: "has an actor" in (said := cluster.cli("status")) and said)
+        rows = [line.split()[0] for line in text.splitlines() if line.startswith("localhost/")]
+        assert rows == ["localhost/2", "localhost/3", "localhost/0+1"]
+        assert 'Waiting: 1 x {"CPU": 1, "GPU": 4} since ' in text
+        assert by_size[4]["can_be_served"] and "no host has over 4 GPUs" in by_size[5]["why"]
+        assert WHOLE in cluster.cli("status", "--all")
+        cluster.cli("drain", "localhost/1", "--deadline", 0, "--wait")
+        assert not cluster.in_state("running", "draining")
+        assert cluster.in_state("cordoned") == ["localhost/0+1", WHOLE, "localhost/1"]
+        driver.stdin.close()
+
+
+def test_the_placement_group_that_vllm_makes_gets_one_node(cluster):
+    assert [WHOLE] * 4 == drive(
+        cluster,
+        """
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as Inside
+        bundles = [{"GPU": 1.0} for _ in range(4)]
+        bundles[0][f"node:{ray.util.get_node_ip_address()}"] = 0.001
+        ray.get((group := ray.util.placement_group(bundles, strategy="PACK")).ready())
+        options = ({"scheduling_strategy": Inside(group, n)} for n in range(4))
+        result(ray.get([task.options(num_gpus=1, num_cpus=0, **o).remote() for o in options]))
+    """,
+    )
+
+
+def train(cluster, workers, before=""):
+    given = f"        FOLDER, WORKERS = {str(cluster.folder)!r}, {workers}\n        {before}\n"
+    ranks = drive(cluster, given + TRAIN)
+    assert {each[2] for each in ranks} == {workers}
+    assert len({(slot.partition("/")[0], device) for slot, device, _ in ranks}) == workers
+    return {each[0] for each in ranks}
+
+
+@pytest.mark.parametrize(("workers", "slot"), [(2, "localhost/0+1"), (4, WHOLE)])
+def test_ray_train_gets_one_node_from_zero(cluster, workers, slot):
+    assert train(cluster, workers) == {slot}
+
+
+@pytest.mark.contract("train-ranks")
+def test_ray_train_works_on_narrow_nodes_that_are_already_up(cluster):
+    assert len(train(cluster, 2, "fill(2)")) == 2
+
+
+def test_ray_train_spans_hosts(bed):
+    hosts = {"localhost": {"slots": sizes(2)}, "b": bed.sshd().host(*sizes(2))}
+    cluster = bed.cluster(hosts, {"head_start_ray_commands": LEAN_HEAD}, warm_slots_per_host=0)
+    cluster.up()
+    assert train(cluster, 4) == {"localhost/0+1", "b/0+1"}
