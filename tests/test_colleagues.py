@@ -9,9 +9,11 @@ import pytest
 
 from ray_slots.system import locks
 from testbed.cluster import LEAN_HEAD, Cluster, next_result
-from testbed.system import NOBODY, Unavailable, until
+from testbed.door import Client
+from testbed.system import Unavailable, until
 
 pytestmark = pytest.mark.cluster
+NOBODY = 65534
 SLOTS = {"localhost": {"slots": [{"gpus": "0-1", "types": "w"}]}}
 TASK = """
         def slot(seconds=0):
@@ -119,3 +121,20 @@ def test_each_sees_what_both_have_used(pair):
         assert rows["nobody", "second", "w"]["waited_gpu_hours"] > 0
     assert "GPU-HOURS" in pair[0].cli("usage")
     assert "more than the 30 days" in pair[0].cli("usage", "--since", "9w", code=2)
+
+
+def test_an_idle_stage_gives_way_and_gets_a_gpu_back_from_an_idle_node(pair):
+    first, second = pair
+    command = "exec python -m http.server --bind 127.0.0.1 $RAY_SLOTS_PORT"
+    stage = {"slot_type": "w", "route": "/files", "command": command, "scale": {"min": 0}}
+    first.config["provider"].update(stages={"files": stage}, http={"listen": "127.0.0.1:8123"})
+    first.save()
+    first.up("--no-restart")
+    both = """
+        actors = [Holder.options(num_gpus=1).remote() for _ in range(2)]
+        result(len({each["pid"] for each in ray.get([a.run.remote() for a in actors])}))
+    """
+    for _ in range(2):
+        assert second.drive(both) == 2
+        assert Client(8123).text("/files/")[0] == 200
+    assert any("it gives way to cluster second" in each for each in first.decisions("remove"))

@@ -28,7 +28,8 @@ TRAIN = """
             group.all_reduce(total)
             visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
             device = visible[int(os.environ["LOCAL_RANK"])]
-            assert device == str(ray.get_gpu_ids()[0]) and int(os.environ["LOCAL_WORLD_SIZE"]) == len(visible)
+            assert device == str(ray.get_gpu_ids()[0])
+            assert int(os.environ["LOCAL_WORLD_SIZE"]) == len(visible)
             with open(FOLDER + f"/rank-{group.get_rank()}", "w") as file:
                 json.dump([slot(), device, total.item()], file)
         scaling = ScalingConfig(num_workers=WORKERS, resources_per_worker={"GPU": 1}, use_gpu=True)
@@ -70,10 +71,11 @@ def test_nodes_join_and_split_and_results_outlive_their_nodes(cluster):
         cluster,
         """
         fill()
-        make = ray.remote(lambda n: (slot(1), bytes([n]) * 2**22)).options(num_gpus=1, max_retries=0)
+        make = ray.remote(num_gpus=1, max_retries=0)(lambda n: (slot(1), bytes([n]) * 2**22))
         made = [make.remote(n) for n in range(4)]
         ray.wait(made, num_returns=4, fetch_local=False)
-        def join(*parts): return [[p[0], p[1][-1], len(p[1])] for p in parts], slot(), ray.get_gpu_ids()
+        def join(*parts):
+            return [[p[0], p[1][-1], len(p[1])] for p in parts], slot(), ray.get_gpu_ids()
         joined = ray.get(ray.remote(join).options(num_gpus=4).remote(*made))
         result([*joined, ray.get(task.options(**on("w")).remote())])
     """,
@@ -131,7 +133,7 @@ def test_status_is_short_and_says_why_work_waits(cluster):
 
 
 def test_the_placement_group_that_vllm_makes_gets_one_node(cluster):
-    assert [WHOLE] * 4 == drive(
+    slots = drive(
         cluster,
         """
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as Inside
@@ -142,6 +144,7 @@ def test_the_placement_group_that_vllm_makes_gets_one_node(cluster):
         result(ray.get([task.options(num_gpus=1, num_cpus=0, **o).remote() for o in options]))
     """,
     )
+    assert slots == [WHOLE] * 4
 
 
 def train(cluster, workers, before=""):

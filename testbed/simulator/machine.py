@@ -13,6 +13,8 @@ from ray_slots.system.users import user_name
 from testbed.simulator.driver import Card, SimulatedNvml
 from testbed.simulator.supervisor import SimulatedSupervisor
 
+_USER = plain(user_name())
+
 
 class SimulatedHost:
     """What outlasts any one program on it."""
@@ -43,7 +45,7 @@ class SimulatedHost:
 
 def _holder(spec):
     scope, since = spec.scope.partition("/")[0], int(spec.node.claimed_at)
-    return Holder(scope, plain(user_name()), spec.settings.cluster, since)
+    return Holder(scope, _USER, spec.settings.cluster, since)
 
 
 class SimulatedMachine(Machine):

@@ -164,6 +164,7 @@ class Gcs:
         if not node or self._activity(node) is not Activity.STORING:
             return ""
         node.is_draining, node.stores_until = True, 0
+        node.supervisor.host.judge.terminated.add(node_id)
         return evacuation.MOVED
 
     def draw_lots(self, slot):

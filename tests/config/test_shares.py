@@ -2,7 +2,9 @@
 
 import pytest
 
+from ray_slots.config.generating import cluster_file
 from ray_slots.config.reading import cluster, node_types, slots
+from ray_slots.errors import ConfigError
 from ray_slots.model.hardware import Facts, Gpu
 from ray_slots.policy import visibility
 from testbed.files import written
@@ -113,3 +115,61 @@ def test_a_type_has_what_its_start_command_advertises(command, resources, labels
     entry = config["available_node_types"]["t"]
     assert entry["resources"] == {**plain["resources"], **resources}
     assert entry["labels"] == {**plain["labels"], **labels}
+
+
+def sizes(gpus="0-3", widths=(2, 4)):
+    wider = [{"gpus": gpus, "gpus_per_slot": each, "types": f"t-{each}"} for each in widths]
+    return [{"gpus": gpus, "types": "t"}, *wider]
+
+
+def test_a_joined_slot_has_the_shares_of_its_gpus():
+    fleet = cluster.complete(written(*sizes())).fleet
+    found = {s.name: s for s in slots.fleet_slots(fleet, host(*"AAAA"))["a"]}
+    shares = [(s.cpus, s.memory, s.is_joined) for s in map(found.get, ("a/3", "a/2+3"))]
+    assert shares == [(8, 70 * GIB, False), (16, 140 * GIB, True)]
+    assert set(found["a/2+3"].overlaps) == {"a/2", "a/3", "a/0+1+2+3"}
+
+
+def linked(pairs, numa):
+    """Eight GPUs, with NVLink between these, and on NUMA nodes of this many."""
+    peers = {**dict(pairs), **{b: a for a, b in pairs}}
+    gpus = tuple(
+        Gpu(n, f"GPU-{n}", cpus=(n // numa,), bus=f"b{n}", nvlinks=(f"b{peers.get(n)}",))
+        for n in range(8)
+    )
+    return Facts(32, 400 * GIB, 400 * GIB, gpus=gpus)
+
+
+def test_sizes_follow_nvlink_and_then_numa_whether_listed_or_counted():
+    facts = linked([(0, 3), (1, 2), (4, 6), (5, 7)], numa=4)
+    listed = [{"gpus": "0-7", "types": "t"}, *cluster_file.wider_sizes(facts, "t")]
+    for entries in (listed, sizes("all", (2, 4, 8))):
+        fleet = cluster.complete(written(*entries)).fleet
+        found = ["".join(sorted(s.gpus)) for s in slots.fleet_slots(fleet, {"a": facts})["a"]]
+        assert sorted(found[8:]) == ["0123", "01234567", "03", "12", "4567", "46", "57"]
+
+
+@pytest.mark.parametrize(
+    ("count", "entries"),
+    [(1, []), (3, [("0-1", 2), ("0-2", 3)]), (6, [("0-5", 2), ("0-3", 4), ("0-5", 6)])],
+)
+def test_sizes_go_up_to_the_whole_host(count, entries):
+    found = cluster_file.wider_sizes(host(*"A" * count)["a"], "t")
+    assert [(each["gpus"], each["gpus_per_slot"]) for each in found] == entries
+
+
+def test_minimums_that_cannot_all_hold_are_refused():
+    def complete(**least):
+        types = {name.replace("_", "-"): {"min_workers": count} for name, count in least.items()}
+        return cluster.complete({**written(*sizes()), "available_node_types": types})
+
+    complete(t=2, t_2=1)
+    with pytest.raises(ConfigError, match=r"types\.t\.min_workers: only 2 of 3 .* share GPUs"):
+        complete(t=3, t_2=1)
+    with pytest.raises(ConfigError, match="only 0 of 1"):
+        complete(t=1, t_4=1)
+
+
+def test_entries_of_one_size_may_not_overlap():
+    with pytest.raises(ConfigError, match=r"GPU 0 is listed twice.* one slot of each size"):
+        cluster.complete(written(*sizes(), {"gpus": "0-1", "gpus_per_slot": 2, "types": "u"}))

@@ -122,7 +122,7 @@ def test_a_new_autoscaler_kills_nothing_to_make_up_for_a_node_that_has_just_died
     # Ray takes half a minute to miss it, and would choose the less busy node to kill.
     kill([int(doomed["RAY_RAYLET_PID"]), *(old := cluster.pids(AUTOSCALER))])
     until(lambda: set(cluster.pids(AUTOSCALER)) - set(old))
-    until(lambda: "Type t can now have 1 nodes" in cluster.cli("logs", "head"))
+    until(lambda: cluster.drive("result(ray.cluster_resources()['t'])") == 1)
     stays(lambda: alive(healthy["pid"]))
     assert cluster.in_state("running") == [healthy["RAY_SLOTS_SLOT"]]
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 from itertools import pairwise
 from pathlib import Path
@@ -50,28 +49,27 @@ def test_work_goes_to_another_type_or_waits_for_its_own(cluster):
     cluster.cli("cordon", SLOTS[1], "--reason", "fan <noise>")
     cluster.await_slot(SLOTS[0], state="busy")
     script = """
-        needs_big = where.options(**on("big")).remote()
+        needs_big, hopeless = (where.options(**on("big", gpus)).remote() for gpus in (1, 2))
         result(ray.get(where.options(num_gpus=1, accelerator_type="H100").remote()))
         result(ray.get(needs_big))
     """
+    folder = Path(f"/tmp/ray-slots-{os.getuid()}", cluster.status()["head"]["node_id"][-10:])
+    rays_events = folder / "session_latest/logs/events/event_AUTOSCALER.log"
     watching = cluster.start("ray-slots", "status", cluster.path, "--watch")
     with cluster.driver(script) as driver, watching:
         assert next_result(driver.stdout)["RAY_SLOTS_TYPE"] == "small"
-        assert any(line.startswith("Waiting: 1 x") and '"big"' in line for line in watching.stdout)
+        assert any(line.startswith("Waiting: 1 x") and "fan" in line for line in watching.stdout)
         watching.kill()
+        until(lambda: "localhost/1 is cordoned: fan" in cluster.cli("logs", "head"))
+        until(lambda: "No available node types" in rays_events.read_text())
         assert "fan <noise> (by " in cluster.slots()[SLOTS[1]]["reason"]
         cluster.cli("uncordon", "localhost")
         assert next_result(driver.stdout)["RAY_SLOTS_SLOT"] == SLOTS[1]
     log = cluster.ray("exec", "cat /tmp/ray/session_latest/logs/monitor*")
     assert "localhost/1 is cordoned: fan" in log
     assert log.count("empty legacy field") < 9  # From before the provider was made, not each tick.
-    assert len(re.findall("Failed to launch.* big", log)) <= 2
-    (session,) = Path(f"/tmp/ray-slots-{os.getuid()}").glob(
-        cluster.status()["head"]["node_id"][-10:] + "/session_latest"
-    )
-    events = map(
-        json.loads, (session / "logs/events/event_AUTOSCALER.log").read_text().splitlines()
-    )
+    assert "Failed to launch" not in log
+    events = map(json.loads, rays_events.read_text().splitlines())
     said = sorted((e["message"], int(e["timestamp"])) for e in events if "No avail" in e["message"])
     assert said and all(a != b or later - at > 50 for (a, at), (b, later) in pairwise(said))
 

@@ -30,6 +30,11 @@ class Memory:
     awaited: str = ""  # The slot of the last try.
 
 
+def is_warmable(status: SlotStatus) -> bool:
+    """A warm node has no GPU, so another cluster may have a node there meanwhile."""
+    return status.state in READY or (status.state is State.BUSY and status.usable)
+
+
 def decide(host: Observed, memory: Memory, now: float) -> tuple[Warm | Stop | None, Memory]:
     warm = [(status, status.warm) for _, status in host.slots if status.warm]
     for place, (status, node) in enumerate(warm):
@@ -44,7 +49,7 @@ def decide(host: Observed, memory: Memory, now: float) -> tuple[Warm | Stop | No
     cold = [
         (slot, status)
         for slot, status in host.slots
-        if status.state in READY and not (status.warm or slot.is_joined)
+        if is_warmable(status) and not (status.warm or slot.is_joined)
         if _likely_type(slot, status) in host.set_up_types
     ]
     if len(warm) >= host.limit:

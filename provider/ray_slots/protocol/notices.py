@@ -19,6 +19,7 @@ LEASE_S = 15  # A notice whose head has stalled, or is cut off, is void after th
 KINDS = ("who/", "tenant/", "use/")
 _MOST_PARTIES = 64
 _MOST_WIDTH = 256
+MOST_NAMES = 20_000
 _POSTER, _NUMBER = "([0-9a-f]{8})", "([0-9]{1,13})"
 _WHO = re.compile(f"who/{_POSTER}/([^/]*)/([^/]*)")
 _TENANT = re.compile(f"tenant/{_POSTER}/([0-9a-f]{{1,16}})/{_NUMBER}/{_NUMBER}/{_NUMBER}/{_NUMBER}")

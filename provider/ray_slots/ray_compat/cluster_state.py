@@ -118,9 +118,9 @@ class ClusterState:
         sdk = importlib.import_module("ray.autoscaler.v2.sdk")
         state = sdk.get_cluster_resource_state(self._client)
         dead = _generated("autoscaler_pb2").NodeStatus.DEAD
-        live = (each for each in state.node_states if each.status != dead and each.instance_id)
+        live = (each for each in state.node_states if each.status != dead)
         requests = (*_requests(state), *self._reserves_of_v1())
-        return RayState({each.instance_id: _node(each) for each in live}, requests)
+        return RayState({e.instance_id or e.node_id.hex(): _node(e) for e in live}, requests)
 
     def _reserves_of_v1(self) -> Iterator[Request]:
         key = b"autoscaler_resource_request"

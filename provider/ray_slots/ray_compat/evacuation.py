@@ -16,7 +16,7 @@ from typing import Any
 
 MOVED = "moved"
 _COPY_S = 3600
-_NODE_ENDS_S = 600
+_NODE_ENDS_S = 86400  # The order to end it may be held up, and the copies must outlast it.
 _OWNERS_LEARN_S = 30
 _AT_ONCE = 1000
 

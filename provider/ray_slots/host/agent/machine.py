@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -37,6 +38,7 @@ _FENCE = "powering-off"
 _START_S = 30
 _KNOCK_S = 0.02  # However many there are.
 _MOST_EARS = 256
+_digest = functools.cache(digest)
 R = TypeVar("R")
 
 
@@ -106,18 +108,19 @@ class Machine:
 
     def lock_name(self, key: str) -> str:
         """A real GPU has one name on the host. A logical one exists only in its `state_dir`."""
-        return digest(key if self._settings.check_gpus else (self._settings.state_dir, key))
+        return _digest(key if self._settings.check_gpus else (self._settings.state_dir, key))
 
     def census(self) -> Census:
         held = locks.held()
         names = [name.split("/") for name in held]
         owners = {n[1]: _holder(*n[2:]) for n in names if n[0] == "owner" and len(n) >= 5}
+        posted = (name for name in held if name.startswith(notices.KINDS))
         unknown = Holder("", "unknown", "unknown")
         return Census(
             scopes=frozenset("/".join(n[1:]) for n in names if n[0] == "node"),
             holders={n[-1]: owners.get(n[-1], unknown) for n in names if n[0] == "gpu"},
             heads=frozenset(n[-1] for n in names if n[0] == "head"),
-            notices=frozenset(name for name in held if name.startswith(notices.KINDS)),
+            notices=frozenset(itertools.islice(posted, notices.MOST_NAMES)),
         )
 
     @contextlib.contextmanager

@@ -17,7 +17,7 @@ from ray_slots.model.lifecycle import LIVE, READY, State
 from ray_slots.model.nodes import Launch, Node, Slot, SlotStatus
 from ray_slots.model.release import VERSION
 from ray_slots.model.spec import HostSettings
-from ray_slots.policy import health
+from ray_slots.policy import health, warming
 from ray_slots.protocol import control
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.records import Damaged, Record
@@ -164,7 +164,7 @@ class SlotManager:
                     launch.claim,
                 ):
                     return
-                self._admit(launch, record, status)
+                self._admit(launch, record, status, warm)
                 if not warm:
                     with self._machine.lock_gpus(self._keys(), self.ledger.scope) as locks:
                         self._require_overlaps_empty()
@@ -185,10 +185,11 @@ class SlotManager:
         self._refusal = (reason, self._runtime.now() + _REFUSAL_S)
         return HostError(reason)
 
-    def _admit(self, launch: Launch, record: Record, status: SlotStatus) -> None:
+    def _admit(self, launch: Launch, record: Record, status: SlotStatus, warm: bool) -> None:
         if launch.node_id in record.ended:
             raise HostError(f"node {launch.node_id} has already ended: {record.failure or 'done'}")
-        if status.state not in READY or self._recovery.sweeping:
+        is_ready = warming.is_warmable(status) if warm else status.state in READY
+        if not is_ready or self._recovery.sweeping:
             detail = f"node {record.node.id}" if record.node else status.reason
             raise HostError(f"{status.state.value}: {detail}", soon=status.available)
         if launch.type in status.blocked_types:

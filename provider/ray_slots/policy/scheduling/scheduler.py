@@ -72,11 +72,12 @@ class _Round:
             (each for each in self._nodes.values() if each.use is not Use.GOING),
             key=lambda each: each.width,
         )
-        # The head, and nodes whose slots have left the file.
+        # The head, nodes that were started by hand, and those whose slots have left the file.
         self._slotless = {
             node_id: node
             for node_id, node in observed.ray.nodes.items()
-            if node_id in observed.nodes and node_id not in self._nodes and not node.is_draining
+            if node_id in observed.nodes or node.type not in observed.limits.most
+            if node_id not in self._nodes and not node.is_draining
         }
         rooms = {i: Capacity(n.available, n.total.labels) for i, n in self._slotless.items()}
         rooms.update({each.id: each.room for each in self._open})
