@@ -13,6 +13,7 @@ from benchmarks import (
     runner,
     speedups,
 )
+from benchmarks.sharing import colleagues, sizes
 from benchmarks.stages import served_model
 
 SECTIONS = {
@@ -20,6 +21,12 @@ SECTIONS = {
     "uvicorn": served_model.measure,
     "launch": latency.launch,
     "burst": latency.burst,
+    "join": sizes.join,
+    "trace": sizes.trace,
+    "rounds": sizes.rounds,
+    "colleague": lambda count: colleagues.two(count, options.timeline),
+    "fairness": colleagues.three,
+    "slurm": colleagues.three_on_slurm,
     "containers": containers.measure,
     "updown": latency.up_and_down,
     "speedups": speedups.measure,
@@ -31,6 +38,7 @@ SECTIONS = {
 }
 parser = runner.parser(__doc__, SECTIONS, samples=9)
 parser.add_argument("--chart", metavar="OUT.svg", help="draw the launch times")
+parser.add_argument("--timeline", metavar="OUT.svg", help="draw two clusters that share GPUs")
 options = parser.parse_args()
 usual = [each for each in SECTIONS if each not in ("speedups", "cut")]
 result = runner.run(SECTIONS, options.only or usual, options)

@@ -34,12 +34,17 @@ from testbed.sshd import Sshd, keygen
 from testbed.system import Unavailable, alive, kill, private_network, until
 
 SLOTS = ["a/0", "a/1", "b/2", "b/3"]
+JOINED = ["a/0+1", "b/2+3"]
 KEPT = ["a/4", "b/5"]
 SMALL = {"memory": "600MiB", "object_store_memory": "100MiB"}
 PACE_S = 0.2
 NOBODY = 65534
 JUDGE = """
-cd "$(dirname "$0")"; lock=gpu-$CUDA_VISIBLE_DEVICES
+cd "$(dirname "$0")"
+if [ -z "$1" ]; then
+    for gpu in $(echo "$CUDA_VISIBLE_DEVICES" | tr , ' '); do sh "$0" $gpu; done; exit
+fi
+lock=gpu-$1
 [ "$(cat $lock.owner 2>/dev/null)" = "$RAY_SLOTS_NODE_ID" ] && exit
 exec 9>$lock
 flock -n 9 || { echo "$RAY_SLOTS_NODE_ID after $(cat $lock.owner)" >> violations; exit; }
@@ -57,6 +62,8 @@ greedy = ray.remote(max_retries=0, **on("x"))(lambda: [b"x" * 800 * 2**20, time.
 for line in sys.stdin:
     if line == "greedy\\n":
         greedy.remote()
+    elif line.strip().isdigit():
+        asked.append(work.options(num_gpus=int(line)).remote())
     else:
         asked.append(work.options(**on(line.strip())).remote())
 done = len(ray.get(asked, timeout=150))
@@ -80,12 +87,17 @@ class Chaos:
             )
             stack.callback(subprocess.run, ["umount", "--lazy", state])
         self.relay = Relay(servers[1].port)
+        pair = {"gpus_per_slot": 2, "types": "pair", **SMALL}
         hosts = {
             "a": servers[0].host(
-                {"gpus": "0-1", "types": "x", **SMALL}, {"gpus": 4, "types": "kept"}
+                {"gpus": "0-1", "types": "x", **SMALL},
+                {"gpus": "0-1", **pair},
+                {"gpus": 4, "types": "kept"},
             ),
             "b": servers[1].host(
-                {"gpus": "2-3", "types": ["y", "x"], **SMALL}, {"gpus": 5, "types": "kept"}
+                {"gpus": "2-3", "types": ["y", "x"], **SMALL},
+                {"gpus": "2-3", **pair},
+                {"gpus": 5, "types": "kept"},
             ),
         }
         hosts["b"]["address"] = f"{servers[1].user}@127.0.0.1:{self.relay.port}"
@@ -144,7 +156,7 @@ class Chaos:
         self.later(self.operator.call, slot[0], request((slot,), *more))
 
     def submit_task(self):
-        print(self.random.choice("xy"), file=self.driver.stdin, flush=True)
+        print(self.random.choice("xxyy12"), file=self.driver.stdin, flush=True)
 
     def rival_claims(self):
         def claim():
@@ -160,10 +172,14 @@ class Chaos:
         self.later(self.operator.terminate_nodes, self.pick(self.workers()))
 
     def workers(self):
-        return [i for i, view in self.operator.cache.live.copy().items() if view.slot in SLOTS]
+        return [
+            i for i, view in self.operator.cache.live.copy().items() if view.slot in SLOTS + JOINED
+        ]
 
     def kill_supervisor_or_guard(self):
-        statuses = [status for _, status in self.operator.cache.slots() if status.name in SLOTS]
+        statuses = [
+            status for _, status in self.operator.cache.slots() if status.name in SLOTS + JOINED
+        ]
         nodes = {node.id for each in statuses for node in (each.node, each.warm) if node}
         which = self.random.randrange(2)
         for node in self.pick(nodes - self.wounded):  # One of the two must live to see it.
@@ -176,6 +192,7 @@ class Chaos:
             self.pick(
                 self.cluster.pids("raylet/raylet", RAY_CLOUD_INSTANCE_ID="x-")
                 + self.cluster.pids("raylet/raylet", RAY_CLOUD_INSTANCE_ID="y-")
+                + self.cluster.pids("raylet/raylet", RAY_CLOUD_INSTANCE_ID="pair-")
             )
         )
 
@@ -389,7 +406,9 @@ class Chaos:
                 for n in range(4)
                 if subprocess.call(["flock", "-n", f"{self.folder}/gpu-{n}", "true"])
             ],
-            "slots_not_recovered": sorted({*SLOTS, *KEPT} - set(self.cluster.in_state("free"))),
+            "slots_not_recovered": sorted(
+                {*SLOTS, *JOINED, *KEPT} - set(self.cluster.in_state("free"))
+            ),
         }
 
     def lines(self, name):

@@ -28,6 +28,14 @@ TARGETS = [
     ("copy 1 GB: paramiko, s", "copy 1 GB: rsync, s", "<=", 1.5),
     ("copy 1 GB: openssh, s", "copy 1 GB: rsync, s", "<=", 1.5),
     ("status: 1000 silent, s", "status: 1 silent, s", "<=", 1.5),
+    ("join: four idle nodes to one, s", "join: a cached launch, s", "<=", 5),
+    ("trace: sizes 1, 2, 4 and 8, s", "trace: the best fixed split, s", "<=", 0.75),
+    (*(f"scheduler's round: 1024 GPUs, {n}, ms" for n in ("four sizes", "one size")), "<=", 4),
+    ("colleague: beside a sweep, s", None, "<=", 10),  # One task, and 5 s.
+    ("colleague: beside idle nodes, s", "colleague: a cached launch, s", "<=", 5),
+    ("colleague: two groups of three, s", None, "<=", 30),
+    ("three clusters: furthest from its share, %", None, "<=", 10),
+    ("three clusters: GPUs at work, %", None, ">=", 90),
     ("GCS killed: calls lost", None, "<=", 0),
     *(
         (f"cut {way}: calls lost", None, "<=", 0)

@@ -158,7 +158,10 @@ class World:
         self._held = []
         for kind, _, _ in self.ray_waiting:
             fitting = (e.name for e in slots if kind in e.types and e.ray_until <= self.now)
-            self._held += [each for each in fitting if each not in self._held][:1]
+            for slot in [self.slots[each] for each in fitting if each not in self._held][:1]:
+                self._held.append(slot.name)
+                if slot.node_type not in (None, kind) and not slot.holder:
+                    self._end_node(slot, slot.node)
         return self._held
 
     def _round(self):

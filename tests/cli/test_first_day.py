@@ -123,7 +123,8 @@ def test_an_old_file_is_imported_and_runs_a_job(bed, version, set_up):
         assert each["version"].startswith(version) and "conda-forge" in each["version"]
         assert each["at"].startswith("/var/tmp/scratch/")
     until(lambda: len(cluster.in_state("cached")) == 1, what=cluster.story)
-    assert len(cluster.in_state("running")) == 1
+    kept = until(lambda: cluster.in_state("running"))  # Its start commands may still be ending.
+    assert cluster.slots()[kept[0]]["node_id"] in {each["RAY_SLOTS_NODE_ID"] for each in on_gpus}
     cluster.down()
     until(lambda: not users_processes(), EXIT_S, users_processes)
     assert [machine.run("ls /var/tmp/scratch") for machine in (own, far)] == ["", ""]
