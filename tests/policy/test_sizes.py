@@ -253,3 +253,13 @@ def test_without_overlaps_a_busy_node_is_never_asked_to_give_way():
         (other,) = submit(cluster, 1, 1, node_type="y")
         lab.me.sleep(60)
         assert 0 < other.began_at - stream[-1].began_at < 4
+
+
+def test_a_draining_node_does_not_count_against_max_workers(make):
+    cluster = make(2, (), top={"max_workers": 1})
+    submit(cluster, 1, 9999)
+    cluster.sleep(5)
+    cluster.gcs.preempt(*cluster.gcs.nodes)
+    (work,) = submit(cluster, 1, 1)
+    cluster.sleep(6)
+    assert work.slots == ("a/1",)

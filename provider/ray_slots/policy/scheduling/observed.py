@@ -84,6 +84,7 @@ class Memory:
     waiting: dict[str, Waiting] = field(default_factory=dict)  # By a request's key.
     up_at: dict[str, float] = field(default_factory=dict)  # By node: when Ray first had it.
     busy_at: dict[str, float] = field(default_factory=dict)  # By node: when it was last so.
+    draining_at: dict[str, float] = field(default_factory=dict)  # By node: since when.
     due_by: dict[str, float] = field(default_factory=dict)  # By tenant: when patience ends.
     claims: dict[str, int] = field(default_factory=dict)  # By GPU: since when, in wall ms.
     honoured: dict[tuple[str, str, int], float] = field(default_factory=dict)  # Others': until.

@@ -84,7 +84,7 @@ class _Round:
         draft = Draft(rooms, collections.Counter(each.type for each in self._open))
         self._neighbours = Neighbours(observed, self._on, memory, now)
         self._chooser = Chooser(observed, self._on, self._neighbours, draft, memory, now)
-        self._counted = tenants.as_ray_counts(observed)
+        self._counted = tenants.as_ray_counts(observed, memory, now)
         self._picked: list[str] = []  # Slots.
         self._claimed: set[str] = set()  # GPUs.
         self._meant: dict[str, Bundle] = {}  # By starting node: its widest work.
@@ -377,7 +377,8 @@ class _Round:
         running = [each.total for each in self._open if each.activity is not Activity.STARTING]
         for node_id, bundle in self._meant.items():
             node = self._nodes.get(node_id)
-            if node and node.width > 1 and node_id not in self._observed.ray.nodes:
+            is_coming = node_id in self._observed.nodes and node_id not in self._observed.ray.nodes
+            if node and node.width > 1 and is_coming:
                 rivals = (e for e in tasks if e.gpus < bundle.gpus and fitting.fits(e, node.total))
                 if any(not any(fitting.fits(each, total) for total in running) for each in rivals):
                     self._decision.contested.add(node_id)

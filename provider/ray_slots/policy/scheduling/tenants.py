@@ -17,6 +17,7 @@ from ray_slots.policy.scheduling.observed import Memory, Observed
 # both or in neither. Until this has passed, the node counts as starting.
 _YOUNG_S = 0.4
 _GAP_S = 0.25  # A node that is empty for less is between two tasks.
+_RAY_LEARNS_S = 2.0  # Until its autoscaler has stopped counting a node that is draining.
 _QUIET = (Activity.IDLE, Activity.STORING)
 _USES = {Activity.IDLE: Use.IDLE, Activity.STORING: Use.IDLE, Activity.ENDING: Use.GOING}
 
@@ -42,9 +43,9 @@ class Tenant:
     notice: Notice | None = None
 
 
-def _activity(status: SlotStatus, ray: RayNode | None, up_at: float | None, now: float) -> Activity:
+def _activity(is_listed: bool, ray: RayNode | None, up_at: float | None, now: float) -> Activity:
     is_empty = ray.is_draining and ray.activity is Activity.IDLE if ray else up_at is not None
-    if status.state is State.STOPPING or is_empty:
+    if is_empty or not is_listed:
         return Activity.ENDING
     is_young = up_at is None or now < up_at + _YOUNG_S
     return ray.activity if ray and (ray.is_draining or not is_young) else Activity.STARTING
@@ -69,7 +70,7 @@ def own(observed: Observed, memory: Memory, now: float) -> Iterator[Tenant]:
         if not ((node := status.node) and name in offers.slots):
             continue
         ray, up_at = in_ray.get(node.id), memory.up_at.get(node.id)
-        activity = _activity(status, ray, up_at, now)
+        activity = _activity(node.id in observed.nodes, ray, up_at, now)
         if node.id in observed.in_lottery and activity is not Activity.ENDING:
             activity = Activity.STARTING
         elif ray and ray.activity is Activity.BUSY:
@@ -126,8 +127,13 @@ def others(host: str, snapshot: Snapshot, observed: Observed, memory: Memory) ->
             yield Tenant(tenancy, (key,), 1, Use.KEPT, kept_by="does not give way", who=name)
 
 
-def as_ray_counts(observed: Observed) -> collections.Counter[str]:
+def as_ray_counts(observed: Observed, memory: Memory, now: float) -> collections.Counter[str]:
     """By type. Ray kills nodes if it finds too many, and it may not know yet that one has ended."""
-    types = {i: node.type for i, node in observed.ray.nodes.items() if not node.is_draining}
-    types.update({i: view.node.type for i, view in observed.nodes.items()})
+    in_ray = observed.ray.nodes
+    draining = (node_id for node_id, node in in_ray.items() if node.is_draining)
+    memory.draining_at = {each: memory.draining_at.get(each, now) for each in draining}
+    types = {i: node.type for i, node in in_ray.items() if not node.is_draining}
+    for node_id, view in observed.nodes.items():
+        if now < memory.draining_at.get(node_id, now) + _RAY_LEARNS_S:
+            types[node_id] = view.node.type
     return collections.Counter(each for each in types.values() if each in observed.limits.most)
