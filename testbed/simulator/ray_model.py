@@ -167,7 +167,8 @@ class Gcs:
         node.supervisor.host.judge.terminated.add(node_id)
         return evacuation.MOVED
 
-    def draw_lots(self, slot):
+    def draw_lots(self, slot, on_ready):
+        on_ready()
         self._lots[slot.name] = has_come = Process(self._clock).event()
         has_come.wait(120)
 

@@ -101,6 +101,25 @@ def test_with_fewer_gpus_than_clusters_they_take_turns(make, gpus, shares):
     )
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_shares_come_back_after_lost_messages_partitions_and_killed_heads(make, seed):
+    lab, *clusters = make(3, (1, 1, 1), "ab", seed, speedups_off=["early-tick"])
+    for each in clusters:
+        submit(each, 2, 900)
+        lab.me.sleep(2)
+    for fault in range(12):
+        host, cluster = lab.random.choice(list(lab.hosts.values())), lab.random.choice(clusters)
+        if fault % 3 == 0:
+            host.replies_to_lose = 2
+        elif fault % 3 == 1:
+            host.cut_off_until = lab.clock.now + 18
+        else:
+            cluster.restart_autoscaler()
+        lab.me.sleep(lab.random.uniform(0, 6))
+    lab.me.sleep(90)
+    assert worked(lab, clusters, 10) == [2, 2, 2]
+
+
 def test_only_the_gpus_that_both_could_use_are_contested():
     with simulated(0, {"a": 8}) as lab:
         big = lab.cluster("big", {"a": [{"gpus": "0-7", "types": "w"}]})

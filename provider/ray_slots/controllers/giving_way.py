@@ -6,6 +6,7 @@ import logging
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 
 from ray_slots import metrics
 from ray_slots.config.reading import node_types
@@ -15,7 +16,7 @@ from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import NodeView, Slot
 from ray_slots.policy.scheduling.observed import Decision, Observed
 from ray_slots.protocol import calls
-from ray_slots.ray_compat import adaptations, evacuation
+from ray_slots.ray_compat import adaptations, evacuation, lottery
 from ray_slots.ray_compat.cluster_state import ClusterState
 from ray_slots.system.programs import Program
 from ray_slots.system.runtime import REAL
@@ -23,6 +24,7 @@ from ray_slots.system.runtime import REAL
 logger = logging.getLogger(__name__)
 _UNMOVABLE_S = 30.0  # Then it is tried again.
 _REPORTED_S = 0.15  # Until Ray's state shows what was done.
+_LOTTERY_OPENS_S = 15.0  # At the latest.
 _EVACUATIONS = 4  # At once. Each is a driver on the head.
 
 
@@ -42,13 +44,17 @@ class Helpers:
             errors="replace",
         )
 
-    def draw_lots(self, slot: Slot) -> None:
-        if adaptations.LOTTERY.applies():
-            label = node_types.labels(slot, "")[node_types.SLOT_LABEL]
-            process = self._run(Program.LOTTERY, str(len(slot.gpus)), node_types.SLOT_LABEL, label)
-            said = process.communicate()[0]
-            if process.returncode:
-                logger.warning("Narrow work may take the node on %s: %s", slot.name, said[-500:])
+    def draw_lots(self, slot: Slot, on_ready: Callable[[], None]) -> None:
+        if not adaptations.LOTTERY.applies():
+            return
+        label = node_types.labels(slot, "")[node_types.SLOT_LABEL]
+        process = self._run(Program.LOTTERY, str(len(slot.gpus)), node_types.SLOT_LABEL, label)
+        line = ""
+        for line in process.stdout or ():
+            if line.strip() == lottery.READY:
+                on_ready()
+        if process.wait():
+            logger.warning("Narrow work may take the node on %s: %s", slot.name, line.strip())
 
     def evacuate(self, ray_id: str, reason: str) -> str:
         """`evacuation.MOVED`, or why not. Nothing, if the node turns out to have work."""
@@ -70,8 +76,7 @@ class GivingWay:
         self._under_way: set[str] = set()  # Nodes.
         self._evacuating: set[str] = set()
         self._refused_at: dict[str, float] = {}
-        self.in_lottery: set[str] = set()
-        self._drawn: set[str] = set()
+        self._lotteries: dict[str, float] = {}  # By slot: when its node may start.
 
     @property
     def unmovable(self) -> set[str]:
@@ -88,19 +93,30 @@ class GivingWay:
                 self._runtime.spawn("giving way", self._give_way, view, node, to)
         for node_id in self._refused_at.keys() - observed.nodes.keys():
             del self._refused_at[node_id]
-        self._drawn.intersection_update(observed.nodes)
-        for node_id in sorted(decision.contested - self._drawn):
-            self._drawn.add(node_id)
-            self.in_lottery.add(node_id)
-            slot = observed.offers.slots[observed.nodes[node_id].slot]
-            self._runtime.spawn("drawing lots", self._draw_lots, node_id, slot)
 
-    def _draw_lots(self, node_id: str, slot: Slot) -> None:
+    @property
+    def in_lottery(self) -> set[str]:
+        return set(self._lotteries.copy())
+
+    def enter_lottery(self, slot: Slot) -> bool:
+        """Whether the slot's node may start now."""
+        start_at = self._lotteries.get(slot.name)
+        if start_at is None:
+            self._lotteries[slot.name] = self._runtime.now() + _LOTTERY_OPENS_S
+            self._runtime.spawn("drawing lots", self._draw_lots, slot)
+        return start_at is not None and self._runtime.now() >= start_at
+
+    def _draw_lots(self, slot: Slot) -> None:
+        def open_up() -> None:
+            self._lotteries[slot.name] = self._runtime.now()
+
         try:
-            self._helpers.draw_lots(slot)
+            self._helpers.draw_lots(slot, open_up)
         finally:
-            self._runtime.sleep(_REPORTED_S)
-            self.in_lottery.discard(node_id)
+            is_unopened = self._lotteries[slot.name] > self._runtime.now()
+            open_up()  # If it has failed, the node starts without it.
+            self._runtime.sleep(_LOTTERY_OPENS_S if is_unopened else _REPORTED_S)
+            del self._lotteries[slot.name]
 
     def _give_way(self, view: NodeView, node: RayNode, to: str) -> None:
         reason = f"it gave way to {to}"

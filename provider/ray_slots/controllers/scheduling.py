@@ -94,13 +94,15 @@ class SchedulingController:
             share=plan.fleet.share,
             wall_offset=self._wall_offset,
             clouds={name for name, host in plan.fleet.hosts.items() if host.vm},
-            in_lottery=self._giving_way.in_lottery.copy(),
+            in_lottery=self._giving_way.in_lottery,
             promised=view.orders,
             idle_stages=view.idle_slots,
         )
 
     def _start(self, decision: Decision) -> None:
-        for slot, node_type in decision.starts:
+        for slot, node_type, is_contested in decision.starts:
+            if is_contested and not self._giving_way.enter_lottery(self._offers[1].slots[slot]):
+                continue
             given = {
                 tags.TAG_RAY_CLUSTER_NAME: self._context.plan.fleet.cluster,
                 tags.TAG_RAY_NODE_KIND: tags.NODE_KIND_WORKER,

@@ -13,7 +13,7 @@ from ray_slots.policy.scheduling.observed import Decision, Observed
 from ray_slots.protocol import calls
 
 logger = logging.getLogger(__name__)
-_SEND_S = 60.0
+_SEND_S, _SEND_S_A_HOST = 5.0, 0.05
 _SOON_S = 0.5  # After a node or a wait has ended, which may be the cluster's last.
 _HOUR_S = 3600
 _Key = tuple[int, str, str]  # The hour, the GPU and the type.
@@ -42,7 +42,7 @@ class UsageController:
         for gpu, node_type, column in before:
             host, _, ref = gpu.partition("/")
             self._sums[host].setdefault((hour, ref, node_type), [0, 0, 0])[column] += now - since
-            self._due.setdefault(host, now + _SEND_S)
+            self._due.setdefault(host, now + max(_SEND_S, _SEND_S_A_HOST * len(self._sums)))
         metrics.WAITED.inc((now - since) * sum(column == 2 for _, _, column in before))
         for gpu, _, _ in {each for each in before if each[2] != 1} - set(uses):
             host = gpu.partition("/")[0]

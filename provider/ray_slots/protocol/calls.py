@@ -119,7 +119,7 @@ class Post(Change[None]):
 
 
 @dataclass(frozen=True)
-class RecordUsage(Change[None]):
+class RecordUsage(Request[None]):
     run: str
     spent: tuple[Spent, ...]
 

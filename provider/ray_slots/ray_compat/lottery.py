@@ -16,6 +16,7 @@ import time
 MARK = "ray-slots/lottery"  # A label that no node has. By it the scheduler knows this group.
 _NODE_STARTS_S = 120
 _POLL_S = 0.5
+READY = "ready"
 _WORK_MOVES_S = 0.5
 
 
@@ -26,6 +27,7 @@ def main() -> None:
     selector = {label: slot, MARK: "!none"}
     # Ray removes it if this process dies.
     group = ray.util.placement_group([{"GPU": int(gpus)}], bundle_label_selector=[selector])
+    print(READY, flush=True)
     deadline = time.monotonic() + _NODE_STARTS_S
     while not (is_placed := group.wait(_POLL_S)) and time.monotonic() < deadline:
         if any(each["Alive"] and each["Labels"].get(label) == slot for each in ray.nodes()):

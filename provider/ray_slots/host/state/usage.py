@@ -57,11 +57,13 @@ def record(
     for each in (each for each in spent if each.gpu in locks):
         seconds = (round(amount, 1) for amount in (each.held_s, each.idle_s, each.waited_s))
         by_hour[each.hour].append([locks[each.gpu], each.type, *seconds])
+    has_grown = False
     for hour, rows in by_hour.items():
         path = os.path.join(folder, f"{hour}-{run}.json")
+        has_grown = has_grown or not os.path.exists(path)
         store.write_private(path, json.dumps({"cluster": cluster, "rows": rows}).encode())
         os.chmod(path, 0o644)
-    for place, (hour, name) in enumerate(_files(folder) if by_hour else ()):
+    for place, (hour, name) in enumerate(_files(folder) if has_grown else ()):
         if place >= _MOST_FILES or hour < max(by_hour) - 24 * KEPT_DAYS:
             store.remove(os.path.join(folder, name))
 

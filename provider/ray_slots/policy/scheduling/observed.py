@@ -65,7 +65,7 @@ class Observed:
     share: float = 1
     wall_offset: float = 0  # From `now` to the wall clock.
     clouds: Collection[str] = ()  # The hosts that are VMs.
-    in_lottery: Collection[str] = ()  # The nodes that are held back for a moment as they start.
+    in_lottery: Collection[str] = ()  # The slots whose new nodes are held back for a moment.
     promised: Mapping[str, str] = field(default_factory=dict)  # By slot: a stage's type.
     idle_stages: Collection[str] = ()  # The slots whose instances could all give way.
 
@@ -94,6 +94,7 @@ class Memory:
 class Start(NamedTuple):
     slot: str
     type: str
+    is_contested: bool = False  # Narrower work could take the node first.
 
 
 class GiveWay(NamedTuple):
@@ -113,7 +114,6 @@ class Decision:
     starts: list[Start] = field(default_factory=list)
     give_way: list[GiveWay] = field(default_factory=list)
     holds: dict[str, Hold] = field(default_factory=dict)  # By GPU.
-    contested: set[str] = field(default_factory=set)  # Wide nodes that narrow work may take first.
     waits: list[tuple[Request, Wait]] = field(default_factory=list)
     wanted: list[tuple[str, str]] = field(default_factory=list)  # A GPU and a type, for each.
     idle: set[str] = field(default_factory=set)  # Nodes.

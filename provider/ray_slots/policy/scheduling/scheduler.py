@@ -87,7 +87,6 @@ class _Round:
         self._counted = tenants.as_ray_counts(observed, memory, now)
         self._picked: list[str] = []  # Slots.
         self._claimed: set[str] = set()  # GPUs.
-        self._meant: dict[str, Bundle] = {}  # By starting node: its widest work.
         self._reserved: set[str] = set()
         memory.due_by = {
             each.id: at
@@ -183,8 +182,6 @@ class _Round:
                     self._use_room(name, bundle, count)
                     waiter.lacking -= count
                     used.append(name)
-                    if waiter.request.kind is Kind.TASKS:
-                        self._meant.setdefault(name, bundle)
         nodes = (self._nodes[each] for each in used if each in self._nodes)
         if starting := [each.slot for each in nodes if each.activity is Activity.STARTING]:
             waiter.why = f"its node is starting on {starting[0]}"
@@ -273,9 +270,10 @@ class _Round:
             if waiter.request.kind is Kind.STAGE:  # It will ask for a holder by itself.
                 self._claimed.update(self._memory.claims.keys() & gpus)
                 return
-            self._decision.starts += [Start(each.slot.name, each.type) for each in picks]
+            is_contested = self._is_contested(waiter, picks[0])
+            self._decision.starts += [Start(e.slot.name, e.type, is_contested) for e in picks]
             self._counted.update(each.type for each in picks)
-            self._claimed.update(gpus if len(picks) > 1 else ())
+            self._claimed.update(gpus if len(picks) > 1 or is_contested else ())
             waiter.times.started_at = now
             waiter.why = waiter.why or f"its node is starting on {picks[0].slot.name}"
             return
@@ -301,7 +299,7 @@ class _Round:
         draft = self._draft
         totals = {i: each.total for i, each in self._nodes.items()}
         totals.update({i: each.total for i, each in self._slotless.items()})
-        planned = {s.slot: self._offers.of[s] for s in self._decision.starts}
+        planned = {s.slot: self._offers.of[s.slot, s.type] for s in self._decision.starts}
         draft.rooms = {e: totals.get(e) or planned.get(e, room) for e, room in draft.rooms.items()}
         with_work = set(draft.needed)
         for waiter in reserves:
@@ -332,7 +330,6 @@ class _Round:
                 short.append(waiter)
             self._list(waiter, never)
         self._count_wanted(short)
-        self._find_contests(every)
         since = min((each.times.since for each in short if each.gpus), default=None)
         for host, snapshot in observed.shared.items():
             others = (each for each in snapshot.notices if each.party != observed.party)
@@ -371,17 +368,14 @@ class _Round:
                     wanted[gpu] = node_type
         self._decision.wanted = list(wanted.items())
 
-    def _find_contests(self, every: Sequence[Waiter]) -> None:
-        """Work that no node could run has no queue of its own. It races for a new node."""
-        tasks = [each.request.bundles[0] for each in every if each.request.kind is Kind.TASKS]
+    def _is_contested(self, waiter: Waiter, pick: Pick) -> bool:
+        """Narrower work that no running node could take would race for the new one."""
+        tasks = (e.bundles[0] for e in self._observed.ray.requests if e.kind is Kind.TASKS)
+        offer = self._offers.of[pick.slot.name, pick.type]
+        rivals = (each for each in tasks if each.gpus < waiter.gpus and fitting.fits(each, offer))
         running = [each.total for each in self._open if each.activity is not Activity.STARTING]
-        for node_id, bundle in self._meant.items():
-            node = self._nodes.get(node_id)
-            is_coming = node_id in self._observed.nodes and node_id not in self._observed.ray.nodes
-            if node and node.width > 1 and is_coming:
-                rivals = (e for e in tasks if e.gpus < bundle.gpus and fitting.fits(e, node.total))
-                if any(not any(fitting.fits(each, total) for total in running) for each in rivals):
-                    self._decision.contested.add(node_id)
+        is_wide = waiter.request.kind is Kind.TASKS and waiter.gpus > 1
+        return is_wide and any(not any(fitting.fits(e, t) for t in running) for e in rivals)
 
     def _note(self, host: str, ref: str) -> GpuNote:
         gpu, offset = f"{host}/{ref}", self._observed.wall_offset
