@@ -157,9 +157,9 @@ class Autoscaler:
                 node.supervisor.end(f"Ray had more than its limit of {most} {node_type} nodes")
             instances[node_id].status = "stopping"
         running = [each for each in counted if instances[each].status == "running"]
-        is_awaited = any(each.kind == "group" for each in self._gcs.waiting)
-        for node_id in () if is_awaited else running[: max(0, len(running) - entry["min_workers"])]:
-            if seen[node_id].is_idle and seen[node_id].idle_s > self._own.idle_s:
+        for node_id in running[: max(0, len(running) - entry["min_workers"])]:
+            is_due = seen[node_id].is_idle and seen[node_id].idle_s > self._own.idle_s
+            if is_due and not self.loop.scheduling.is_needed(node_id):
                 with contextlib.suppress(ConnectionError):
                     self._gcs.release(node_id, "idle")
 

@@ -59,7 +59,7 @@ def world():
 
 
 def busy_node(world):
-    world.gcs.submit("wide", 9999)
+    world.gcs.submit("z", 9999)
     world.me.sleep(30)
     (raylet,) = world.gcs.nodes.values()
     return raylet.supervisor

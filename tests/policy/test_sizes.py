@@ -181,6 +181,15 @@ def test_a_group_that_no_wide_slot_can_take_is_put_together_from_narrow_ones(mak
     assert sorted(group.slots) == ["a/1", "a/2", "a/3"]
 
 
+def test_a_groups_first_node_does_not_time_out_while_its_last_is_starting(make):
+    cluster = make(4, hosts="ab", idle_s=1)
+    cluster.hosts["b"].start_s = 600
+    (group,) = submit(cluster, 1, 1, kind="group", bundles=8)
+    cluster.sleep(20)
+    assert group.began_at is None and nodes(cluster) == ["a/0+1+2+3"]
+    assert len(cluster.judge.started) == 3  # With the head.
+
+
 def test_minimums_start_side_by_side_and_never_give_way(make):
     top = {"available_node_types": {"w": {"min_workers": 3}, "w-4": {"min_workers": 1}}}
     cluster = make(8, (2, 4, 8), top=top)

@@ -31,7 +31,8 @@ _ACTORS_S = 0.3  # How old the list of actors may be. It is read afresh before a
 
 class SchedulingController:
     def __init__(self, context: Context, ray: ClusterState, helpers: Helpers) -> None:
-        self.waits = Waits(context)
+        self._waits = Waits(context)
+        self._last: Decision | None = None
         self._context, self._ray = context, ray
         self._giving_way = GivingWay(context, ray, helpers)
         self._notices = Notices(context)
@@ -47,6 +48,13 @@ class SchedulingController:
         is_quick = adaptations.EARLY_TICK.name in self._context.plan.speedups
         return _QUICK_ROUND_S if is_quick else _ROUND_S
 
+    def is_needed(self, node_id: str) -> bool:
+        return self._last is None or node_id in self._last.needed
+
+    def is_hopeless(self, resources: dict[str, float]) -> bool:
+        waits = (wait for _, wait in self._last.waits) if self._last else ()
+        return any(each.resources == resources and not each.can_be_served for each in waits)
+
     def step(self) -> None:
         context = self._context
         try:
@@ -59,11 +67,12 @@ class SchedulingController:
             return
         observed, self._is_blind = self._observe(ray, actors), False
         decision = scheduler.decide(observed, self._memory, context.runtime.now())
+        self._last = decision
         self._start(decision)
         self._giving_way.follow(decision, observed)
         self._notices.post(decision.notices)
         context.holds = decision.holds
-        self.waits.show(decision.waits, len(decision.wanted))
+        self._waits.show(decision.waits, len(decision.wanted))
         self._usage.count(decision, observed)
 
     def _nodes_with_actors(self, ray: RayState) -> set[str]:

@@ -19,12 +19,11 @@ def start(plan_path: str) -> AutoscalerNodes:
     nodes = AutoscalerNodes(Fleet(Access(from_head=True)), plan_path)
     plan = nodes.context.plan
     state = ClusterState(ports.join_address(plan.head_ip, plan.head_port), plan.v1)
-    waits = nodes.start(state, Helpers(state)).scheduling.waits
-    ray_autoscaler.leave_launches_to_us(plan.v1, lambda resources: resources in waits.hopeless)
+    scheduling = nodes.start(state, Helpers(state)).scheduling
+    ray_autoscaler.leave_launches_to_us(plan.v1, scheduling.is_hopeless, scheduling.is_needed)
     ray_autoscaler.hush_warnings()
     metrics.REGISTRY.register(metrics.FromFile(nodes.context.path(paths.STAGE_METRICS_FILE)))
     ray_autoscaler.serve_metrics(metrics.REGISTRY)
     if not plan.v1:
-        ray_autoscaler.meet_requests_in_part()
         ray_autoscaler.note_termination_reasons(nodes.termination_reasons)
     return nodes

@@ -1,4 +1,4 @@
-"""Shows what waits, and why: to `status`, in the log, in metrics, and to drivers."""
+"""Shows what waits, and why: to `status`, in the log, and in metrics."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ _LISTED = 200
 
 class Waits:
     def __init__(self, context: Context) -> None:
-        self.hopeless: list[dict[str, float]] = []  # The resources of tasks that nothing can serve.
         self._context = context
         self._written: tuple[list[Wait] | None, float] = None, -math.inf
         self._logged: dict[str, tuple[str, float]] = {}  # By a request's key.
@@ -29,7 +28,6 @@ class Waits:
     def show(self, found: Sequence[tuple[Request, Wait]], gpus: int) -> None:
         runtime, waits = self._context.runtime, [wait for _, wait in found[:_LISTED]]
         now, wall = runtime.now(), runtime.wall_time()
-        self.hopeless = [each.resources for each in waits if not each.can_be_served]
         if waits != self._written[0] and now > self._written[1] + _WRITE_S:
             self._written = waits, now
             self._context.write(paths.WAITING_FILE, json.dumps(encode(waits)))

@@ -134,7 +134,11 @@ OWN_LAUNCHES = _add(
     "own-launches",
     "Ray cannot tell which slots exclude each other, so we choose the nodes that start.",
     {
-        "autoscaler/v2/scheduler.py": ["def get_launch_requests", "request.resource_requests"],
+        "autoscaler/v2/scheduler.py": [
+            "def get_launch_requests",
+            "request.resource_requests",
+            "idle_duration_ms",
+        ],
         "autoscaler/_private/autoscaler.py": ["def launch_required_nodes"],
     },
 )
@@ -187,18 +191,6 @@ DEAD_NODES = _add(
     {
         "core/generated/gcs_service_pb2_grpc.py": ["UnregisterNode"],
         "_private/grpc_utils.py": ["def init_grpc_channel"],
-    },
-)
-PARTIAL_REQUESTS = _add(
-    "partial-requests",
-    "Ray keeps no idle node for a `request_resources` that it cannot meet in full.",
-    {
-        "autoscaler/v2/scheduler.py": [
-            "def _enforce_resource_constraints",
-            "def _try_schedule",
-            "CLUSTER_RESOURCE_CONSTRAINT",
-            "ungroup_by_count",
-        ]
     },
 )
 TERMINATION_REASONS = _add(

@@ -32,8 +32,11 @@ def provider_flags(v1: bool) -> dict[str, bool]:
     }
 
 
-def leave_launches_to_us(v1: bool, is_hopeless: Callable[[dict[str, float]], bool]) -> None:
-    """Ray still ends idle nodes. It is shown only the tasks of which it should warn drivers."""
+def leave_launches_to_us(
+    v1: bool, is_hopeless: Callable[[dict[str, float]], bool], is_needed: Callable[[str], bool]
+) -> None:
+    """Ray still ends the idle nodes that no work is about to need. Of the demand, it is shown only
+    the tasks of which it should warn drivers."""
     if not adaptations.OWN_LAUNCHES.applies():
         return
     if v1:
@@ -43,31 +46,17 @@ def leave_launches_to_us(v1: bool, is_hopeless: Callable[[dict[str, float]], boo
     scheduler = importlib.import_module("ray.autoscaler.v2.scheduler").ResourceDemandScheduler
     schedule = scheduler.schedule
 
-    def without_tasks(self: Any, request: Any) -> Any:
+    def without_demand(self: Any, request: Any) -> Any:
+        for node in filter(None, (each.ray_node for each in request.current_instances)):
+            if is_needed(node.instance_id):
+                node.idle_duration_ms = 0
         waiting = request.resource_requests
         shown = [each for each in waiting if is_hopeless(dict(each.request.resources_bundle))]
-        return schedule(self, dataclasses.replace(request, resource_requests=shown))
+        hidden: dict[str, Any] = {"gang_resource_requests": [], "cluster_resource_constraints": []}
+        return schedule(self, dataclasses.replace(request, resource_requests=shown, **hidden))
 
-    scheduler.schedule = without_tasks
+    scheduler.schedule = without_demand
     scheduler.ScheduleContext.get_launch_requests = lambda _: []
-
-
-def meet_requests_in_part() -> None:
-    if not adaptations.PARTIAL_REQUESTS.applies():
-        return
-    module = importlib.import_module("ray.autoscaler.v2.scheduler")
-    scheduler, ungroup = module.ResourceDemandScheduler, module.ResourceRequestUtil
-    enforce, place = scheduler._enforce_resource_constraints, scheduler._try_schedule
-    source = module.ResourceRequestSource.CLUSTER_RESOURCE_CONSTRAINT
-
-    def enforce_in_part(context: Any, constraints: Any) -> Any:
-        unmet = enforce(context, constraints)
-        for constraint in unmet:
-            requests = ungroup.ungroup_by_count(constraint.resource_requests)
-            context.update(place(context, requests, resource_request_source=source)[0])
-        return unmet  # Ray goes on saying that the request is not met.
-
-    scheduler._enforce_resource_constraints = staticmethod(enforce_in_part)
 
 
 def hush_warnings() -> None:

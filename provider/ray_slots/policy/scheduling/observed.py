@@ -117,4 +117,5 @@ class Decision:
     waits: list[tuple[Request, Wait]] = field(default_factory=list)
     wanted: list[tuple[str, str]] = field(default_factory=list)  # A GPU and a type, for each.
     idle: set[str] = field(default_factory=set)  # Nodes.
+    needed: set[str] = field(default_factory=set)  # Nodes that must not time out just now.
     notices: dict[str, Notice] = field(default_factory=dict)  # By host.

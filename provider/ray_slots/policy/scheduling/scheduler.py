@@ -320,7 +320,7 @@ class _Round:
         stamp = int(1000 * (self._now + observed.wall_offset))
         memory.claims = {gpu: memory.claims.get(gpu, stamp) for gpu in sorted(self._claimed)}
         decision.holds.update(self._draft.holds)
-        nodes = self._nodes.values()
+        decision.needed, nodes = self._draft.needed, self._nodes.values()
         decision.idle = {each.id for each in nodes if each.use is Use.IDLE}
         totals = [each.total for each in observed.ray.nodes.values()]
         short = []
