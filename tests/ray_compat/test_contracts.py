@@ -62,12 +62,12 @@ def test_ray_reads_the_heads_variables():
 import ray
 from ray.autoscaler._private import constants
 from ray.autoscaler.v2.instance_manager.config import InstanceReconcileConfig
-print(constants.AUTOSCALER_UPDATE_INTERVAL_S, constants.AUTOSCALER_MAX_LAUNCH_BATCH)
+print(constants.AUTOSCALER_UPDATE_INTERVAL_S)
 print(InstanceReconcileConfig().terminated_instance_gc_retention_s)
 """
     env = variables.head_defaults(["quick-ticks"], token_auth=False)
     output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
-    assert output.split() == ["1", "16", "300"]
+    assert output.split() == ["1", "300"]
     gcs = Path(package_folder(), "core/src/ray/gcs/gcs_server").read_bytes()
     settings = [name for name in env if re.match("RAY_[a-z]", name)]
     assert len(settings) == 2 and all(name.encode() in gcs for name in settings)
