@@ -2,6 +2,7 @@
 
 import collections
 import json
+import sys
 import time
 from pathlib import Path
 
@@ -63,7 +64,7 @@ def two(count, picture=None):
         began = min(rig.ask("group", (3, _TASK_S)) for rig in (first, second))
         ends = [end for rig in (first, second) for _, end in rig.ask("await")]
         samples["colleague: two groups of three, s"].append(max(ends) - began)
-        time.sleep(1)
+        print({name: round(each[-1], 2) for name, each in samples.items()}, file=sys.stderr)
     if picture:
         from_zero()
         began = first.ask("submit", [(1, _TASK_S)] * 32)

@@ -6,7 +6,7 @@ from benchmarks.latency import Rig
 from testbed.gpus import Gpus
 
 DRIVER = """
-import json, sys, time, ray
+import json, sys, threading, time, ray
 ray.init(address=sys.argv[1], logging_level=40, log_to_driver=False)
 @ray.remote
 def work(seconds):
@@ -31,9 +31,10 @@ for line in sys.stdin:
         inside = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)
         task = work.options(num_gpus=1, num_cpus=0, scheduling_strategy=inside)
         refs = [task.remote(given[1]) for _ in range(given[0])]
-        refs[-1].future().add_done_callback(
-            lambda _, group=group: (time.sleep(0.2), ray.util.remove_placement_group(group))
-        )
+        def leave(group, refs):
+            ray.get(refs)
+            ray.util.remove_placement_group(group)
+        threading.Thread(target=leave, args=(group, refs)).start()
     else:
         value = sum(node["Alive"] for node in ray.nodes()) - 1
     print("RESULT " + json.dumps(value), file=answers, flush=True)
