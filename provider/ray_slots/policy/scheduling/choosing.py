@@ -65,6 +65,8 @@ class Chooser:
             gpu: name for name in observed.promised for gpu in observed.offers.keys.get(name, ())
         }
         self._best: dict[str, dict[tuple[Bundle, Kind], Pick | None]] = {}  # By host.
+        # In a full cluster, this is what most slots are passed over by.
+        self._shut = {gpu for gpu, each in on.items() if each.slot and each.use is Use.BUSY}
         self._gpus_of: collections.Counter[str] = collections.Counter(
             each.type for each in on.values() if each.use is not Use.GOING and not each.kept_by
         )
@@ -72,6 +74,10 @@ class Chooser:
     def forget(self, host: str | None = None) -> None:
         """After a change to the draft, on one host or on any."""
         self._best = {} if host is None else {**self._best, host: {}}
+
+    def open_up(self, tenant: Tenant) -> None:
+        """It is to give way, so later waiters may look at its GPUs too."""
+        self._shut.difference_update(tenant.gpus)
 
     def choose(self, waiter: Waiter, bundle: Bundle, may_press: bool) -> Pick | None:
         """Free GPUs, idle ones, those that are being freed, and only then busy ones."""
@@ -91,8 +97,10 @@ class Chooser:
     ) -> Pick | None:
         best = None
         for slot, node_type in slots:
-            if best and not best.cost[0] and len(slot.gpus) > len(best.slot.gpus):
-                break  # A narrower one is to be had at once.
+            if best and (presses or not best.cost[0]) and len(slot.gpus) > len(best.slot.gpus):
+                break  # A wider one would be no sooner.
+            if not (presses or self._shut.isdisjoint(self._observed.offers.keys[slot.name])):
+                continue
             pick = self._pick(waiter, slot, node_type, presses)
             best = pick if pick and not (best and best.cost <= pick.cost) else best
         return best
@@ -195,7 +203,8 @@ class Chooser:
         # Nobody knows when a task will end. The fewer there are to wait for, the sooner it is.
         busy = sum(not (each.is_idle or each.is_going) for each in occupants)
         effort = busy + pressed + 1 / (1 + richest)
-        option = Option(slot.name, 1, occupants, (effort, *self._preference(slot, node_type)))
+        order = (self._places[slot.host], slot.rank) if busy else self._preference(slot, node_type)
+        option = Option(slot.name, 1, occupants, (effort, *order))
         found = giving_way.room_on(option, now)
         assert found
         is_promised = slot.name in self._observed.promised

@@ -149,6 +149,7 @@ class _Round:
         if tenant.type and tenant.use is not Use.GOING and tenant.id not in draft.leaving:
             draft.counts[tenant.type] -= 1
         draft.leaving.add(tenant.id)
+        self._chooser.open_up(tenant)
         draft.rooms.pop(tenant.id, None)
 
     def _stand_by(self) -> None:
