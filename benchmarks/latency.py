@@ -82,9 +82,7 @@ class Rig:
         )
         print(json.dumps([command, shapes]), file=self._driver.stdin, flush=True)
         if not select.select([self._driver.stdout], [], [], 120)[0]:
-            sys.exit(
-                f"{self.cluster.folder.name}: no answer to {command} {shapes}\n{self.cluster.story()}"
-            )
+            sys.exit(f"No answer to {command} {shapes}.\n{self.cluster.story()}")
         return next_result(self._driver.stdout)
 
     def await_workers(self, count):
