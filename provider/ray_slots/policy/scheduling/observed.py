@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -76,6 +77,7 @@ class Waiting:
     seen_at: float
     served_at: float  # When it last had a node at work for it,
     started_at: float  # and when one was last started for it.
+    held_at: float = -math.inf  # When GPUs were last being freed for it.
     backlog: Request | None = None  # As it was last seen, if many of it found no room.
 
 

@@ -40,6 +40,7 @@ from ray_slots.policy.scheduling.tenants import Tenant
 from ray_slots.policy.scheduling.waiters import Waiter
 
 _BACKLOG = 4  # So many tasks do not all find room from one moment to the next.
+_STAGE_ASKS_S = 10.0
 _MOST_PICKS = 256  # In one round. The next goes on from there.
 
 
@@ -268,9 +269,8 @@ class _Round:
         now, gpus = self._now, [gpu for e in picks for gpu in self._offers.keys[e.slot.name]]
         waiter.served += len(gpus)
         if self._can_start(picks):
-            if waiter.request.kind is Kind.STAGE:  # It will ask for a holder by itself.
-                self._claimed.update(self._memory.claims.keys() & gpus)
-                return
+            if waiter.request.kind is Kind.STAGE:
+                return self._leave_to_stage(waiter, picks[0])
             is_contested = self._is_contested(waiter, picks[0])
             self._decision.starts += [Start(e.slot.name, e.type, is_contested) for e in picks]
             self._counted.update(each.type for each in picks)
@@ -280,7 +280,7 @@ class _Round:
             return
         if not waiter.unplaced:
             waiter.why = reasons.held(picks, self._chooser, now)
-        waiter.unplaced += 1
+        waiter.unplaced, waiter.times.held_at = waiter.unplaced + 1, now
         if any(each.presses for each in picks):
             waiter.has_pressed = True
             if now < waiter.times.since + SURE_S:
@@ -294,6 +294,16 @@ class _Round:
             self._memory.due_by.setdefault(tenant.id, now + patience_s)
             if tenant.slot and tenant.activity not in (Activity.STARTING, Activity.ENDING):
                 self._decision.give_way.append(GiveWay(tenant.id, waiter.name))
+
+    def _leave_to_stage(self, waiter: Waiter, pick: Pick) -> None:
+        """It will ask for a holder by itself, and soon, unless the slot does not suit it."""
+        gpus, draft = self._offers.keys[pick.slot.name], self._draft
+        if self._now < waiter.times.held_at + _STAGE_ASKS_S:
+            return self._claimed.update(gpus)
+        draft.holds = {gpu: hold for gpu, hold in draft.holds.items() if gpu not in gpus}
+        draft.counts[pick.type] -= 1
+        del draft.rooms[pick.slot.name]
+        self._chooser.forget()
 
     def _reserve(self, reserves: Sequence[Waiter]) -> None:
         """`request_resources` is about all that nodes have, whether or not it is in use."""
