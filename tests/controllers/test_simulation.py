@@ -46,9 +46,9 @@ def test_it_finds_a_drain_under_an_actor(monkeypatch):
     assert "was drained under an actor" in first_failure()
 
 
-def test_it_finds_an_eviction_for_a_passing_stall_of_the_driver(monkeypatch):
+def test_it_finds_an_eviction_for_a_fault_that_is_not_confirmed(monkeypatch):
     monkeypatch.setattr(health, "is_confirmed", lambda fault: True)
-    assert re.search("healthy work is never ended: .* did not answer", first_failure())
+    assert re.search("healthy work is never ended: .* the health check found", first_failure())
 
 
 @pytest.fixture
