@@ -14,7 +14,7 @@ from ray_slots.model.nodes import Slot
 from ray_slots.model.sharing import Use
 from ray_slots.policy import giving_way, placement
 from ray_slots.policy.giving_way import Occupant, Option
-from ray_slots.policy.scheduling.fairness import TURN_S, Neighbours
+from ray_slots.policy.scheduling.fairness import TURN_S, Neighbours, is_fair
 from ray_slots.policy.scheduling.observed import Hold, Memory, Observed
 from ray_slots.policy.scheduling.tenants import Tenant
 from ray_slots.policy.scheduling.waiters import Waiter
@@ -73,7 +73,10 @@ class Chooser:
 
     def forget(self, host: str | None = None) -> None:
         """After a change to the draft, on one host or on any."""
-        self._best = {} if host is None else {**self._best, host: {}}
+        if host is None:
+            self._best.clear()
+        else:
+            self._best.pop(host, None)
 
     def open_up(self, tenant: Tenant) -> None:
         """It is to give way, so later waiters may look at its GPUs too."""
@@ -175,13 +178,13 @@ class Chooser:
             # Narrower work that has got onto the very slot that is wanted has no turn there.
             is_up = tenant.slot == slot.name and tenant.activity is not Activity.STARTING
             return tenant.up_at + (0 if is_up and tenant.type == node_type else TURN_S), has
-        neighbours, other = self._neighbours, tenant.notice
-        ours, theirs = neighbours.counts(other, self.draft.holds)
+        share, other = self._observed.share, tenant.notice
+        ours, theirs = self._neighbours.counts(other, self.draft.holds)
         ours -= sum(e.width for e in self.tenants_on(slot) if e.slot and e.use is not Use.GOING)
-        if neighbours.is_fair(ours + moved, theirs - moved, other):
+        if is_fair(ours + moved, share, theirs - moved, other.share):
             return self._now, theirs / other.share
         is_whole = waiter.gpus > 1 and not waiter.served
-        if (is_whole or not ours) and neighbours.is_fair(ours, theirs, other):
+        if (is_whole or not ours) and is_fair(ours, share, theirs, other.share):
             return self._now + 1, theirs / other.share  # Its own cluster knows when its turn ends.
         return math.inf, 0
 

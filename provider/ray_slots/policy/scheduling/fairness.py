@@ -14,6 +14,11 @@ PATIENCE_S = 60.0  # The least for which GPUs stand empty while a group waits fo
 _LONGEST_TURN = 10  # In turns, however unequal the shares.
 
 
+def is_fair(takers: int, takers_share: float, givers: int, givers_share: float) -> bool:
+    """Whether the taker then has no more GPUs than the giver, by their shares."""
+    return takers * givers_share <= givers * takers_share + 1e-9
+
+
 class Neighbours:
     def __init__(
         self, observed: Observed, on: Mapping[str, Tenant], memory: Memory, now: float
@@ -63,13 +68,9 @@ class Neighbours:
         owners = [self._owner(gpu, held) for gpu in self._contested[other.party]]
         return owners.count(self._party), owners.count(other.party)
 
-    def is_fair(self, ours: int, theirs: int, other: Notice) -> bool:
-        """Whether we then have no more than they do, by our shares."""
-        return ours * other.share <= theirs * self._share + 1e-9
-
     def gives_way_at(self, tenant: Tenant, claimant: Notice, now: float) -> float:
         """For a busy node of ours."""
         ours, theirs = self.counts(claimant, {})
-        if theirs * self._share <= ours * claimant.share + 1e-9:
+        if is_fair(theirs, claimant.share, ours, self._share):
             return now
         return tenant.up_at + TURN_S * min(max(1, self._share / claimant.share), _LONGEST_TURN)
