@@ -48,6 +48,8 @@ class Raylet:
     def room_for(self, work, resources=None):
         if self.is_draining or self.has_crashed:
             return 0
+        if work.kind != "group" and self.supervisor.is_behind_barrier:
+            return 0
         resources = resources or self.available
         return int(min(resources.get(name, 0) // each for name, each in work.resources.items()))
 
@@ -66,10 +68,10 @@ class Gcs:
         resources = {"CPU": 1, **({node_type: 1} if node_type else {})}
         resources.update({"GPU": gpus} if gpus or not node_type else {})
         self.waiting.append(work := Work(resources, seconds, submitted_at=self._clock.now, **more))
-        self._schedule()
+        self.schedule()
         return work
 
-    def _schedule(self, new=None):
+    def schedule(self, new=None):
         old = [each for each in self.nodes.values() if each is not new]
 
         drawn = new and self._lots.pop(new.supervisor.slot, None)
@@ -106,7 +108,7 @@ class Gcs:
             node.stores_until = max(node.stores_until, self._clock.now + work.stores_s)
             node.idle_since = node.stores_until
             self._clock.after(work.stores_s, functools.partial(self._end_if_empty, node))
-        self._schedule()
+        self.schedule()
 
     def _activity(self, node):
         if node.running:
@@ -125,7 +127,7 @@ class Gcs:
         shares = {"GPU": len(launch.slot.gpus), "CPU": launch.slot.cpus}
         total = Capacity({**launch.recipe.offer.resources, **shares}, launch.recipe.offer.labels)
         self.nodes[supervisor.id] = node = Raylet(supervisor, launch.type, total, self._clock.now)
-        self._schedule(node)
+        self.schedule(node)
 
     def leave(self, node_id):
         if node_id in self.nodes and not self.nodes[node_id].has_crashed:

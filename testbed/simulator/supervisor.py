@@ -63,9 +63,19 @@ class SimulatedSupervisor:
             self._note(ray_up=True)
             self._take_up_to(self._starting, 0.5)
             self.ray.register(self)
+            if self.is_behind_barrier:
+                self.process.later(20, "the barrier's deadline", self._lower_barrier)
             self._take_up_to(self._starting, 0.5)
         self._record.declare_up(UP_TO_DATE if recipe else {})
         host.announce()
+
+    @property
+    def is_behind_barrier(self):
+        return self._record.node.is_behind_barrier
+
+    def _lower_barrier(self):
+        self._note(is_behind_barrier=False)
+        self.ray.schedule()
 
     def answer(self, request, locks):
         match request:
@@ -82,6 +92,8 @@ class SimulatedSupervisor:
                 self.drain_by = self.drain_by or self.process.now() + deadline_s
                 self.process.later(deadline_s, "the deadline", lambda: self.end(reason))
                 self.process.spawn("announcing", self._announce_drain)
+            case control.LowerBarrier():
+                self.process.spawn("lowering the barrier", self._lower_barrier)
             case control.Retype(node, recipe):
                 launch = replace(self.spec.launch, node_id=node.id, type=node.type, recipe=recipe)
                 self.spec = replace(self.spec, launch=launch, node=node)

@@ -17,8 +17,8 @@ from ray_slots.controllers.waits import Waits
 from ray_slots.fleet import addresses
 from ray_slots.model.demand import Bundle, Kind, RayState, Request
 from ray_slots.policy.scheduling import scheduler
-from ray_slots.policy.scheduling.observed import Decision, Memory, Observed, Offers
-from ray_slots.protocol import paths, stages
+from ray_slots.policy.scheduling.observed import Decision, Guard, Memory, Observed, Offers
+from ray_slots.protocol import calls, paths, stages
 from ray_slots.protocol.plan import Plan
 from ray_slots.ray_compat import adaptations
 from ray_slots.ray_compat.cluster_state import ClusterState
@@ -69,6 +69,8 @@ class SchedulingController:
         decision = scheduler.decide(observed, self._memory, context.runtime.now())
         self._last = decision
         self._start(decision)
+        for view in map(observed.nodes.__getitem__, decision.lower_barriers):
+            context.ask(view.host, calls.LowerBarrier(view.slot, view.node.id))
         self._giving_way.follow(decision, observed)
         self._notices.post(decision.notices)
         context.holds = decision.holds
@@ -109,8 +111,9 @@ class SchedulingController:
         )
 
     def _start(self, decision: Decision) -> None:
-        for slot, node_type, is_contested in decision.starts:
-            if is_contested and not self._giving_way.enter_lottery(self._offers[1].slots[slot]):
+        slots, claims = self._offers[1].slots, self._context.claims
+        for slot, node_type, guard in decision.starts:
+            if guard is Guard.LOTTERY and not self._giving_way.enter_lottery(slots[slot]):
                 continue
             given = {
                 tags.TAG_RAY_CLUSTER_NAME: self._context.plan.fleet.cluster,
@@ -118,7 +121,7 @@ class SchedulingController:
                 tags.TAG_RAY_USER_NODE_TYPE: node_type,
                 tags.TAG_RAY_NODE_STATUS: tags.STATUS_UNINITIALIZED,
             }
-            if node_id := self._context.claims.start(slot, node_type, given):
+            if node_id := claims.start(slot, node_type, given, guard is Guard.BARRIER):
                 logger.info("Starting node %s on %s.", node_id, slot)
 
 

@@ -20,9 +20,7 @@ from ray_slots.protocol.codec import digest
 
 logger = logging.getLogger(__name__)
 _REASONS_SHOWN = 32
-# For a host's answer to a claim. After that the node stays pending.
-_AUTOSCALER_PATIENCE_S = 1.0
-_PATIENCE_S = 60.0
+_PATIENCE_S = 60.0  # For a host's answer to a claim. After that the node stays pending.
 _REST_S = 3.0
 
 
@@ -49,13 +47,14 @@ class Claims:
         node_id = self._from_warm(slot, status, node_type) or self.new_node(slot, node_type).id
         return Node(node_id, node_type, claim=self._runtime.token(8), tags=dict(tags))
 
-    def start(self, name: str, node_type: str, tags: dict[str, str]) -> str | None:
+    def start(self, name: str, node_type: str, tags: dict[str, str], barrier: bool) -> str | None:
         """On that slot, if it is still to be had. The host is asked in the background."""
         with self._cache.changed:
             slot, status = self._cache.slot(name), self._cache.status(name)
             if not (slot and status and placement.serves(status, node_type)):
                 return None
-            view = self._cache.reserve(name, self._make(node_type, tags, slot, status))
+            node = self._make(node_type, tags, slot, status)
+            view = self._cache.reserve(name, replace(node, is_behind_barrier=barrier))
         self._runtime.spawn("launching a node", self._start, _Attempt(view, self._runtime.event()))
         return view.node.id
 
@@ -69,8 +68,8 @@ class Claims:
 
     def create(self, node_type: str, count: int, tags: dict[str, str]) -> tuple[list[str], str]:
         """The ids of the nodes that fit and, if some did not, each slot's reason."""
-        patience_s = _AUTOSCALER_PATIENCE_S if self.recipes else _PATIENCE_S
-        deadline = self._runtime.now() + patience_s
+        # Ray's autoscaler comes here only if `own-launches` does not apply, and must not wait.
+        deadline = self._runtime.now() + (1 if self.recipes else _PATIENCE_S)
         started: list[str] = []
         refusals: dict[str, str] = {}
         make = functools.partial(self._make, node_type, tags)
@@ -115,6 +114,7 @@ class Claims:
     def request(self, slot: Slot, node: Node) -> Launch:
         ip = addresses.node_ip(self._fleet, slot.host)
         launch = Launch(node.id, slot, node.type, ip, node.claim, node.tags)
+        launch = replace(launch, has_barrier=node.is_behind_barrier)
         if not (recipes := self.recipes):
             return launch
         recipe = recipes.recipe(slot, node.type, node.id)

@@ -108,6 +108,7 @@ class Launch:
     wanted_ports: dict[str, int] = field(default_factory=dict)
     order: ContainerOrder | None = None
     retypes: str = ""  # The fingerprint of a warm node of another type that can serve it too.
+    has_barrier: bool = False
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,7 @@ class Node:
     ray_up: bool = False
     parked: bool = False
     reused: bool = False
+    is_behind_barrier: bool = False  # It takes no task until the rest of its group has come.
     drain_announced: bool = False
     gives_way: bool = False  # Its drain has no deadline.
     claimed_at: float = 0

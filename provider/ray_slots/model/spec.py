@@ -52,6 +52,9 @@ class RayInvocation:
     program: str = "ray"
 
 
+WHOLE_HOST = 2**20  # `gpus_per_slot: all`, until the host's GPUs have been counted.
+
+
 @dataclass(frozen=True)
 class SlotGroup:
     """One entry under `slots`. A share of 0 is left to the host's size."""

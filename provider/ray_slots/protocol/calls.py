@@ -112,6 +112,14 @@ class NoteGivingWay(Change[None]):
 
 
 @dataclass(frozen=True)
+class LowerBarrier(Change[None]):
+    """Ray has every node of this one's placement group."""
+
+    slot: str
+    node_id: str
+
+
+@dataclass(frozen=True)
 class Post(Change[None]):
     """For other clusters to read, in the place of this link's last."""
 

@@ -96,6 +96,11 @@ class Drain(Request[Done]):
 
 
 @dataclass(frozen=True)
+class LowerBarrier(Request[Done]):
+    pass
+
+
+@dataclass(frozen=True)
 class StopRay(Request[Done]):
     force: bool
 

@@ -167,6 +167,11 @@ LOTTERY = _add(
     "Ray would give each new wide node to the same narrow work, and the wide work would starve.",
     {"util/placement_group.py": ["bundle_label_selector"]},
 )
+GROUP_BARRIER = _add(
+    "group-barrier",
+    "Waiting tasks would take a placement group's first node before its last has come.",
+    {"_private/services.py": ["--log_dir="]},
+)
 EVACUATION = _add(
     "evacuation",
     "A node that holds a result never ends, so its objects are moved when it has to give way.",
@@ -315,7 +320,7 @@ QUICK_TEARDOWN = _add(
 )
 LEAN_START = _add(
     "lean-start",
-    "`ray start` does not import Ray Serve for its subcommands.",
+    "`ray start` imports neither other subcommands, nor what a preload has shown to be there.",
     {"scripts/scripts.py": ["from ray.serve.scripts import"]},
     OLDEST,
 )

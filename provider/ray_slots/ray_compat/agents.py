@@ -13,6 +13,7 @@ import runpy
 import subprocess
 import sys
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from ray_slots.ray_compat import adaptations, ray_node, session
@@ -29,6 +30,7 @@ FLAGS = tuple(flag for flag, _ in AGENTS.values())
 # What a raylet adds to each one's environment, and is read at import.
 DEFAULTS = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
 _LATE_IMPORTS = ("grpc.aio", "ray._private.grpc_utils", "ray.dashboard.http_server_agent")
+_DEPENDENCIES = "ray.dashboard.optional_deps"
 _LOG_MONITOR = "_private/log_monitor.py"
 _PORT_PATIENCE_S = 8
 
@@ -39,6 +41,7 @@ def _script(role: str) -> str:
 
 def import_ahead() -> None:
     """In a preload: all that either agent, or the log monitor, would import as it starts."""
+    importlib.import_module(_DEPENDENCIES)
     runpy.run_path(os.path.join(package_folder(), _LOG_MONITOR))
     for role in AGENTS:
         runpy.run_path(_script(role))
@@ -50,6 +53,11 @@ def import_ahead() -> None:
     utils.logger.setLevel(logging.WARNING)  # It would list them in the host's log.
     utils.get_all_modules(utils.DashboardAgentModule)
     utils.logger.setLevel(logging.NOTSET)
+
+
+def vouch_for_dependencies() -> None:
+    """In `ray start`, which imports them only to see that it can. The preload has shown that."""
+    sys.modules.setdefault(_DEPENDENCIES, ModuleType(_DEPENDENCIES))
 
 
 def log_monitors_environment(given: Mapping[str, str]) -> dict[str, str]:

@@ -16,11 +16,12 @@ from ray_slots.ray_compat import adaptations, ray_launcher
 from ray_slots.system import store
 
 UP_TO_DATE = {"ray-node-status": "up-to-date"}  # The tag of a node that Ray need not set up.
-# Runs Ray's script, given as the first argument, without Serve's subcommands. Ray imports them
-# for every command if it can, which doubles the time and the memory of `ray start`. The command is
-# soon over, so it need not collect garbage either.
+_SUBCOMMANDS = "ray.serve.scripts", "ray.dashboard.modules.job.cli", "ray.util.state.state_cli"
+# Runs Ray's script, given as the first argument, without those subcommands. Ray imports them for
+# every command if it can, which triples the time and the memory of `ray start`. The command is soon
+# over, so it need not collect garbage either.
 LEAN_RAY = (
-    "import gc, os, runpy, sys; gc.disable(); sys.modules['ray.serve.scripts'] = None;"
+    f"import gc, os, runpy, sys; gc.disable(); sys.modules.update(dict.fromkeys({_SUBCOMMANDS}));"
     " del sys.argv[0]; sys.path[0] = os.path.dirname(sys.argv[0]);"
     " runpy.run_path(sys.argv[0], run_name='__main__')"
 )

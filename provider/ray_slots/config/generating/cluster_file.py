@@ -129,7 +129,7 @@ def split(
     return slots
 
 
-def joined(gpus: Any, node_type: str, width: int) -> dict[str, Any]:
+def joined(gpus: Any, node_type: str, width: int | str) -> dict[str, Any]:
     return {"gpus": gpus, "gpus_per_slot": width, "types": f"{node_type}-{width}"}
 
 

@@ -13,11 +13,10 @@ from ray_slots.config.commands import shell
 from ray_slots.config.generating import cluster_file
 from ray_slots.config.reading import cluster, document, file, values
 from ray_slots.errors import ConfigError
-from ray_slots.policy import topology
 from ray_slots.ray_compat import installed
 
 _TYPE = "worker"
-_USUAL_GPUS = 8
+_SIZES = (2, 4, 8, "all")  # No host is contacted. Each makes slots of those that it has GPUs for.
 _SLOTS_A_HOST = 64  # More than `gpus: all` finds, even on eight GPUs that MIG splits in seven.
 _WHOLE_MACHINE_FLAGS = ("--num-gpus", "--num-cpus", "--memory", "--object-store-memory")
 _SCALING_FLAG = "--autoscaling-config=~/ray_bootstrap_config.yaml"
@@ -85,15 +84,8 @@ class _Import:
         slots = (
             [{"gpus": "all", "types": _TYPE}] if self._with_gpus else [{"count": 1, "types": _TYPE}]
         )
-        slots += [cluster_file.joined("all", _TYPE, each) for each in self._sizes()]
+        slots += [cluster_file.joined("all", _TYPE, each) for each in _SIZES if self._with_gpus]
         return {name: {**host, "slots": slots} for name, host in hosts.items()}
-
-    def _sizes(self) -> list[int]:
-        """No host is contacted, so only the file can say that one has other than eight GPUs."""
-        stated = re.findall(r"--num-gpus[= ]+([0-9]{1,2})\b", str(self._old))
-        counts = {int(each) for each in stated} - {0} or {_USUAL_GPUS}
-        sizes = {size for count in counts for size in topology.sizes(count)}
-        return sorted(sizes) if self._with_gpus else []
 
     def _through_head(self, hosts: list[dict[str, Any]], inside: str, outside: str) -> None:
         head, *workers = hosts

@@ -201,7 +201,7 @@ def _written_types(
         width = groups[0].width if groups else 0
         if entry.get("resources", {}).get("GPU", width) != width:
             path = f"available_node_types.{name}.resources.GPU"
-            mistakes.append(f"{path}: its nodes have {width}; remove this, or set `gpus_per_slot`")
+            mistakes.append(f"{path}: its slots decide that; remove it, or set `gpus_per_slot`")
     return types
 
 

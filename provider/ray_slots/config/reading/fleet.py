@@ -13,6 +13,7 @@ from ray_slots.errors import ConfigError
 from ray_slots.model.containers import Container
 from ray_slots.model.hardware import VISIBLE_GPUS, Tolerance
 from ray_slots.model.spec import (
+    WHOLE_HOST,
     Cloud,
     FleetSpec,
     HostSettings,
@@ -226,8 +227,9 @@ def _check_across_hosts(fleet: FleetSpec, mistakes: list[str]) -> None:
                 first = widths.setdefault(node_type, group)
                 if first.width != group.width:
                     key = "gpus_per_slot" if first.width and group.width else "types"
+                    width = "all" if first.width == WHOLE_HOST else first.width
                     mistakes.append(
-                        f"{group.path}.{key}: `{node_type}` has {first.width} GPUs a slot in"
+                        f"{group.path}.{key}: `{node_type}` has {width} GPUs a slot in"
                         f" {first.path}; the slots of a type have equal GPU counts"
                     )
         mistakes += _gpus_in_env(fleet, host)

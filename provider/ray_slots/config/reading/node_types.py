@@ -11,7 +11,7 @@ from ray_slots.config.reading.fleet import uncounted
 from ray_slots.config.reading.slots import fleet_slots
 from ray_slots.model.hardware import Facts
 from ray_slots.model.nodes import TYPE_LABEL, Slot
-from ray_slots.model.spec import FleetSpec
+from ray_slots.model.spec import WHOLE_HOST, FleetSpec
 from ray_slots.policy import health
 from ray_slots.ray_compat import installed
 
@@ -48,8 +48,10 @@ def derive(
     for name, slots in by_type.items():
         # A slot whose host could not be asked would drag the whole type down to one CPU.
         sized = [slot for slot in slots if slot.memory] or slots
-        resources = {"GPU": widths[name], name: 1, "CPU": min((s.cpus for s in sized), default=1)}
-        if not widths[name]:
+        stated = 1 if widths[name] == WHOLE_HOST else widths[name]
+        gpus = min((len(slot.gpus) for slot in slots), default=stated)
+        resources = {"GPU": gpus, name: 1, "CPU": min((s.cpus for s in sized), default=1)}
+        if not gpus:
             del resources["GPU"]
         if memory := min((slot.memory for slot in sized), default=0):
             resources["memory"] = memory

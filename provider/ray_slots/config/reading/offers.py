@@ -21,6 +21,8 @@ def offers_of(
         own = {f"node:{node_ips[slot.host]}": 1.0} if node_ips.get(slot.host) else {}
         for name in (each for each in slot.types if each in types):
             resources = {**own, **types[name]["resources"]}
+            if slot.gpus:  # With `gpus_per_slot: all`, the type has only the least of its slots'.
+                resources["GPU"] = len(slot.gpus)
             labels = {"ray.io/node-group": name, **node_types.labels(slot, name)}
             found.append((slot, name, Capacity(resources, {**labels, **types[name]["labels"]})))
     return Offers(found)

@@ -6,16 +6,21 @@ import difflib
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
 
 from ray_slots.config.reading import values
 from ray_slots.model.sharing import LEAST_SHARE, MOST_SHARE
+from ray_slots.model.spec import WHOLE_HOST
 
 
 def _not_a_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"{str(value).lower()} is not a number")
     return value
+
+
+def _or_all(value: Any, as_number: Callable[[Any], int]) -> int:
+    return WHOLE_HOST if str(value).strip().lower() == "all" else as_number(value)
 
 
 def _stripped(value: Any) -> Any:
@@ -95,7 +100,7 @@ class SlotBlock(Block):
     gpus: Annotated[Any, BeforeValidator(values.gpus)] = ()
     count: Annotated[int, _Number, Field(ge=1, le=values.MOST_GPU_INDEX + 1)] = 1
     types: Annotated[tuple[str, ...], BeforeValidator(values.types)]
-    gpus_per_slot: Positive = 1
+    gpus_per_slot: Annotated[Positive, WrapValidator(_or_all)] = 1
     cpus: Positive = 0
     memory: Size = 0
     object_store_memory: Size = 0

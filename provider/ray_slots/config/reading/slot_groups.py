@@ -8,7 +8,7 @@ from typing import Any
 
 from ray_slots.config.reading import schema, values
 from ray_slots.model.nodes import PORT_UNIT
-from ray_slots.model.spec import HostSettings, SlotGroup
+from ray_slots.model.spec import WHOLE_HOST, HostSettings, SlotGroup
 
 
 def read(
@@ -49,6 +49,8 @@ def _group(raw: Any, path: str, mistakes: list[str]) -> SlotGroup:
     # An unknown key may be a misspelt `gpus`, and one mistake should not bring on others.
     has_no_gpu = "gpus" not in written and ("count" in written or len(mistakes) == before)
     count = block.count if has_no_gpu else 0
+    if block.gpus and block.gpus_per_slot == WHOLE_HOST:
+        block.gpus_per_slot = len(block.gpus)
     return SlotGroup(path, **{**dict(block), "types": block.types or (), "count": count})
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ray_slots.model.hardware import Facts
 from ray_slots.model.nodes import LEAST_OBJECT_STORE, OBJECT_STORE_ON_DISK, Slot
-from ray_slots.model.spec import FleetSpec, HostSpec, SlotGroup, Stage
+from ray_slots.model.spec import WHOLE_HOST, FleetSpec, HostSpec, SlotGroup, Stage
 from ray_slots.policy import topology, visibility
 
 _OBJECT_STORE_SHARE = 0.3  # As Ray divides a whole machine.
@@ -76,6 +76,8 @@ def _members(
         for _ in range(group.count):
             yield group, f"{host.name}/cpu-{next(numbers)}", ()
         refs, width = gpu_refs(host, group, facts), group.gpus_per_slot
+        if width == WHOLE_HOST and refs and all(len(refs) != e.width for e in host.groups):
+            group = replace(group, gpus_per_slot=(width := len(refs)))
         for first in range(0, len(refs) - width + 1, width):
             gpus = refs[first : first + width]
             yield group, f"{host.name}/{'+'.join(ref[:12] for ref in gpus)}", gpus

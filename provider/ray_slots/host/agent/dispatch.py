@@ -18,6 +18,7 @@ def add(handlers: Handlers, host: Host) -> None:
     handlers.add(calls.SetTags, host.set_tags)
     handlers.add(calls.Drain, host.drain)
     handlers.add(calls.NoteGivingWay, host.note_giving_way)
+    handlers.add(calls.LowerBarrier, host.lower_barrier)
     handlers.add(calls.Post, host.board.post)
     handlers.add(calls.RecordUsage, host.board.record_usage)
     handlers.add(calls.Usage, host.board.usage)

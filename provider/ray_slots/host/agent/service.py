@@ -199,6 +199,9 @@ class Host:
     def note_giving_way(self, slot: str, node_id: str, reason: str) -> None:
         self.manager(slot).note_giving_way(node_id, reason)
 
+    def lower_barrier(self, slot: str, node_id: str) -> None:
+        self.machine.ask(self.manager(slot).scope(node_id), control.LowerBarrier())
+
     def preempt(self, deadline_s: float, why: str) -> None:
         self.preempted = f"{why}, and work has {deadline_s:g} s"
         log.note(self.preempted)

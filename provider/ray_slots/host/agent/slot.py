@@ -214,6 +214,7 @@ class SlotManager:
             launch.tags,
             self._keys(),
             reused=record.cached_type == launch.type,
+            is_behind_barrier=launch.has_barrier,
             release=VERSION,
             code=os.path.basename(programs.CODE_DIR),
             claimed_at=self._runtime.wall_time(),

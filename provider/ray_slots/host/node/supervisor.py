@@ -287,6 +287,7 @@ class Supervisor:
         handlers.add(control.Describe, self._describe)
         handlers.add(control.StopRay, self._stop_ray)
         handlers.add(control.Gate, gate)
+        handlers.add(control.LowerBarrier, self._lower_barrier)
         handlers.add(control.Started, self._started)
         handlers.add(control.TempFolder, self._temp_folder)
         handlers.add(control.AutoscalerFailed, self._autoscaler_failed)
@@ -345,6 +346,10 @@ class Supervisor:
             self._record.note(parked=True)
             self._released.wait()
             self._start_by = time.monotonic() + self._timing.start_timeout_s
+
+    def _lower_barrier(self) -> Done:
+        self._record.note(is_behind_barrier=False)
+        return Done()
 
     def _temp_folder(self, place: str) -> control.Folder:
         return control.Folder(self._work.temp_folder(place))

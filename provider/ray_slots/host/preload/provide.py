@@ -23,7 +23,7 @@ from ray_slots.protocol import node_shell
 from ray_slots.protocol.codec import digest, encode
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.paths import host_dir
-from ray_slots.ray_compat import agents, variables, workers
+from ray_slots.ray_compat import adaptations, agents, variables, workers
 from ray_slots.system import envvars, locks, procs, programs, store
 from ray_slots.system.programs import Program
 
@@ -62,6 +62,9 @@ def provide(spec: NodeSpec, recipe: Recipe) -> dict[str, str]:
     names = {workers.COMMAND_FLAG: stand_in.WORKER} if wanted.modules or wanted.ray else {}
     if wanted.agents:
         names.update(dict.fromkeys(agents.FLAGS, stand_in.AGENT))
+        status = preloads.Folder(directory, wanted.agents.name).status()
+        if status and status.phase is Phase.READY and adaptations.LEAN_START.is_on():
+            agents.vouch_for_dependencies()
     return {flag: os.path.join(place, name) for flag, name in names.items()}
 
 

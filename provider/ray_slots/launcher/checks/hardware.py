@@ -13,7 +13,7 @@ from ray_slots.launcher.checks.findings import Finding, verdict
 from ray_slots.model.hardware import Facts
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import Slot
-from ray_slots.model.spec import HostSpec
+from ray_slots.model.spec import WHOLE_HOST, HostSpec
 from ray_slots.policy import health, visibility
 from ray_slots.protocol import questions
 
@@ -68,7 +68,7 @@ def _gpu_problems(host: HostSpec, facts: Facts) -> Iterator[str]:
             yield f"{group.path}: {health.unusable(facts.gpus, str(facts.gpus[0].index))}"
         elif not refs:
             yield f"{group.path}: the host has no GPU; write `count: 1` in place of `gpus`"
-        elif len(refs) % group.gpus_per_slot:
+        elif group.width != WHOLE_HOST and len(refs) % group.width:
             yield f"{group.path}: {len(refs)} GPUs do not make slots of {group.gpus_per_slot}"
         for ref in refs:
             gpu = health.find_gpu(facts.gpus, ref)

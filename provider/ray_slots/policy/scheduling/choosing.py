@@ -32,6 +32,7 @@ class Draft:
     counts: collections.Counter[str]  # By type: the nodes that stay, or are to come.
     holds: dict[str, Hold] = field(default_factory=dict)  # By GPU.
     needed: set[str] = field(default_factory=set)  # The nodes that have work coming,
+    reserved: set[str] = field(default_factory=set)  # those that have only been asked for,
     leaving: set[str] = field(default_factory=set)  # and the tenants that are to give way.
 
     def copy(self) -> Draft:
@@ -142,6 +143,9 @@ class Chooser:
             return f"is past the `max_workers` of {node_type}; raise it"
         after = sum(max(counts[n] + change[n], limits.least.get(n, 0)) for n in limits.most)
         return "is past `max_workers`; raise it" if after > limits.total else None
+
+    def is_minimum(self, node: Tenant) -> bool:
+        return self.draft.counts[node.type] <= self._observed.limits.least.get(node.type, 0)
 
     def is_overdue(self, tenant: Tenant) -> bool:
         due_by = self._memory.due_by.get(tenant.id, math.inf)

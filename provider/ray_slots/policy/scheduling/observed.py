@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import enum
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,8 +30,9 @@ class Offers:
         self.slots = {slot.name: slot for slot, _, _ in offers}
         self.of = {(slot.name, node_type): capacity for slot, node_type, capacity in offers}
         self.keys = {name: gpu_keys(slot) for name, slot in self.slots.items()}
-        self.width_of = {node_type: len(slot.gpus) for slot, node_type, _ in offers}
-        self.widths = set(self.width_of.values())
+        widest_first = sorted(offers, key=lambda each: -len(each[0].gpus))
+        self.width_of = {node_type: len(slot.gpus) for slot, node_type, _ in widest_first}  # Least.
+        self.widths = {len(slot.gpus) for slot in self.slots.values()}
         self.gpus: dict[str, dict[str, None]] = collections.defaultdict(dict)  # By host, in order.
         for slot in self.slots.values():
             self.gpus[slot.host].update(dict.fromkeys(slot.gpus))
@@ -93,10 +95,17 @@ class Memory:
     heard_at: dict[str, float] = field(default_factory=dict)  # By party: since when it has waited.
 
 
+class Guard(enum.Enum):
+    """How a new node is kept for the work that it is started for."""
+
+    LOTTERY = "lottery"  # For a wide task.
+    BARRIER = "barrier"  # For a group that needs several.
+
+
 class Start(NamedTuple):
     slot: str
     type: str
-    is_contested: bool = False  # Narrower work could take the node first.
+    guard: Guard | None = None
 
 
 class GiveWay(NamedTuple):
@@ -114,6 +123,7 @@ class Hold(NamedTuple):
 @dataclass
 class Decision:
     starts: list[Start] = field(default_factory=list)
+    lower_barriers: list[str] = field(default_factory=list)  # Of nodes whose group is complete.
     give_way: list[GiveWay] = field(default_factory=list)
     holds: dict[str, Hold] = field(default_factory=dict)  # By GPU.
     waits: list[tuple[Request, Wait]] = field(default_factory=list)

@@ -6,7 +6,6 @@ import collections
 import heapq
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from ray_slots.model.demand import (
     Activity,
@@ -16,12 +15,11 @@ from ray_slots.model.demand import (
     Kind,
     RayState,
     Request,
-    Wait,
 )
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import TYPE_LABEL, SlotStatus
 from ray_slots.model.pool import Limits
-from ray_slots.model.sharing import GpuNote, Notice, Use
+from ray_slots.model.sharing import Use
 from ray_slots.policy import placement
 from ray_slots.policy.scheduling import fitting, reasons, tenants, waiters
 from ray_slots.policy.scheduling.choosing import STAGES, SURE_S, Chooser, Draft, Pick
@@ -30,12 +28,14 @@ from ray_slots.policy.scheduling.fitting import Layout
 from ray_slots.policy.scheduling.observed import (
     Decision,
     GiveWay,
+    Guard,
     Hold,
     Memory,
     Observed,
     Offers,
     Start,
 )
+from ray_slots.policy.scheduling.reporting import Report
 from ray_slots.policy.scheduling.tenants import Tenant
 from ray_slots.policy.scheduling.waiters import Waiter
 
@@ -88,7 +88,7 @@ class _Round:
         self._counted = tenants.as_ray_counts(observed, memory, now)
         self._picked: list[str] = []  # Slots.
         self._claimed: set[str] = set()  # GPUs.
-        self._reserved: set[str] = set()
+        self._tasks: list[Bundle] = []  # One of each kind that waits.
         memory.due_by = {
             each.id: at
             for each in every
@@ -104,6 +104,7 @@ class _Round:
         self._yield_to_claims()
         requests = [*self._minimums(), *self._observed.ray.requests]
         every = waiters.gather(requests, self._open, self._offers.widths, self._memory, self._now)
+        self._tasks = [e.request.bundles[0] for e in every if e.request.kind is Kind.TASKS]
         reserves = [each for each in every if each.request.kind is Kind.RESERVE]
         real = [each for each in every if each.request.kind is not Kind.RESERVE]
         for waiter in sorted(real, key=lambda each: -each.gpus):
@@ -116,7 +117,9 @@ class _Round:
         self._serve(real)
         if reserves:
             self._reserve(reserves)
-        self._report(every)
+        self._conclude()
+        report = Report(self._observed, self._on, self._chooser, self._memory)
+        report.fill_in(self._decision, every)
         return self._decision
 
     def _minimums(self) -> Iterator[Request]:
@@ -127,9 +130,6 @@ class _Round:
                 bundle = Bundle(resources, ((Condition(TYPE_LABEL, (name,)),),))
                 yield Request(Kind.MINIMUM, (bundle,), least - self._draft.counts[name], name)
 
-    def _is_minimum(self, node: Tenant) -> bool:
-        return self._draft.counts[node.type] <= self._observed.limits.least.get(node.type, 0)
-
     def _yield_to_claims(self) -> None:
         for gpu, claimant in self._neighbours.claims.items():
             self._decision.holds[gpu] = Hold(claimant.who)
@@ -137,7 +137,7 @@ class _Round:
             if not (node and node.slot) or node.kept_by or node.id in self._draft.leaving:
                 continue
             if node.use is not Use.GOING:
-                if self._is_minimum(node) or node.activity is Activity.STARTING:
+                if self._chooser.is_minimum(node) or node.activity is Activity.STARTING:
                     continue
                 turn_ends = self._neighbours.gives_way_at(node, claimant, self._now)
                 if node.use is Use.BUSY and turn_ends > self._now:
@@ -271,10 +271,10 @@ class _Round:
         if self._can_start(picks):
             if waiter.request.kind is Kind.STAGE:
                 return self._leave_to_stage(waiter, picks[0])
-            is_contested = self._is_contested(waiter, picks[0])
-            self._decision.starts += [Start(e.slot.name, e.type, is_contested) for e in picks]
+            guard = self._guard(waiter, picks)
+            self._decision.starts += [Start(each.slot.name, each.type, guard) for each in picks]
             self._counted.update(each.type for each in picks)
-            self._claimed.update(gpus if len(picks) > 1 or is_contested else ())
+            self._claimed.update(gpus if len(picks) > 1 or guard else ())
             waiter.times.started_at = now
             waiter.why = waiter.why or f"its node is starting on {picks[0].slot.name}"
             return
@@ -322,9 +322,23 @@ class _Round:
             widths = (len(each.gpus) for each in self._offers.slots.values() if each.is_joined)
             self._serve_one(waiter, list(fitting.packed(bundles, set(widths))), waiter.lacking)
         self._serve(reserves)
-        self._reserved = self._draft.needed - with_work
+        self._draft.reserved = self._draft.needed - with_work
 
-    def _report(self, every: Sequence[Waiter]) -> None:
+    def _guard(self, waiter: Waiter, picks: Sequence[Pick]) -> Guard | None:
+        """Against waiting tasks that would take the new nodes first."""
+        offers = [self._offers.of[each.slot.name, each.type] for each in picks]
+        rivals = [each for each in self._tasks if any(fitting.fits(each, e) for e in offers)]
+        if waiter.request.kind is Kind.GROUP and len(picks) > 1 and rivals:
+            return Guard.BARRIER
+        if waiter.request.kind is not Kind.TASKS or waiter.gpus <= 1:
+            return None
+        # Those that a running node could take are queued there, and come too late.
+        running = [each.total for each in self._open if each.activity is not Activity.STARTING]
+        narrower = (each for each in rivals if each.gpus < waiter.gpus)
+        is_race = any(not any(fitting.fits(each, total) for total in running) for each in narrower)
+        return Guard.LOTTERY if is_race else None
+
+    def _conclude(self) -> None:
         decision, memory, observed = self._decision, self._memory, self._observed
         promised = (gpu for slot in observed.promised for gpu in self._offers.keys.get(slot, ()))
         self._claimed.update(memory.claims.keys() & promised)
@@ -333,74 +347,6 @@ class _Round:
         decision.holds.update(self._draft.holds)
         decision.needed, nodes = self._draft.needed, self._nodes.values()
         decision.idle = {each.id for each in nodes if each.use is Use.IDLE}
-        totals = [each.total for each in observed.ray.nodes.values()]
-        short = []
-        for waiter in sorted(every, key=lambda each: each.times.since):
-            never = reasons.hopeless(waiter, self._offers, totals) if waiter.lacking else None
-            if not never and (waiter.lacking or waiter.unplaced):
-                short.append(waiter)
-            self._list(waiter, never)
-        self._count_wanted(short)
-        since = min((each.times.since for each in short if each.gpus), default=None)
-        for host, snapshot in observed.shared.items():
-            others = (each for each in snapshot.notices if each.party != observed.party)
-            has_claims = any(f"{host}/{ref}" in memory.claims for ref in self._offers.gpus[host])
-            if decision.wanted or has_claims or any(each.wanted for each in others):
-                decision.notices[host] = Notice(
-                    *(observed.party, observed.share, len(decision.wanted)),
-                    0 if since is None else int(since + observed.wall_offset),
-                    tuple(self._note(host, ref) for ref in self._offers.gpus[host]),
-                )
-
-    def _list(self, waiter: Waiter, never: str | None) -> None:
-        request = waiter.request
-        is_met = request.kind is Kind.RESERVE and not (waiter.lacking or waiter.unplaced)
-        if request.kind in STAGES or is_met:
-            return  # A stage has a line of its own.
-        why = never or waiter.why
-        if not never and waiter.lacking and not waiter.unplaced:
-            why = reasons.blocked(waiter, self._offers, self._chooser)
-        resources = dict(fitting.merged(request.bundles).resources)
-        since = round(waiter.times.since + self._observed.wall_offset, 1)
-        wait = Wait(request.kind.value, request.count, resources, since, why, not never)
-        self._decision.waits.append((request, wait))
-
-    def _count_wanted(self, short: Sequence[Waiter]) -> None:
-        """No more than it could use at once, however long its queue of tasks."""
-        wanted: dict[str, str] = {}
-        for waiter in short:
-            by_host = self._offers.fitting(waiter.layouts[-1].parts[0])
-            count = len(wanted) + math.ceil(waiter.gpus * (waiter.lacking + waiter.unplaced))
-            for slot, node_type in (each for found in by_host.values() for each in found):
-                if len(wanted) >= count:
-                    break
-                keys = self._offers.keys[slot.name] if slot.gpus else ()
-                for gpu in [each for each in keys if each not in wanted][: count - len(wanted)]:
-                    wanted[gpu] = node_type
-        self._decision.wanted = list(wanted.items())
-
-    def _is_contested(self, waiter: Waiter, pick: Pick) -> bool:
-        """Narrower work that no running node could take would race for the new one."""
-        tasks = (e.bundles[0] for e in self._observed.ray.requests if e.kind is Kind.TASKS)
-        offer = self._offers.of[pick.slot.name, pick.type]
-        rivals = (each for each in tasks if each.gpus < waiter.gpus and fitting.fits(each, offer))
-        running = [each.total for each in self._open if each.activity is not Activity.STARTING]
-        is_wide = waiter.request.kind is Kind.TASKS and waiter.gpus > 1
-        return is_wide and any(not any(fitting.fits(e, t) for t in running) for e in rivals)
-
-    def _note(self, host: str, ref: str) -> GpuNote:
-        gpu, offset = f"{host}/{ref}", self._observed.wall_offset
-        note, node = GpuNote(ref, claimed_ms=self._memory.claims.get(gpu, 0)), self._on.get(gpu)
-        if not (node and node.slot):
-            return note
-        use = Use.ENDING if node.activity is Activity.ENDING else node.use
-        is_staying = node.use is not Use.GOING and node.id not in self._draft.leaving
-        if node.kept_by or (is_staying and self._is_minimum(node)):
-            use = Use.KEPT
-        elif use is Use.IDLE and node.id in self._draft.needed:
-            use = Use.SPARE if node.id in self._reserved else Use.BUSY
-        # These are rounded, so that the note stays the same from one round to the next.
-        is_idle, is_up = use in (Use.IDLE, Use.SPARE), node.id in self._memory.up_at
-        used_at = int(node.used_at + offset) // 5 * 5 if is_idle else 0
-        up_at = int(node.up_at + offset) if is_up else 0
-        return replace(note, use=use, width=node.width, up_at=up_at, used_at=used_at)
+        behind = [i for i, view in observed.nodes.items() if view.node.is_behind_barrier]
+        if all(each in observed.ray.nodes for each in behind):
+            decision.lower_barriers = behind

@@ -71,7 +71,8 @@ def own(observed: Observed, memory: Memory, now: float) -> Iterator[Tenant]:
             continue
         ray, up_at = in_ray.get(node.id), memory.up_at.get(node.id)
         activity = _activity(node.id in observed.nodes, ray, up_at, now)
-        if name in observed.in_lottery and activity is not Activity.ENDING:
+        is_guarded = name in observed.in_lottery or node.is_behind_barrier
+        if is_guarded and activity is not Activity.ENDING:
             activity = Activity.STARTING
         elif ray and ray.activity is Activity.BUSY:
             memory.busy_at[node.id] = now

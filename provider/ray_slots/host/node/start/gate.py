@@ -15,16 +15,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from ray_slots.model.nodes import Launch
 from ray_slots.protocol import control
 from ray_slots.protocol.codec import decode
 from ray_slots.protocol.node_shell import own_spec
-from ray_slots.ray_compat import agents, retyping
+from ray_slots.ray_compat import agents, group_barrier, retyping
 from ray_slots.system.programs import Program
 
 _LOOK_S = 0.05
+_BARRIER_S = 20  # At most. Meanwhile Ray places no other group if it has chosen this node for one.
 
 
 class GateSpec(NamedTuple):
@@ -55,6 +57,28 @@ def report(
     scope: str, role: str, pid: int, command: list[str], env: dict[str, str] | None = None
 ) -> None:
     control.ask(scope, control.Started(role, pid, command, env), None)
+
+
+def start_raylet(
+    scope: str, popen: Callable[..., subprocess.Popen[bytes]], options: dict[str, Any]
+) -> subprocess.Popen[bytes]:
+    """Once the gate is open."""
+
+    def is_behind_barrier() -> bool:
+        return control.ask(scope, control.Describe(), None).node.is_behind_barrier
+
+    command = options.pop("args")
+    with contextlib.ExitStack() as stack:
+        if has_barrier := is_behind_barrier():
+            stack.enter_context(group_barrier.raised(command))
+            stack.callback(control.ask, scope, control.LowerBarrier(), None)
+        process = popen(command, **options)
+        report(scope, "raylet", process.pid, command, options.get("env"))
+        agents.announce_port_if_late(command)
+        deadline = time.monotonic() + _BARRIER_S
+        while has_barrier and is_behind_barrier() and time.monotonic() < deadline:
+            time.sleep(_LOOK_S)
+    return process
 
 
 def deferred(command: list[str], options: dict[str, Any]) -> dict[str, Any] | None:
@@ -89,10 +113,8 @@ def main() -> None:
         spec = GateSpec(**json.load(file))
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # As Ray starts its processes.
     was, locks = decode(Launch, spec.launch), await_locks(spec.scope)
-    raylet = as_launched(was, spec.raylet)
-    process = subprocess.Popen(**raylet, pass_fds=locks)
-    report(spec.scope, "raylet", process.pid, raylet["args"], raylet["env"])
-    agents.announce_port_if_late(raylet["args"])
+    raylet = {**as_launched(was, spec.raylet), "pass_fds": locks}
+    process = start_raylet(spec.scope, subprocess.Popen, raylet)
     while not _serves(spec.raylet_socket):
         if process.poll() is not None:
             sys.exit(f"the raylet exited with {process.returncode} as it started")

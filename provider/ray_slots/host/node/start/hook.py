@@ -74,17 +74,16 @@ class _Starter:
             if self._log_monitor:
                 self._hand_to_gate(command, options, self._log_monitor)
         locks = self._pass_gate()
-        if role == "raylet":
-            options = gate.as_launched(spec.launch, {**options, "args": command})
-            command = options.pop("args")
-            options["pass_fds"] = locks  # Even with its supervisor dead, its GPUs stay claimed.
         if role != "gcs_server" and options.get("env"):
             options["env"] = gcs_storage.without(options["env"], self._spec.node.directory)
-        process = popen(command, **options)
-        gate.report(spec.scope, role, process.pid, command, options.get("env"))
-        if role == "raylet":
-            agents.announce_port_if_late(command)
-        if role == "raylet" and spec.is_head:
+        if role != "raylet":
+            process = popen(command, **options)
+            gate.report(spec.scope, role, process.pid, command, options.get("env"))
+            return process
+        # With the locks, its GPUs stay claimed even if its supervisor dies.
+        options = gate.as_launched(spec.launch, {**options, "args": command, "pass_fds": locks})
+        process = gate.start_raylet(spec.scope, popen, options)
+        if spec.is_head:
             self._await_agent(process)
         return process
 
