@@ -14,10 +14,10 @@ environments: $(VENV)/.dev $(VENV)/plain/.ready $(CONDA_PYTHONS:%=$(VENV)/conda/
 	$(if $(CONDA_PYTHONS),$(VENV)/llama/.ready)
 
 test: environments
-	$(RUN) -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(RUN) -m pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-fast: $(VENV)/.dev
-	$(RUN) -m pytest $(addprefix tests/,model policy protocol config system stages/test_simulated.py) $(ARGS)
+	$(RUN) -m pytest -n 2 $(addprefix tests/,model policy protocol config system stages/test_simulated.py) $(ARGS)
 
 # With your own Python, which has to have PyTorch for your GPU. Nothing is installed.
 test-gpu:

@@ -9,7 +9,9 @@ import time
 from pathlib import Path
 
 import yaml
+from click.testing import CliRunner
 
+from ray_slots.cli.main import main
 from ray_slots.system import procs
 from ray_slots.system.envvars import NODE_DIR, SCOPE
 from testbed.door import Client
@@ -36,7 +38,8 @@ def hold(kind, name): return Holder.options(name=name, lifetime="detached", **on
 """
 
 
-LEAN_HEAD = ["ray start --head --include-dashboard=false --autoscaling-config=x"]
+HEAD_WITH_LOGS = ["ray start --head --include-dashboard=false --autoscaling-config=x"]
+LEAN_HEAD = [f"{HEAD_WITH_LOGS[0]} --include-log-monitor=false"]
 
 
 def cluster_file(provider, **top):
@@ -74,6 +77,7 @@ class Cluster:
             "LANG": "C.UTF-8",
             **ray_variables(),
         }
+        self._usual = dict(self.env), []
         self.save()
 
     def save(self):
@@ -105,8 +109,15 @@ class Cluster:
     def down(self, *arguments, code=0):
         return self.ray("down", "-y", *arguments, code=code)
 
-    def cli(self, command, *arguments, **options):
-        return self.run("ray-slots", *command.split(), self.path, *arguments, **options)
+    def cli(self, command, *arguments, code=0):
+        """In this process where that makes no difference: a new one costs four times as much."""
+        words = [*command.split(), str(self.path), *map(str, arguments)]
+        is_usual = (self.env, self.prefix) == self._usual and os.environ["HOME"] == str(self.home)
+        if command == "doctor" or not is_usual:
+            return self.run("ray-slots", *words, code=code)
+        result = CliRunner().invoke(main, words, catch_exceptions=False, prog_name="ray-slots")
+        assert result.exit_code == code, f"exit {result.exit_code}:\n{result.output[-5000:]}"
+        return result.output
 
     def status(self):
         return json.loads(self.cli("status", "--json"))
@@ -248,6 +259,15 @@ class Cluster:
             return {n for n, r in self.records().items() if r["node"] and not n.endswith("/head")}
 
         until(lambda: used() == set(slots), what=self.story)
+
+    def await_warm(self, slot):
+        """The record of its warm node."""
+
+        def parked():
+            warm = self.records().get(slot, {}).get("warm")
+            return warm and warm["parked"] and warm
+
+        return until(parked, what=self.story)
 
     def await_no_processes(self):
         # A host program notices within moments that its caller has gone.

@@ -6,12 +6,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+from testbed import stored_code
 from testbed.system import accepts, free_port, program, until
 
 QUIET_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "off://"}
 # Tests run side by side. At Ray's 15, a busy machine leaves a head's workers no CPU.
 # They trust no certificate, which saves each of Ray's processes a tenth of its start.
-_UNDER_TEST = {"RAY_worker_niceness": "0", "SSL_CERT_FILE": os.devnull}
+# Each node's agent would go through all of the machine's processes every five seconds.
+_UNDER_TEST = {
+    "RAY_worker_niceness": "0",
+    "SSL_CERT_FILE": os.devnull,
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+}
 
 
 def ray_variables():
@@ -45,7 +51,9 @@ class Sshd:
         port=None,
         prefix=(),
         python=sys.executable,
+        has_code=False,
     ):
+        self._has_code = has_code
         self.folder, self.address, self.port = Path(folder), address, port or free_port()
         self._binary, self.prefix, self._process = program("sshd"), list(prefix), None
         self.home = make_home(self.folder / "home", python)
@@ -85,5 +93,7 @@ class Sshd:
 
     def host(self, *slots, **more):
         """Its entry under `hosts`."""
+        if self._has_code and "state_dir" not in more:
+            stored_code.put_in(self.folder / "state")
         block = {"address": f"{self.user}@{self.address}:{self.port}", "slots": list(slots)}
         return {**block, "state_dir": str(self.folder / "state"), **more}

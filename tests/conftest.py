@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from testbed import snoop
+from testbed import snoop, stored_code
 from testbed.cluster import Cluster
 from testbed.gpus import Gpus
 from testbed.relay import Relay
@@ -50,7 +50,8 @@ def pytest_runtest_protocol(item):
 
 def pytest_collection_modifyitems(items):
     """The files with real clusters come first, so that the workers end at about the same time."""
-    items.sort(key=lambda item: not item.get_closest_marker("cluster"))
+    alone = {item.path for item in items if item.get_closest_marker("alone")}
+    items.sort(key=lambda item: (item.path not in alone, not item.get_closest_marker("cluster")))
 
 
 class Bed:
@@ -60,6 +61,7 @@ class Bed:
         # Ray imports Serve, Arrow and others in each of its processes if it can, which is slow.
         self.prefix = Path(sys.prefix) if has_libraries else environment("plain")
         self._isolated = isolated
+        self.hosts_have_code = True  # Set it to False to see a host's first visit.
         self.folder = Path(tempfile.mkdtemp(prefix="slots-"))
         self._stack = stack
         self._numbers = itertools.count()
@@ -93,7 +95,8 @@ class Bed:
 
     def sshd(self, *options, start=True, **more):
         folder = self.folder / f"host-{next(self._numbers)}"
-        server = Sshd(folder, self.key, *options, python=self.prefix / "bin/python", **more)
+        more.update(python=self.prefix / "bin/python", has_code=self.hosts_have_code)
+        server = Sshd(folder, self.key, *options, **more)
         self.callback(server.stop)
         return server.start() if start else server
 
@@ -148,9 +151,14 @@ class Bed:
         shutil.rmtree(self.home)
         make_home(self.home, prefix / "bin/python")
 
+    def _store_code(self, hosts):
+        if self.hosts_have_code and "localhost" in hosts:
+            stored_code.put_in(self.folder / "state")
+
     def provider(self, *slots, cluster="test", tidy=True, **more):
         from testbed.direct import Direct
 
+        self._store_code(more.get("hosts", ["localhost"]))
         provider = Direct(self.block(*slots, **more), cluster)
         self.callback(provider.end_everything if tidy else provider.close)
         return provider
@@ -158,6 +166,7 @@ class Bed:
     def cluster(self, hosts, top=(), **provider):
         auth = {"auth": {"ssh_private_key": str(self._key)}} if self._key else {}
         provider.setdefault("binaries", self.prefix / "bin")
+        self._store_code(hosts)
         return Cluster(self.folder, hosts, {**auth, **dict(top)}, **provider)
 
 

@@ -7,6 +7,7 @@ import yaml
 from PIL import Image
 
 from testbed import models, system
+from testbed.cluster import LEAN_HEAD
 from testbed.system import find, need_root, until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.libraries]
@@ -32,6 +33,7 @@ def test_the_stages_are_forked_and_draw_the_whole_pipelines_image(variables, bed
         preload_memory="6GiB",
         env={"DIFFUSION_MODEL": str(tiny)},
     )
+    cluster.config["head_start_ray_commands"] = LEAN_HEAD
     cluster.save()
     cluster.up()
 

@@ -35,7 +35,7 @@ def app(folder):
 @pytest.mark.contract("quick-teardown", "warm-nodes", "preload", "private-cache")
 @pytest.mark.parametrize("way", ["usual", "no speed-ups", "oldest Ray"])
 def test_a_task_starts_just_its_slot_which_stops_when_idle_and_is_reused(bed, secret, way):
-    is_plain = way == "no speed-ups"
+    is_plain, bed.hosts_have_code = way == "no speed-ups", way != "usual"
     if way == "oldest Ray":
         bed.use(environment("conda/3.10"))
     a, b = bed.sshd(), bed.sshd()

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from testbed import door, models
+from testbed.cluster import LEAN_HEAD
 from testbed.system import find, need_root, program, until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.libraries]
@@ -27,6 +28,7 @@ def cluster(variables, shared_bed):
     cluster.config = yaml.safe_load((models.EXAMPLE / "cluster.yaml").read_text())
     cluster.config["file_mounts"] = {"~/ray-slots-model": str(models.EXAMPLE)}
     cluster.config["provider"].update(state_dir=str(folder / "state"), env=variables)
+    cluster.config["head_start_ray_commands"] = LEAN_HEAD
     cluster.save()
     cluster.up()
     # The model's preload, and those of Ray's workers and agents.

@@ -36,9 +36,11 @@ def cluster(shared_bed):
     (bed.folder / "token").write_text(TOKEN)
     (bed.folder / "notes").touch()
     slots = {"gpus": "0-1", "types": "t"}, {"gpus": 2, "types": "web"}, {"gpus": 3, "types": "wide"}
+    slots += ({"gpus": 4, "types": "shy"},)
     wide = door.stage(bed.folder, route="/wide", scale={"min": 0, "cooldown_s": 3600})
     stages = {
         "web": door.stage(bed.folder, route="/web", scale={"min": 1}),
+        "shy": {"command": "python -m http.server --bind 127.0.0.1 $RAY_SLOTS_PORT"},
         "wide": {**wide, "command": f"LISTEN=0.0.0.0 {wide['command']}"},
     }
     cluster = bed.cluster(
@@ -93,6 +95,10 @@ def test_a_service_that_gets_round_the_token_is_reported(cluster):
     cluster.client.echo("/wide/x")
     said = "The wide on far/3 listens on 0.0.0.0"
     until(lambda: any(each.startswith(said) for each in cluster.status()["notices"]))
+
+
+def test_a_service_without_a_route_that_other_hosts_could_not_reach_is_not_advertised(cluster):
+    assert "listens on 127.0.0.1 alone" in cluster.cli("instance create", "shy", code=1)
 
 
 @pytest.mark.contract("long-cuts")
@@ -168,23 +174,19 @@ def test_workers_and_instances_outlive_all_of_the_heads_ray(cluster):
     assert any("workers and detached actors go on" in n for n in cluster.status()["notices"])
 
 
-def test_a_plain_ray_up_starts_afresh(cluster):
-    pid, _ = cluster.drive(COUNT)
-    cluster.up()
-    assert cluster.drive(COUNT)[1] == 1
-    until(lambda: not alive(pid))
-    assert not any("head" in each for each in cluster.status()["notices"])
-
-
-def test_the_head_sees_no_gpu_until_a_plain_ray_up_gives_it_a_new_env_and_timeout(cluster):
-    assert cluster.drive("result(here())")["CUDA_VISIBLE_DEVICES"] == ""
+def test_a_plain_ray_up_starts_afresh_and_gives_the_head_a_new_env_and_timeout(cluster):
+    look = f"{COUNTER}    result([*ray.get(counter.add.remote()), here()])"
+    pid, _, seen = cluster.drive(look)
+    assert seen["CUDA_VISIBLE_DEVICES"] == ""
     cluster.config["provider"]["unreachable_timeout_s"] = 200
     cluster.config["provider"]["hosts"]["localhost"]["env"] = {"CUDA_VISIBLE_DEVICES": 7}
     cluster.save()
     assert "changes `unreachable_timeout_s`" in cluster.up("--no-restart", code=1)
     cluster.up()
-    seen = cluster.drive("result(here())")
-    assert seen["CUDA_VISIBLE_DEVICES"] == "7"
+    _, count, seen = cluster.drive(look)
+    until(lambda: not alive(pid))
+    assert not any("head" in each for each in cluster.status()["notices"])
+    assert (count, seen["CUDA_VISIBLE_DEVICES"]) == (1, "7")
     assert seen["RAY_gcs_rpc_server_reconnect_timeout_s"] == "350"
 
 

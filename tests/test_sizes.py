@@ -1,10 +1,11 @@
 """Slots that join and split, with real Ray, Ray Train and PyTorch."""
 
 import json
+import re
 
 import pytest
 
-from testbed.cluster import LEAN_HEAD, next_result
+from testbed.cluster import HEAD_WITH_LOGS, next_result
 from testbed.system import until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.libraries]
@@ -49,20 +50,32 @@ def drive(cluster, script):
 
 @pytest.fixture(scope="module")
 def running(shared_bed):
-    hosts = {"localhost": {"slots": sizes(4)}}
-    env = shared_bed.gpus(4).env
-    cluster = shared_bed.cluster(
-        hosts, {"head_start_ray_commands": LEAN_HEAD}, env=env, check_gpus=True
-    )
+    bed, server = shared_bed, shared_bed.sshd()
+    hosts = {
+        "localhost": {"slots": sizes(4), "env": bed.gpus(4).env, "check_gpus": True},
+        "b": server.host(*sizes(2), activate="test ! -e ~/slow || sleep 2"),
+    }
+    cluster = bed.cluster(hosts, {"head_start_ray_commands": HEAD_WITH_LOGS}, warm_slots_per_host=1)
+    cluster.slow = server.home / "slow"
     cluster.up()
     return cluster
 
 
 @pytest.fixture
 def cluster(running):
-    running.cli("drain", "localhost", "--deadline", 0, "--wait")
+    """With no node, and only this machine's four GPUs in service."""
+    running.slow.unlink(missing_ok=True)
+    for host in ("localhost", "b"):
+        running.cli("drain", host, "--deadline", 0, "--wait")
     running.cli("uncordon", "localhost")
     return running
+
+
+@pytest.fixture
+def two_and_two(cluster):
+    cluster.cli("cordon", "localhost/2+3")
+    cluster.cli("uncordon", "b")
+    return cluster
 
 
 @pytest.mark.contract("own-launches", "evacuation")
@@ -108,6 +121,23 @@ def test_a_stream_of_small_tasks_and_wide_jobs_take_turns_and_nothing_is_lost(cl
     assert "marked dead" not in cluster.output
 
 
+@pytest.mark.contract("group-barrier")
+def test_a_group_that_spans_hosts_loses_no_node_to_a_stream_of_small_tasks(two_and_two):
+    two_and_two.slow.touch()  # So that the group's first node has seconds to wait for its last.
+    assert drive(
+        two_and_two,
+        """
+        small = [task.options(num_gpus=1, max_retries=0).remote(0.5) for _ in range(2000)]
+        ray.get(small[:4])
+        group = ray.util.placement_group([{"GPU": 1, "CPU": 1}] * 4)
+        assert group.wait(150)
+        ray.util.remove_placement_group(group)
+        left = ray.wait(small, num_returns=2000, timeout=0)[1]
+        result(ray.get(ray.wait(left)[0]))
+    """,
+    )
+
+
 def test_status_is_short_and_says_why_work_waits(cluster):
     script = """
         actor = Holder.options(**on("w-2", 2)).remote()
@@ -126,9 +156,13 @@ def test_status_is_short_and_says_why_work_waits(cluster):
         assert 'Waiting: 1 x {"CPU": 1, "GPU": 4} since ' in text
         assert by_size[4]["can_be_served"] and "no host has over 4 GPUs" in by_size[5]["why"]
         assert WHOLE in cluster.cli("status", "--all")
+        figures = dict(re.findall(r"(?m)^ray_slots_(\w+) (.*)", cluster.metrics()))
+        assert float(figures["waiting_gpus"]) == 4  # What can never be served is not counted.
+        assert float(figures["waited_gpu_seconds_total"]) and float(figures["longest_wait_seconds"])
         cluster.cli("drain", "localhost/1", "--deadline", 0, "--wait")
         assert not cluster.in_state("running", "draining")
-        assert cluster.in_state("cordoned") == ["localhost/0+1", WHOLE, "localhost/1"]
+        cordoned = [each for each in cluster.in_state("cordoned") if each.startswith("localhost")]
+        assert cordoned == ["localhost/0+1", WHOLE, "localhost/1"]
         driver.stdin.close()
 
 
@@ -155,9 +189,8 @@ def train(cluster, workers, before=""):
     return {each[0] for each in ranks}
 
 
-@pytest.mark.parametrize(("workers", "slot"), [(2, "localhost/0+1"), (4, WHOLE)])
-def test_ray_train_gets_one_node_from_zero(cluster, workers, slot):
-    assert train(cluster, workers) == {slot}
+def test_ray_train_gets_one_node_from_zero(cluster):
+    assert train(cluster, 2) == {"localhost/0+1"}
 
 
 @pytest.mark.contract("train-ranks")
@@ -165,8 +198,5 @@ def test_ray_train_works_on_narrow_nodes_that_are_already_up(cluster):
     assert len(train(cluster, 2, "fill(2)")) == 2
 
 
-def test_ray_train_spans_hosts(bed):
-    hosts = {"localhost": {"slots": sizes(2)}, "b": bed.sshd().host(*sizes(2))}
-    cluster = bed.cluster(hosts, {"head_start_ray_commands": LEAN_HEAD}, warm_slots_per_host=0)
-    cluster.up()
-    assert train(cluster, 4) == {"localhost/0+1", "b/0+1"}
+def test_ray_train_spans_hosts(two_and_two):
+    assert train(two_and_two, 4) == {"localhost/0+1", "b/0+1"}

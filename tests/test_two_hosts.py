@@ -99,7 +99,7 @@ def test_metrics_and_the_timeline(cluster):
     assert 'ray_slots_launch_seconds_count{type="transformer"}' in text
     assert re.search(r'ray_slots_cache_hits_total{type="transformer"} [1-9]', text)
     assert "ray_slots_retries_total" in text and "ray_slots_quarantines_total" in text
-    cluster.cli("events", "--timeline", "t.svg")
+    cluster.cli("events", "--timeline", cluster.folder / "t.svg")
     labels = xml.dom.minidom.parse(str(cluster.folder / "t.svg")).getElementsByTagName("text")
     assert {*EVERY, "transformer", "cached"} <= {label.firstChild.data for label in labels}
 

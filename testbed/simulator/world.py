@@ -335,10 +335,10 @@ def simulated(seed, gpus=None):
         yield world
 
 
-def episode(seed):
+def episode(seed, operations=OPERATIONS_AN_EPISODE):
     with simulated(seed) as world:
         clock, judge = world.clock, world.judge
-        while len(world.story) < OPERATIONS_AN_EPISODE:
+        while len(world.story) < operations:
             if judge.violations or clock.crashes:
                 break
             world.step()

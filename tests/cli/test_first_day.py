@@ -68,6 +68,7 @@ def with_uv(prefix, homes):
 @pytest.mark.parametrize(("version", "set_up"), [("3.10", with_uv), ("3.14", with_activation)])
 def test_an_old_file_is_imported_and_runs_a_job(bed, version, set_up):
     need_root()
+    bed.hosts_have_code = False
     prefix = environment(f"conda/{version}")
     make_lan()
     own_gpus, far_gpus = (bed.gpus(1, name="NVIDIA GeForce RTX 4090") for _ in range(2))

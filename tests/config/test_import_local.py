@@ -45,10 +45,8 @@ def test_containers_are_carried_over(convert):
     docker = {"image": "team/trainer:1", "container_name": "c", "run_options": ["-v /data:/data"]}
     new, notes = convert(docker={**docker, "head_image": "lead"})
     found = {name: (each.image, each.options) for name, each in new.fleet.containers.items()}
-    assert found == {
-        "head": ("lead", "-v /data:/data"),
-        **{f"worker{n}": ("team/trainer:1", "-v /data:/data") for n in ("", "-2", "-4", "-8")},
-    }
+    assert found.pop("head") == ("lead", "-v /data:/data")
+    assert len(found) == 5 and set(found.values()) == {("team/trainer:1", "-v /data:/data")}
     assert "docker" not in notes
 
 

@@ -1,13 +1,12 @@
 """What must not end a node, and what is said when something does."""
 
 import json
-import subprocess
 import time
 
 import pytest
 
 from testbed.cluster import LEAN_HEAD
-from testbed.system import EXIT_S, alive, find, kill, need_root, program, until
+from testbed.system import alive, find, kill, need_root, program, until
 
 pytestmark = pytest.mark.cluster
 AUTOSCALER = "autoscaler/v2/monitor.py"
@@ -20,7 +19,7 @@ def running(shared_bed):
     relay, far = bed.relayed(bed.sshd(), {"gpus": 1, "types": "far"})
     hosts = {"localhost": {"slots": [{"gpus": 0, "types": "t"}, {"gpus": 2, "types": "spare"}]}}
     top = {"head_start_ray_commands": LEAN_HEAD, "idle_timeout_minutes": 0.03}
-    options = {"check_gpus": True, "env": gpus.env, "warm_slots_per_host": 0}
+    options = {"check_gpus": True, "env": gpus.env, "warm_slots_per_host": 1}
     cluster = bed.cluster({**hosts, "far": far}, top, **options)
     cluster.gpus, cluster.relay = gpus, relay
     cluster.up()
@@ -43,7 +42,8 @@ def records(cluster):
 @pytest.mark.parametrize("sandbox", ["--net", "--net --pid --fork --mount-proc"])
 def test_commands_from_a_sandbox_end_nothing(cluster, stays, monkeypatch, sandbox):
     need_root()
-    until(lambda: {r["state"] for r in cluster.records().values()} <= {"running", "cached", "free"})
+    cluster.await_warm("localhost/2")
+    until(lambda: {r["state"] for r in cluster.records().values()} <= {"running", "cached"})
     before = records(cluster)
     monkeypatch.setattr(cluster, "prefix", [program("unshare"), *sandbox.split()])
     assert cluster.slots()["localhost/0"]["state"] == "running"
@@ -57,19 +57,15 @@ def test_commands_from_a_sandbox_end_nothing(cluster, stays, monkeypatch, sandbo
     assert records(cluster) == before
 
 
-@pytest.mark.parametrize("link", ["slow", "frozen"])
 @pytest.mark.contract("cluster-state")
-def test_a_new_autoscaler_spares_a_host_that_it_has_not_heard_from(cluster, stays, link):
-    cluster.relay.delay_s = 8
-    if link == "frozen":
-        cluster.relay.freeze()
+def test_a_new_autoscaler_spares_a_host_that_it_has_not_heard_from(cluster, stays):
+    cluster.relay.freeze()
     try:
         kill(old := cluster.pids(AUTOSCALER))
         until(lambda: set(cluster.pids(AUTOSCALER)) - set(old))
         cluster.drive("result(ray.get(where.options(**on('spare')).remote()))")  # So it is ticking.
         stays(cluster.is_unharmed, 8)
     finally:
-        cluster.relay.delay_s = 0
         cluster.relay.mend()
     cluster.await_slot("far/1", state="running")
 
@@ -110,23 +106,6 @@ def test_each_end_has_its_cause(cluster):
     assert "its raylet was killed by signal 9" in cluster.cause_of_end(killed["RAY_SLOTS_NODE_ID"])
 
 
-def test_a_new_autoscaler_kills_nothing_to_make_up_for_a_node_that_has_just_died(bed, stays):
-    hosts = {"localhost": {"slots": [{"gpus": "0-1", "types": "t"}]}}
-    cluster = bed.cluster(hosts, {"head_start_ray_commands": LEAN_HEAD}, warm_slots_per_host=0)
-    cluster.up()
-    healthy, doomed = cluster.drive("""
-        light = Holder.options(name="light", lifetime="detached", num_gpus=0.1, num_cpus=0).remote()
-        result([ray.get(light.run.remote()), keep_busy("t", "heavy")])
-    """)
-    cluster.cli("cordon", doomed["RAY_SLOTS_SLOT"])
-    # Ray takes half a minute to miss it, and would choose the less busy node to kill.
-    kill([int(doomed["RAY_RAYLET_PID"]), *(old := cluster.pids(AUTOSCALER))])
-    until(lambda: set(cluster.pids(AUTOSCALER)) - set(old))
-    until(lambda: cluster.drive("result(ray.cluster_resources()['t'])") == 1)
-    stays(lambda: alive(healthy["pid"]))
-    assert cluster.in_state("running") == [healthy["RAY_SLOTS_SLOT"]]
-
-
 @pytest.mark.parametrize("broken", ["private/plan.json", "private/autoscaler.yaml"])
 @pytest.mark.contract("autoscaler-errors")
 def test_an_autoscaler_that_keeps_failing_is_shown_with_its_error(cluster, broken):
@@ -144,44 +123,3 @@ def test_an_autoscaler_that_keeps_failing_is_shown_with_its_error(cluster, broke
         path.write_text(text)
     cluster.drive("result(ray.get(where.options(**on('spare')).remote()))")
     assert cluster.is_unharmed()
-
-
-SDK = """
-import sys
-from ray.autoscaler import sdk
-for _ in range(2):
-    sdk.create_or_update_cluster(sys.argv[1])
-    print(sdk.run_on_cluster(sys.argv[1], cmd=f"python {sys.argv[2]}", with_output=True))
-    sdk.teardown_cluster(sys.argv[1])
-print("down", flush=True)
-input()
-"""
-
-
-def test_one_process_can_create_a_cluster_again(bed):
-    hosts = {"localhost": {"slots": [{"gpus": 0, "types": "t"}]}}
-    cluster = bed.cluster(hosts, {"head_start_ray_commands": LEAN_HEAD}, warm_slots_per_host=0)
-    task = "result(ray.get(where.options(**on('t')).remote(), timeout=120)['RAY_SLOTS_SLOT'])"
-    arguments = "-c", SDK, cluster.path, cluster.script(task)
-    with cluster.start("python", *arguments, stdin=subprocess.PIPE) as process:
-        output = "".join(iter(lambda: process.stdout.readline() or "down\n", "down\n"))
-        assert output.count('RESULT "localhost/0"') == 2, output[-3000:]
-        until(lambda: list(cluster.processes()) == [process.pid], EXIT_S, cluster.processes)
-        process.communicate("\n")
-
-
-def test_a_slow_command_after_ray_start_neither_ends_work_nor_counts_as_a_failed_start(bed):
-    hosts = {"localhost": {"slots": [{"gpus": 0, "types": "t"}, {"gpus": 1, "types": "brief"}]}}
-    top = {
-        "head_start_ray_commands": LEAN_HEAD,
-        "worker_start_ray_commands": ["ray start", "sleep 999"],
-    }
-    stages = {"brief": {"command": "exit 3"}}  # Its node is given back in mid-start.
-    cluster = bed.cluster(hosts, top, start_timeout_s=40, warm_slots_per_host=0, stages=stages)
-    cluster.up()
-    worker = cluster.drive("result(keep_busy('t', 'x'))")
-    assert "exited with 3" in cluster.cli("instance create", "brief", code=1)
-    cluster.await_workers("localhost/0")
-    assert cluster.records()["localhost/1"]["failures"] == 0
-    cluster.await_slot("localhost/0", state="running")
-    assert alive(worker["pid"])

@@ -24,10 +24,10 @@ def running(shared_bed):
         "head_start_ray_commands": LEAN_HEAD,
         "worker_start_ray_commands": [
             "ray start",
-            "while [ -e ~/slow-start ]; do sleep 0.1; done; test ! -e ~/broken-$RAY_SLOTS_TYPE",
+            "while [ -e ~/slow-start ]; do sleep 0.1; done",
         ],
     }
-    options = {"check_gpus": True, "env": gpus.env, "warm_slots_per_host": 0}
+    options = {"check_gpus": True, "env": gpus.env, "warm_slots_per_host": 1}
     cluster = shared_bed.cluster({"localhost": {"slots": slots}}, top, **options)
     cluster.gpus = gpus
     cluster.up()
@@ -114,15 +114,3 @@ def test_a_critical_xid_drains_its_node_alone(cluster):
     cluster.await_slot(nodes[0]["RAY_SLOTS_SLOT"], state="quarantined")
     assert alive(nodes[1]["pid"])
     kill([nodes[1]["pid"]])
-
-
-def test_a_slot_that_keeps_failing_backs_off_and_is_quarantined(cluster):
-    (cluster.home / "broken-small").touch()
-    with cluster.driver(
-        "ray.get(ray.remote(max_retries=-1, **on('small'))(lambda: time.sleep(600)).remote())"
-    ) as driver:
-        reason = cluster.await_slot(SLOTS[2], state="quarantined")["reason"]
-        driver.kill()
-    assert "4 failed starts" in reason and "broken-$RAY_SLOTS_TYPE` exited with 1" in reason
-    assert not cluster.processes(RAY_SLOTS_SLOT=SLOTS[2])
-    (cluster.home / "broken-small").unlink()

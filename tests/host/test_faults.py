@@ -80,17 +80,21 @@ def test_a_stalled_supervisor_is_overruled(bed):
 @pytest.mark.parametrize(
     ("reason", "failures"), [("AUTOSCALER_DRAIN_IDLE", 0), ("UNEXPECTED_TERMINATION", 1)]
 )
-def test_a_start_command_is_not_blamed_if_ray_has_given_its_node_back(bed, reason, failures):
+def test_a_failed_start_leaves_nothing_and_counts_unless_ray_gave_the_node_back(
+    bed, reason, failures
+):
     provider = bed.provider(ONE)
     provider.status(SLOT)
     slot, logs = provider.cache.slot(SLOT), "$RAY_SLOTS_NODE_DIR/session_latest/logs"
     start = f"mkdir -p {logs}; echo with death info: reason: {reason} > {logs}/raylet.out; exit 1"
-    recipe = Recipe(HeadRun("e", "127.0.0.1", 1), (start,))
+    recipe = Recipe(HeadRun("e", "127.0.0.1", 1), (f"{ESCAPE} > ~/escaped", start))
     node_id = make_node_id(slot, "t", os.urandom(5).hex())
     launch = Launch(node_id, slot, "t", "127.0.0.1", recipe=recipe)
     provider.call("localhost", calls.Claim(launch))
     until(lambda: not json.loads(record_of(bed).read_text())["node"])
-    assert json.loads(record_of(bed).read_text())["failures"] == failures
+    record = json.loads(record_of(bed).read_text())
+    assert record["failures"] == failures == record["failure"].count("exit 1` exited with 1")
+    assert not alive(int((bed.home / "escaped").read_text()))
 
 
 def test_nodes_outlive_the_host_program(bed):

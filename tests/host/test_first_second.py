@@ -5,7 +5,6 @@ import re
 import pytest
 
 pytestmark = pytest.mark.cluster
-BOTH = pytest.mark.parametrize("running", ["cold", "warm"], indirect=True)
 TOOLS = """
     import urllib.request
     from ray.util import state
@@ -36,24 +35,31 @@ TOOLS = """
 
 
 @pytest.fixture(scope="module")
-def running(request, shared_bed):
+def running(shared_bed):
     hosts = {"localhost": {"slots": [{"gpus": 0, "types": "t", "cpus": 2}]}}
-    top = {"cluster_name": request.param, "idle_timeout_minutes": 0.03}
-    cluster = shared_bed.cluster(hosts, top, warm_slots_per_host=int(request.param == "warm"))
-    cluster.is_warm = request.param == "warm"
+    more = {"warm_slots_per_host": 0, "env": {"REPORTER_UPDATE_INTERVAL_MS": 3000}}
+    cluster = shared_bed.cluster(hosts, {"idle_timeout_minutes": 0.03}, **more)
     cluster.up()
-    yield cluster
-    cluster.down()
+    return cluster
+
+
+@pytest.fixture(scope="module", params=["cold", "warm"])
+def is_warm(request, running):
+    provider, limit = running.config["provider"], int(request.param == "warm")
+    if provider["warm_slots_per_host"] != limit:
+        provider["warm_slots_per_host"] = limit
+        running.save()
+        running.up("--no-restart")
+    return bool(limit)
 
 
 @pytest.fixture
-def cluster(running):
+def cluster(running, is_warm):
     """With no node on its slot."""
-    running.await_slot("localhost/0", node_id=None, warm=running.is_warm)
+    running.await_slot("localhost/0", node_id=None, warm=is_warm)
     return running
 
 
-@BOTH
 @pytest.mark.contract("session-folder")
 def test_a_failed_job_says_so_and_its_output_outlives_its_node(cluster):
     job = "ray job submit --entrypoint-num-gpus 1 -- bash -c 'echo by-$((6 * 7)); sleep 8; exit 3'"
@@ -66,7 +72,6 @@ def test_a_failed_job_says_so_and_its_output_outlives_its_node(cluster):
     assert "check its id" in cluster.cli("logs", "--job", "../log", code=1)
 
 
-@BOTH
 def test_logs_metrics_and_the_state_api(cluster):
     expected = {"log": True, "envs": True, "objects": True}
     assert cluster.drive(TOOLS) == {**expected, "files": ["agent", "raylet"], "metrics": 200}

@@ -6,6 +6,7 @@ import urllib.request
 
 import pytest
 
+from testbed.cluster import next_result
 from testbed.direct import ESCAPE
 from testbed.system import alive, find, until
 
@@ -32,6 +33,17 @@ LOOK = """
         return weights.look()
 """
 SLOTS = ["localhost/0", "localhost/1"]
+LIBRARIES = {
+    "data": """
+        rows = ray.data.from_items([{"n": 7}]).map(lambda row: {"n": row["n"] ** 2}, num_gpus=1)
+        result(int(rows.take_all()[0]["n"]))
+    """,
+    "tune": """
+        from ray import tune
+        trial = tune.with_resources(lambda config: {"n": config["n"] ** 2}, {"gpu": 1})
+        result(tune.Tuner(trial, param_space={"n": 7}).fit()[0].metrics["n"])
+    """,
+}
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +65,7 @@ def running(shared_bed):
 def await_preloads(cluster):
     cluster.await_workers()
     for slot in SLOTS:
-        until(lambda s=slot: (cluster.records().get(s, {}).get("warm") or {}).get("parked"))
+        cluster.await_warm(slot)
     states = [find(cluster.folder, f"preloads/{kind}/status.json") for kind in "ab"]
     for path, *_ in states:
         until(lambda p=path: '"ready"' in p.read_text(), what=cluster.story)
@@ -171,7 +183,7 @@ def test_a_warm_node_takes_another_type_and_is_like_one_that_was_started_for_it(
     (node_id,), changed = cluster.drive(script.replace("KIND", kind))
     assert node_id == kind + warm[SLOTS[0]]["id"][1:] and changed[0] == forked(kind)
     assert "idle" in cluster.cause_of_end(node_id)
-    until(lambda: (cluster.records()[SLOTS[0]]["warm"] or {}).get("parked"))
+    cluster.await_warm(SLOTS[0])
     assert cluster.drive(script.replace("KIND", kind))[1] == changed
     cluster.cli("uncordon", SLOTS[1])
 
@@ -195,3 +207,58 @@ def test_status_shows_the_preloads_and_new_code_from_ray_up_is_loaded(cluster):
     result(ray.get(new.options(**on("a")).remote()))
     """
     assert len(before) == 2 and cluster.drive(script) == [True, True]
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_library_works_from_a_nodes_first_moment(cluster, library):
+    assert cluster.drive(LIBRARIES[library]) == 49
+
+
+@pytest.mark.contract("lazy-arrow")
+def test_arrow_comes_only_on_demand_and_with_rays_serializer(cluster):
+    loaded, pickled_bytes = cluster.drive("""
+        def sliced():
+            loaded = {"numpy", "pyarrow"} & set(sys.modules)
+            import pyarrow.json, ray.cloudpickle
+            table = pyarrow.table({"n": range(100000)}).slice(5, 2)
+            return list(loaded), len(ray.cloudpickle.dumps(table))
+        result(ray.get(Holder.options(**on("a")).remote().run.remote(sliced)))
+    """)
+    assert not loaded and pickled_bytes < 10000  # Arrow's own would hold the whole buffer.
+
+
+def test_ray_train_hears_of_the_drain_and_resumes_on_another_slot(cluster):
+    script = """
+        import pathlib, tempfile, ray.train as train
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+        home = pathlib.Path.home()
+        def loop():
+            slot = os.environ["RAY_SLOTS_SLOT"]
+            if saved := train.get_checkpoint():
+                with saved.as_directory() as folder:
+                    return (home / "resumed").write_text(f"{slot} {open(folder + '/state').read()}")
+            (home / "training").write_text(slot)
+            while (notice := train.get_preemption_info()) is None:
+                time.sleep(0.2)
+            with tempfile.TemporaryDirectory() as folder:
+                pathlib.Path(folder, "state").write_text(f"{slot} {notice.deadline_ms}")
+                train.report({}, checkpoint=train.Checkpoint.from_directory(folder))
+            (home / "saved").touch()
+            time.sleep(600)
+        slot = {"GPU": 1, "a": 1}
+        scaling = train.ScalingConfig(num_workers=1, use_gpu=True, resources_per_worker=slot)
+        retries = train.FailureConfig(max_failures=1)
+        run = train.RunConfig(storage_path=str(home / "runs"), failure_config=retries)
+        DataParallelTrainer(loop, scaling_config=scaling, run_config=run).fit()
+        result((home / "resumed").read_text().split())
+    """
+    with cluster.driver(script) as driver:
+        until(lambda: list(cluster.home.glob("training")) or driver.poll())
+        assert driver.poll() is None, driver.stdout.read()[-3000:]
+        first = until((cluster.home / "training").read_text)
+        cluster.cli("drain", first, "--deadline", 600)
+        until((cluster.home / "saved").exists)
+        cluster.cli("drain", first, "--deadline", 5)
+        second, saved_on, deadline_ms = next_result(driver.stdout)
+    assert saved_on == first and {first, second} == set(SLOTS) and int(deadline_ms) > 0
+    cluster.cli("uncordon", first)

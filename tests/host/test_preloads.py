@@ -231,15 +231,15 @@ UNFIT = {
 }
 
 
-def test_a_module_that_cannot_be_forked_is_named_with_the_fix_and_costs_only_speed(own):
-    for name, (text, _) in UNFIT.items():
-        if text:
-            own.write(f"{name}.py", text)
-        own.keep("wave", name, name=name)
-    for name, (_, reason) in UNFIT.items():
-        assert own.reach("failed", name, reason).reason.startswith(f"{name} ")
-        assert own.run(IS_FORK, name=name) is False
-    assert 'raises.py", line 1, in <module>' in own.log()
+@pytest.mark.parametrize("name", UNFIT)
+def test_a_module_that_cannot_be_forked_is_named_with_the_fix_and_costs_only_speed(own, name):
+    text, reason = UNFIT[name]
+    if text:
+        own.write(f"{name}.py", text)
+    own.keep("wave", name)
+    assert own.reach("failed", reason=reason).reason.startswith(f"{name} ")
+    assert own.run(IS_FORK) is False
+    assert name != "raises" or 'raises.py", line 1, in <module>' in own.log()
 
 
 def test_a_module_that_hangs_shows_where_and_ends_with_the_head(own):

@@ -19,6 +19,7 @@ def running(shared_bed):
     hosts = {"localhost": {"slots": [{"gpus": 2, "types": "small"}]}}
     top = {"idle_timeout_minutes": 0.03, "head_start_ray_commands": LEAN_HEAD}
     env = {**gpus.env, "NVML_STANDIN_OPENS": str(opens := shared_bed.folder / "opens")}
+    env["REPORTER_UPDATE_INTERVAL_MS"] = 2000
     cluster = shared_bed.cluster(hosts, top, check_gpus=True, env=env, terminate_grace_s=10)
     cluster.gpus, cluster.opens = gpus, opens
     cluster.up()
@@ -37,8 +38,7 @@ def task(cluster, kind):
 
 
 def warm_node(cluster, slot):
-    cluster.await_slot(slot, warm=True)
-    return cluster.records()[slot]["warm"]["id"]
+    return cluster.await_warm(slot)["id"]
 
 
 @pytest.mark.contract("start-hook", "warm-nodes")
@@ -156,7 +156,7 @@ def test_a_node_leaves_other_gpus_closed_and_goes_without_alarming_its_driver(cl
         node = ray.get(actor.run.remote(lambda: ray.get_runtime_context().get_node_id()))
         def agents():
             import psutil
-            time.sleep(6)  # The dashboard agent reports every five seconds.
+            time.sleep(6)  # For the dashboard agent to report.
             return [p.pid for p in psutil.process_iter() if p.name().startswith("ray::Dashboard")]
         result(ray.get(actor.run.remote(agents)))
         ray.kill(actor)

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.cluster
 ONE = {"gpus": 0, "types": "t"}
 
 
-def test_a_changed_fleet_is_taken_live_and_a_new_type_is_refused(bed):
+def test_a_changed_fleet_then_workers_only_then_down_with_the_head_dead_and_a_host_away(bed):
     a, b, c = bed.sshd(), bed.sshd(), bed.sshd()
     (model := bed.folder / "model.txt").write_text("v1")
     top = {
@@ -44,30 +44,10 @@ def test_a_changed_fleet_is_taken_live_and_a_new_type_is_refused(bed):
     until(lambda: not cluster.processes(RAY_SLOTS_HOST="b"))
     assert alive(kept["pid"])
 
-
-def test_workers_only_then_a_restart_with_a_top_level_min_workers(bed):
-    top = {"head_start_ray_commands": LEAN_HEAD, "idle_timeout_minutes": 0.02}
-    cluster = bed.cluster({"localhost": {"slots": [ONE]}}, top, warm_slots_per_host=0)
-    cluster.up()
-    first = cluster.drive("result(keep_busy('t', 'first'))")
     head = cluster.status()["head"]
     cluster.down("--workers-only")
-    assert not alive(first["pid"]) and cluster.status()["head"] == head
-    old = cluster.drive("result(keep_busy('t', 'old'))")
-    cluster.config["min_workers"] = 1
-    cluster.save()
-    cluster.up()
-    cluster.cause_of_end(old["RAY_SLOTS_NODE_ID"])  # The new head ends it, or its raylet does.
-    new = cluster.await_slot("localhost/0", state="running")["node_id"]
-    assert cluster.drive("time.sleep(5); result(ray.cluster_resources().get('t'))") == 1
-    assert cluster.records()["localhost/0"]["node"]["id"] == new
+    assert not alive(kept["pid"]) and cluster.status()["head"] == head
 
-
-def test_down_from_a_new_machine_with_the_head_dead_and_a_host_away(bed):
-    a, b = bed.sshd(), bed.sshd()
-    hosts = {"a": a.host(), "b": b.host(ONE)}
-    cluster = bed.cluster(hosts, {"head_start_ray_commands": LEAN_HEAD}, warm_slots_per_host=0)
-    cluster.up()
     worker = cluster.drive("result(keep_busy('t', 'last'))")
     (key,) = find(a.folder, "private/keys/*")
     assert key.stat().st_mode & 0o777 == 0o600
@@ -77,10 +57,10 @@ def test_down_from_a_new_machine_with_the_head_dead_and_a_host_away(bed):
     stranger = Cluster(cluster.folder / "stranger", {}, binaries=cluster.binaries)
     stranger.config = cluster.config
     stranger.save()
-    b.stop()
+    c.stop()
     output = stranger.down(code=1)
-    assert "\n  b: " in output and "Traceback" not in output
+    assert "\n  c: " in output and "Traceback" not in output
     assert not cluster.processes(RAY_SLOTS_HOST="a") and alive(worker["pid"])
-    b.start()
+    c.start()
     stranger.down()
     assert not cluster.processes(RAY_SLOTS_SCOPE="") and not key.exists()

@@ -10,7 +10,7 @@ import pytest
 
 import ray_slots
 from testbed.cluster import LEAN_HEAD
-from testbed.system import alive, until
+from testbed.system import alive
 
 pytestmark = pytest.mark.cluster
 REFUSAL = "ray-slots 0.0.9 started this cluster"
@@ -42,7 +42,11 @@ def test_it_is_shown_and_taken_down_and_all_else_is_refused(cluster):
 
 
 @pytest.mark.contract("launcher-arguments")
-def test_a_plain_ray_up_replaces_it(cluster):
+def test_a_plain_ray_up_replaces_it_and_keeps_a_top_level_min_workers(cluster):
+    cluster.config.update(min_workers=1, idle_timeout_minutes=0.02)
+    cluster.save()
     cluster.up()
-    until(lambda: not alive(cluster.busy["pid"]), what=cluster.story)
-    assert cluster.drive("result(keep_busy('t', 'b'))")["RAY_SLOTS_SLOT"] == "b/0"
+    cluster.cause_of_end(cluster.busy["RAY_SLOTS_NODE_ID"])  # The new head, or its own raylet.
+    new = cluster.await_slot("b/0", state="running")["node_id"]
+    seen = cluster.drive("time.sleep(5); result(keep_busy('t', 'b'))")
+    assert seen["RAY_SLOTS_NODE_ID"] == new and not alive(cluster.busy["pid"])

@@ -21,6 +21,7 @@ def local(*gpus):
 
 
 def test_a_bad_file_is_refused_without_a_traceback_before_anything_starts(bed):
+    bed.hosts_have_code = False
     cluster = bed.cluster(local(0, 0), {"docker": {"image": "i", "container_name": "c c"}}, hed="x")
     output = cluster.up(code=2)
     assert "3 mistakes" in output and "Traceback" not in output and "mismatch" not in output
@@ -101,7 +102,20 @@ def borrowed(like, path, *left_out):
     return path / "bin"
 
 
-def test_installed_from_a_wheel_with_hosts_that_lack_the_package(bed):
+SDK = """
+import sys
+from ray.autoscaler import sdk
+for command in ("true", f"python {sys.argv[2]}"):
+    sdk.create_or_update_cluster(sys.argv[1])
+    print(sdk.run_on_cluster(sys.argv[1], cmd=command, with_output=True))
+    sdk.teardown_cluster(sys.argv[1])
+print("down", flush=True)
+input()
+"""
+
+
+def test_from_a_wheel_one_process_twice_creates_a_cluster_whose_hosts_lack_the_package(bed):
+    bed.hosts_have_code = False
     launcher = borrowed(Path(sys.prefix), bed.folder / "with-wheel", "fastapi", "starlette")
     shutil.copytree(ROOT / "provider", bed.folder / "source/provider")
     for name in ("pyproject.toml", "README.md", "LICENSE"):
@@ -118,10 +132,12 @@ def test_installed_from_a_wheel_with_hosts_that_lack_the_package(bed):
     }
     top = {"auth": {"ssh_private_key": str(bed.key)}, "head_start_ray_commands": LEAN_HEAD}
     cluster = Cluster(bed.folder, hosts, top, binaries=launcher)
-    cluster.up()
-    assert cluster.drive(TASK)["RAY_SLOTS_SLOT"] == "b/0"
-    cluster.down()
-    cluster.await_no_processes()
+    arguments = "-c", SDK, cluster.path, cluster.script(TASK)
+    with cluster.start("python", *arguments, stdin=subprocess.PIPE) as process:
+        output = "".join(iter(lambda: process.stdout.readline() or "down\n", "down\n"))
+        assert '"RAY_SLOTS_SLOT": "b/0"' in output, output[-3000:]
+        until(lambda: list(cluster.processes()) == [process.pid], EXIT_S, cluster.processes)
+        process.communicate("\n")
 
 
 def test_the_demo_takes_its_cluster_down_on_ctrl_c(bed):

@@ -10,6 +10,8 @@ from ray_slots.protocol import calls, notices
 from testbed.simulator.cluster import configured, launcher
 from testbed.simulator.world import simulated
 
+SLOW_ROUNDS = {"speedups_off": ["early-tick"]}  # Ten a second are most of a long scenario's cost.
+
 
 @pytest.fixture
 def make():
@@ -80,7 +82,7 @@ def test_a_first_task_waits_for_one_task_of_a_sweep(make):
     [(6, (1, 1, 1), [2, 2, 2]), (4, (1, 3), [1, 3]), (6, (2, 1), [4, 2]), (5, (1, 1), [3, 2])],
 )
 def test_clusters_settle_on_their_shares_and_then_cause_no_churn(make, gpus, shares, due):
-    lab, *clusters = make(gpus, shares)
+    lab, *clusters = make(gpus, shares, **SLOW_ROUNDS)
     for each in clusters:
         submit(each, 2, 400)
         lab.me.sleep(3)
@@ -91,9 +93,9 @@ def test_clusters_settle_on_their_shares_and_then_cause_no_churn(make, gpus, sha
 
 @pytest.mark.parametrize(("gpus", "shares"), [(1, (1, 1)), (2, (1, 1, 1)), (1, (3, 1))])
 def test_with_fewer_gpus_than_clusters_they_take_turns(make, gpus, shares):
-    lab, *clusters = make(gpus, shares)
+    lab, *clusters = make(gpus, shares, **SLOW_ROUNDS)
     for each in clusters:
-        submit(each, 1, 400)
+        submit(each, 1, 200)
     parts = worked(lab, clusters, 180)
     assert sum(parts) > 0.75 * gpus
     assert [each / sum(parts) for each in parts] == pytest.approx(
@@ -103,7 +105,7 @@ def test_with_fewer_gpus_than_clusters_they_take_turns(make, gpus, shares):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_shares_come_back_after_lost_messages_partitions_and_killed_heads(make, seed):
-    lab, *clusters = make(3, (1, 1, 1), "ab", seed, speedups_off=["early-tick"])
+    lab, *clusters = make(3, (1, 1, 1), "ab", seed, **SLOW_ROUNDS)
     for each in clusters:
         submit(each, 2, 900)
         lab.me.sleep(2)
@@ -135,7 +137,8 @@ def test_only_the_gpus_that_both_could_use_are_contested():
 def test_groups_of_different_clusters_do_not_deadlock(make, hosts, gpus, seed):
     lab, *clusters = make(gpus, (1, 1, 1), hosts, seed)
     groups = [submit(each, 5, kind="group", bundles=3)[0] for each in clusters]
-    lab.me.sleep(40)
+    for _ in range(40):
+        lab.me.sleep(0 if all(each.is_done for each in groups) else 1)
     assert all(each.is_done for each in groups)
 
 
@@ -164,7 +167,7 @@ def test_actors_and_minimums_keep_their_gpus_and_the_waiter_is_told(make):
 
 
 def test_a_waiter_stays_next_in_line_for_a_long_task(make):
-    lab, first, second = make(1)
+    lab, first, second = make(1, **SLOW_ROUNDS)
     submit(first, 200, 5)
     lab.me.sleep(20)
     (work,) = submit(second, 1)
@@ -199,7 +202,7 @@ def test_a_stalled_waiter_holds_a_gpu_up_only_until_its_notice_lapses(make):
 
 
 def test_a_claim_that_is_never_taken_up_ends_no_work_and_is_ignored_in_the_end(make):
-    lab, first = make(2, [1])
+    lab, first = make(2, [1], **SLOW_ROUNDS)
     submit(first, 9999, kind="actor")
     submit(first, 5, 99)
     lab.me.sleep(15)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from ray_slots.protocol import paths
+from testbed.simulator.supervisor import SimulatedSupervisor
 from testbed.simulator.world import simulated
 
 
@@ -65,9 +66,9 @@ def test_small_work_is_packed_so_that_wide_groups_stay_free(make):
 
 
 def test_wide_slots_are_never_warm(make):
-    cluster = make(4)
+    cluster = make(4, idle_s=5)
     submit(cluster, 4, 1)
-    cluster.sleep(400)
+    cluster.sleep(40)
     warm = [node.slot for node in cluster.hosts["a"].supervisors.values() if node.spec.warm]
     assert sorted(warm) == ["a/0", "a/1", "a/2", "a/3"]
 
@@ -113,6 +114,29 @@ def test_without_the_lottery_the_small_tasks_would_take_each_wide_node(make):
     assert wide.began_at is None
 
 
+@pytest.mark.parametrize("has_barrier", [True, False])
+def test_a_group_that_spans_hosts_needs_the_barrier_against_a_stream(
+    make, monkeypatch, has_barrier
+):
+    if not has_barrier:
+        monkeypatch.setattr(SimulatedSupervisor, "is_behind_barrier", False)
+    cluster = make(2, [2], "ab", speedups_off=["early-tick"])
+    small = submit(cluster, 1, 2, 200)
+    cluster.sleep(15)
+    (group,) = submit(cluster, 1, 5, kind="group", bundles=4)
+    cluster.sleep(30)
+    assert group.is_done == has_barrier and small[20].is_done
+
+
+def test_a_barrier_comes_down_if_the_rest_of_its_group_fails_to_start(make):
+    cluster = make(2, [2], "ab", speedups_off=["early-tick"])
+    cluster.hosts["b"].starts_to_fail = 99
+    submit(cluster, 1, 5, kind="group", bundles=4)
+    (small,) = submit(cluster, 1, 1)
+    cluster.sleep(10)
+    assert small.is_done
+
+
 def test_a_stream_of_wide_jobs_does_not_starve_a_small_task(make):
     cluster = make(4)
     wide = submit(cluster, 4, 3, 50)
@@ -123,8 +147,8 @@ def test_a_stream_of_wide_jobs_does_not_starve_a_small_task(make):
 
 
 def test_two_streams_settle_on_half_each(make):
-    cluster = make(8)
-    submit(cluster, 1, 2, 900, "w")
+    cluster = make(8, speedups_off=["early-tick"])
+    submit(cluster, 1, 2, 400, "w")
     cluster.sleep(15)
     submit(cluster, 4, 2, 200)
     cluster.sleep(20)
@@ -274,6 +298,17 @@ def test_without_overlaps_a_busy_node_is_never_asked_to_give_way():
         (other,) = submit(cluster, 1, 1, node_type="y")
         lab.me.sleep(60)
         assert 0 < other.began_at - stream[-1].began_at < 4
+
+
+def test_the_whole_host_is_a_size_whatever_its_count():
+    with simulated(0, {"a": 3, "b": 2, "c": 6}) as lab:
+        entries = [{"gpus_per_slot": each, "types": f"w-{each}"} for each in (1, 2, "all")]
+        slots = [{"gpus": "all", **each} for each in entries]
+        cluster = lab.cluster("own", dict.fromkeys("abc", slots))
+        for gpus, slot in ((5, "c/0+1+2+3+4+5"), (3, "a/0+1+2"), (2, "b/0+1")):
+            (work,) = submit(cluster, gpus, 99)
+            lab.me.sleep(3)
+            assert work.slots == (slot,)
 
 
 def test_a_draining_node_does_not_count_against_max_workers(make):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from testbed.cluster import next_result
+from testbed.cluster import LEAN_HEAD, next_result
 
 pytestmark = pytest.mark.cluster
 PIPELINE = Path(__file__).parents[2] / "examples/pipeline"
@@ -17,6 +17,7 @@ def test_pipeline(bed, name):
     cluster.config = yaml.safe_load((PIPELINE / f"{name}.yaml").read_text())
     cluster.config["file_mounts"] = {"~/ray-slots-pipeline": str(PIPELINE)}
     cluster.config["provider"]["state_dir"] = str(bed.folder / "state")
+    cluster.config["head_start_ray_commands"] = LEAN_HEAD
     cluster.save()
     cluster.up()
     script = f"""

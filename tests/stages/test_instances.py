@@ -54,7 +54,7 @@ def running(shared_bed):
         {"localhost": {"slots": slots}},
         top,
         stages=stages,
-        warm_slots_per_host=0,
+        warm_slots_per_host=1,
     )
     cluster.port = port
     cluster.up()

@@ -24,7 +24,7 @@ def cluster(shared_bed):
         "head_start_ray_commands": LEAN_HEAD,
         "file_mounts": {"~/mounted.txt": str(folder / "source.txt")},
     }
-    options = {"stages": stages, "http": {"listen": port}, "warm_slots_per_host": 0}
+    options = {"stages": stages, "http": {"listen": port}, "warm_slots_per_host": 1}
     cluster = shared_bed.cluster({"localhost": {"slots": slots}}, top, **options)
     cluster.client, cluster.provider = door.Client(port), cluster.config["provider"]
     cluster.up()

@@ -232,6 +232,7 @@ def test_openssh_checks_host_keys_even_where_the_configuration_does_not(bed, dot
 
 @pytest.mark.parametrize("shell", ["bash", "tcsh", "zsh"])
 def test_tight_limits_banners_chatter_and_other_shells(bed, client, shell):
+    bed.hosts_have_code = False
     (banner := bed.folder / "banner").write_text("Keep out\n" * 200)
     limits = ["MaxSessions 1", "MaxStartups 2", "MaxAuthTries 1", "AllowTcpForwarding no"]
     login = f'ForceCommand {program(shell)} -c "$SSH_ORIGINAL_COMMAND"'
