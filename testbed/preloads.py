@@ -42,6 +42,7 @@ class Preloads:
         self.env = {
             "HOME": str(self.home),
             "LANG": "C.UTF-8",
+            "TESTBED_RARE_GC": "1",
             "PATH": f"{os.path.dirname(python)}:/usr/bin:/bin",
             "PYTHONPATH": f"{self.library}:{programs.CODE_DIR}",
             "CUDA_VISIBLE_DEVICES": "0",

@@ -32,6 +32,6 @@ def test_a_crashed_node_that_ray_still_lists_does_not_hide_its_successor(cache):
 def test_until_its_host_speaks_both_are_presumed_to_run(cache):
     for node in (NEW, OLD):
         cache.assume_running(SLOT, node)
-    assert set(cache.live) == {OLD.id, NEW.id} and not cache.available("t")
+    assert set(cache.live) == {OLD.id, NEW.id} and not cache.status(SLOT.name).available
     cache.hear("h", running(NEW))
     assert list(cache.live) == [NEW.id]

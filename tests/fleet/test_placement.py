@@ -63,9 +63,9 @@ class Fleet(RuleBasedStateMachine):
         self.provider.settle()
         assert set(self.provider.non_terminated_nodes({})) == set(self.nodes)
         assert len({slot for slot, _ in self.nodes.values()}) == len(self.nodes)
-        assert [self.provider.cache.available(k) for k in "xyz"] == [
-            len(self.free(k)) for k in "xyz"
-        ]
+        offered = [slot for slot, status in self.provider.cache.slots() if status.available]
+        for kind in "xyz":
+            assert sum(kind in slot.types for slot in offered) == len(self.free(kind))
 
     def teardown(self):
         for slot in SLOTS:

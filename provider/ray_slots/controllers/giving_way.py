@@ -26,6 +26,7 @@ _UNMOVABLE_S = 30.0  # Then it is tried again.
 _REPORTED_S = 0.15  # Until Ray's state shows what was done.
 _LOTTERY_OPENS_S = 15.0  # At the latest.
 _EVACUATIONS = 4  # At once. Each is a driver on the head.
+Driver = subprocess.Popen[str]
 
 
 class Helpers:
@@ -34,8 +35,9 @@ class Helpers:
     def __init__(self, ray: ClusterState) -> None:
         self._address = ray.address
 
-    def _run(self, program: Program, *arguments: str) -> subprocess.Popen[str]:
-        return subprocess.Popen(
+    def _run_until(self, word: str, program: Program, *arguments: str) -> tuple[Driver, str]:
+        """The last line that it has printed is that word, unless it has ended without it."""
+        process = subprocess.Popen(
             [sys.executable, *program.arguments, *arguments],
             env={**os.environ, "RAY_ADDRESS": self._address},
             stdout=subprocess.PIPE,
@@ -43,30 +45,33 @@ class Helpers:
             text=True,
             errors="replace",
         )
+        line = ""
+        for line in map(str.strip, process.stdout or ()):
+            if line == word:
+                break
+        return process, line
 
     def draw_lots(self, slot: Slot, on_ready: Callable[[], None]) -> None:
         if not adaptations.LOTTERY.applies():
             return
         label = node_types.labels(slot, "")[node_types.SLOT_LABEL]
-        process = self._run(Program.LOTTERY, str(len(slot.gpus)), node_types.SLOT_LABEL, label)
-        line = ""
-        for line in process.stdout or ():
-            if line.strip() == lottery.READY:
-                on_ready()
-        if process.wait():
-            logger.warning("Narrow work may take the node on %s: %s", slot.name, line.strip())
+        arguments = str(len(slot.gpus)), node_types.SLOT_LABEL, label
+        process, line = self._run_until(lottery.READY, Program.LOTTERY, *arguments)
+        if line == lottery.READY:
+            on_ready()
+        rest = process.communicate()[0].strip()
+        if process.returncode:
+            logger.warning("Narrow work may take the node on %s: %s", slot.name, rest or line)
 
     def evacuate(self, ray_id: str, reason: str) -> str:
         """`evacuation.MOVED`, or why not. Nothing, if the node turns out to have work."""
         if obstacle := adaptations.EVACUATION.obstacle():
             return obstacle
-        process = self._run(Program.EVACUATION, ray_id, reason)
-        line = ""
-        for line in process.stdout or ():
-            if line.strip() == evacuation.MOVED:
-                REAL.spawn("keeping copies", process.communicate)
-                return evacuation.MOVED
-        return line.strip() or "it was killed" if process.wait() else ""
+        process, line = self._run_until(evacuation.MOVED, Program.EVACUATION, ray_id, reason)
+        if line == evacuation.MOVED:
+            REAL.spawn("keeping copies", process.communicate)
+            return line
+        return line or "it was killed" if process.wait() else ""
 
 
 class GivingWay:

@@ -94,9 +94,6 @@ class FleetCache:
     def knows(self, node_type: str) -> bool:
         return node_type in self._candidates
 
-    def available(self, node_type: str) -> int:
-        return len(self._candidates.get(node_type, ()))
-
     def wait(self, condition: Callable[[], object], timeout_s: float) -> bool:
         with self.changed:
             return bool(self.changed.wait_for(condition, timeout_s))

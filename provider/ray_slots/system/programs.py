@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import enum
+import gc
 import importlib
 import os
 import sys
@@ -60,7 +61,11 @@ class Program(enum.Enum):
 
 def run(program: Program, *given: str) -> None:
     set_name(program.name.lower().replace("_", "-"))
-    importlib.import_module(program.value).main(*given)
+    gc.disable()  # Modules are never garbage, and looking at them takes a tenth of the start.
+    module = importlib.import_module(program.value)
+    gc.freeze()
+    gc.enable()
+    module.main(*given)
 
 
 def set_name(name: str) -> None:
