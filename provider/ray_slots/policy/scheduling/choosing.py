@@ -92,21 +92,29 @@ class Chooser:
             if key not in known:
                 known[key] = self._best_of(waiter, slots, presses=False)
             picks.append(known[key])
-        if may_press and not any(picks):
-            picks = [self._best_of(waiter, slots, presses=True) for slots in by_host.values()]
-        return min(filter(None, picks), key=lambda each: each.cost, default=None)
+        best = min(filter(None, picks), key=lambda each: each.cost, default=None)
+        if may_press and not best:
+            for slots in by_host.values():
+                best = self._best_of(waiter, slots, presses=True, best=best)
+        return best
 
     def _best_of(
-        self, waiter: Waiter, slots: Sequence[tuple[Slot, str]], presses: bool
+        self,
+        waiter: Waiter,
+        slots: Sequence[tuple[Slot, str]],
+        presses: bool,
+        best: Pick | None = None,
     ) -> Pick | None:
-        best = None
         for slot, node_type in slots:
             if best and (presses or not best.cost[0]) and len(slot.gpus) > len(best.slot.gpus):
                 break  # A wider one would be no sooner.
             if not (presses or self._shut.isdisjoint(self._observed.offers.keys[slot.name])):
                 continue
             pick = self._pick(waiter, slot, node_type, presses)
-            best = pick if pick and not (best and best.cost <= pick.cost) else best
+            if not pick or (best and best.cost <= pick.cost):
+                continue
+            if not (self.obstacle(waiter, slot, node_type) or self.limit(node_type, pick.tenants)):
+                best = pick
         return best
 
     def tenants_on(self, slot: Slot) -> tuple[Tenant, ...]:
@@ -205,8 +213,6 @@ class Chooser:
             is_ending, is_idle = each.activity is Activity.ENDING, self.is_idle(each)
             used_at = each.used_at if is_idle else each.up_at
             occupants.append(Occupant(each.id, 1, used_at, is_ending, True, is_idle, at))
-        if self.obstacle(waiter, slot, node_type) or self.limit(node_type, tenants):
-            return None
         # Nobody knows when a task will end. The fewer there are to wait for, the sooner it is.
         busy = sum(not (each.is_idle or each.is_going) for each in occupants)
         effort = busy + pressed + 1 / (1 + richest)
