@@ -187,9 +187,8 @@ int nvmlDeviceRegisterEvents(long device, u64 mask, event_set *set) {
     OPTIONAL;
     set->registered |= 1ULL << (device - 1);
     snprintf(path, sizeof path, "%s/%ld.watched", getenv("NVML_STANDIN"), device - 1);
-    FILE *file = fopen(path, "a");
-    fputc('.', file);
-    fclose(file);
+    FILE *file = fopen(path, "a"); /* It may be another user's. */
+    if (file) fputc('.', file), fclose(file);
     return OK;
 }
 
