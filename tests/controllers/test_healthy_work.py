@@ -44,6 +44,8 @@ def test_commands_from_a_sandbox_end_nothing(cluster, stays, monkeypatch, sandbo
     need_root()
     cluster.await_warm("localhost/2")
     until(lambda: {r["state"] for r in cluster.records().values()} <= {"running", "cached"})
+    # Another test may have killed the autoscaler, and the head takes that off its record later.
+    until(lambda: not cluster.records()["localhost/head"]["node"]["autoscaler_error"])
     before = records(cluster)
     monkeypatch.setattr(cluster, "prefix", [program("unshare"), *sandbox.split()])
     assert cluster.slots()["localhost/0"]["state"] == "running"

@@ -96,7 +96,7 @@ def test_a_wait_has_its_reason_and_the_log_has_no_probes(cluster, client):
         (cluster.folder / "a").touch()
         assert held.read().endswith(b"done\n") and waiting.result()
     log = cluster.cli("logs", "half")
-    assert f"{SLOT}: " in log and "GET /hold/a" in log and "/health" not in log
+    assert f"{SLOT}: " in log and "GET /hold/a" in log and "GET /health" not in log
 
 
 def test_a_silent_service_is_restarted_only_once_it_has_no_request(cluster, client, stays):
