@@ -13,8 +13,8 @@ from pathlib import Path
 
 from ray_slots.model.door import Backend, DoorTable
 from ray_slots.model.spec import Http
+from ray_slots.stages import relay as relays
 from ray_slots.stages.door.link import DoorLink
-from ray_slots.stages.relay import Relay
 from ray_slots.system import store
 from ray_slots.system.programs import Program
 from testbed.system import PATIENCE_S, Process, accepts, free_port, until
@@ -38,6 +38,7 @@ class Door:
         self.client, self.report = Client(self.port, token), None
         self._table = DoorTable(0, Http(port=self.port, token_file=token and "file"), token)
         self._services = []
+        relays._loop.cache_clear()  # Its thread may be in the network of an earlier test.
         name = f"door/{self.folder.name}"
         subprocess.run(
             [*prefix, sys.executable, *Program.DOOR.arguments, name, self.folder], check=True
@@ -56,7 +57,7 @@ class Door:
         until(lambda: accepts(port))
         if not relayed:
             return Backend(slot, slot, f"127.0.0.1:{port}")
-        (relay := Relay()).listen("127.0.0.2", port, "127.0.0.1")
+        (relay := relays.Relay()).listen("127.0.0.2", port, "127.0.0.1")
         return Backend(slot, slot, f"127.0.0.2:{port}", relay.secret)
 
     def serve(self, *stages):

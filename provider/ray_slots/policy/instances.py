@@ -154,8 +154,9 @@ def need(
         return Need.HOLDER
     if slot.is_idle:
         return Need.END_OF_NODE
-    # Most likely it is our own holder that has taken the node.
-    patience_s = _HOLDER_START_S if slot.node_type == first.slot_type else _NO_ROOM_S
+    # A holder is asked for by type. Ours may have taken a node, on this slot or on another.
+    unheld = (each.node_type for each in world.slots.values() if each.name not in pool.holders)
+    patience_s = _HOLDER_START_S if first.slot_type in unheld else _NO_ROOM_S
     is_late = first.blocked_since is not None and now > first.blocked_since + patience_s
     return Need.ANOTHER_SLOT if is_late else Need.HOLDER
 
