@@ -61,6 +61,12 @@ def client(cluster):
     return cluster.client
 
 
+@pytest.fixture
+def half_is_up(cluster, client):
+    """Its requests are held for only 8 s, which a busy machine may need for the node alone."""
+    until(lambda: client.text("/half")[0] == 200, what=cluster.stage_log)
+
+
 def services(cluster, stage):
     return cluster.pids("", RAY_SLOTS_STAGE=stage)
 
@@ -78,6 +84,7 @@ def test_openais_client_gets_two_llama_servers_in_turn(cluster):
     assert first and not any(map(alive, first)) and services(cluster, "poet")
 
 
+@pytest.mark.usefixtures("half_is_up")
 def test_shares_run_side_by_side_and_another_type_takes_over_without_a_new_node(cluster, client):
     half, small = (client.echo(f"/{name}")["env"] for name in ("half", "small"))
     assert (half["RAY_SLOTS_GPU_SHARE"], small["RAY_SLOTS_GPU_SHARE"]) == ("0.5", "0.1")
@@ -88,6 +95,7 @@ def test_shares_run_side_by_side_and_another_type_takes_over_without_a_new_node(
     assert not services(cluster, "half") + services(cluster, "small")
 
 
+@pytest.mark.usefixtures("half_is_up")
 def test_a_wait_has_its_reason_and_the_log_has_no_probes(cluster, client):
     with ThreadPoolExecutor() as pool, client.open("/half/hold/a") as held:
         waiting = pool.submit(client.echo, "/other")
@@ -99,6 +107,7 @@ def test_a_wait_has_its_reason_and_the_log_has_no_probes(cluster, client):
     assert f"{SLOT}: " in log and "GET /hold/a" in log and "GET /health" not in log
 
 
+@pytest.mark.usefixtures("half_is_up")
 def test_a_silent_service_is_restarted_only_once_it_has_no_request(cluster, client, stays):
     with client.open("/half/hold/b") as held:
         for pid in (hung := services(cluster, "half")):
@@ -129,6 +138,7 @@ def test_a_service_that_cannot_start_gives_503_with_the_cause(cluster, client):
     until(lambda: 'requests_total{code="503",stage="broken"}' in cluster.metrics())
 
 
+@pytest.mark.usefixtures("half_is_up")
 def test_the_door_outlives_its_controller_and_is_started_again(cluster, client):
     before = client.echo("/half")
     with client.open("/half/hold/c") as held:
@@ -142,6 +152,7 @@ def test_the_door_outlives_its_controller_and_is_started_again(cluster, client):
     assert doors and client.echo("/half") == before
 
 
+@pytest.mark.usefixtures("half_is_up")
 def test_an_idle_instance_gives_way_to_a_task_and_an_idle_node_to_a_stage(cluster, client):
     client.echo("/half")
     task = cluster.drive("result(ray.get(where.options(**on('worker')).remote()))")
@@ -149,6 +160,7 @@ def test_an_idle_instance_gives_way_to_a_task_and_an_idle_node_to_a_stage(cluste
     assert client.echo("/other")["env"]["RAY_SLOTS_TYPE"] == "other"
 
 
+@pytest.mark.usefixtures("half_is_up")
 def test_a_stage_is_added_and_another_removed_without_a_restart(cluster, client):
     stages = cluster.config["provider"]["stages"]
     stages["late"] = cluster.stage("late", gpu_share=0.25)
