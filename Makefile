@@ -14,7 +14,7 @@ environments: $(VENV)/.dev $(VENV)/plain/.ready $(CONDA_PYTHONS:%=$(VENV)/conda/
 	$(if $(CONDA_PYTHONS),$(VENV)/llama/.ready)
 
 test: environments
-	for each in $$(find $(VENV) -maxdepth 5 -name site-packages); do cp testbed/rare_gc.pth $$each; done
+	for each in $$(find $(VENV) -maxdepth 5 -name site-packages); do cp testbed/site/*.* $$each; done
 	TESTBED_RARE_GC=1 $(RUN) -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-fast: $(VENV)/.dev

@@ -16,7 +16,7 @@ from ray_slots.system import procs
 from ray_slots.system.envvars import NODE_DIR, SCOPE
 from testbed.door import Client
 from testbed.sshd import make_home, ray_variables
-from testbed.system import EXIT_S, PATIENCE_S, Process, find, heavy_turn, kill, processes, until
+from testbed.system import EXIT_S, PATIENCE_S, Process, find, kill, processes, until
 
 BIN = Path(sys.executable).parent
 _PRELUDE = """
@@ -38,7 +38,8 @@ def hold(kind, name): return Holder.options(name=name, lifetime="detached", **on
 """
 
 
-HEAD_WITH_LOGS = ["ray start --head --include-dashboard=false --autoscaling-config=x"]
+WITHOUT_DASHBOARD = ["ray start --head --include-dashboard=false --autoscaling-config=x"]
+HEAD_WITH_LOGS = [f"RAY_START_HOOK=lean_head.main {WITHOUT_DASHBOARD[0]}"]
 LEAN_HEAD = [f"{HEAD_WITH_LOGS[0]} --include-log-monitor=false"]
 
 
@@ -103,8 +104,7 @@ class Cluster:
         return self.run("ray", verb, self.path, *arguments, code=code)
 
     def up(self, *arguments, code=0):
-        with heavy_turn():
-            return self.ray("up", "-y", *arguments, code=code)
+        return self.ray("up", "-y", *arguments, code=code)
 
     def down(self, *arguments, code=0):
         return self.ray("down", "-y", *arguments, code=code)

@@ -17,7 +17,7 @@ _UNDER_TEST = {
     "RAY_worker_niceness": "0",
     "SSL_CERT_FILE": os.devnull,
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
-    "TESTBED_RARE_GC": "1",  # See `rare_gc.pth`.
+    "TESTBED_RARE_GC": "1",  # See `site/rare_gc.pth`.
 }
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import fcntl
 import fnmatch
 import os
 import shutil
@@ -70,14 +69,6 @@ def private_network():
             yield
         finally:
             assert libc.setns(before.fileno(), new_network) == 0
-
-
-@contextlib.contextmanager
-def heavy_turn():
-    """One test at a time starts many Pythons at once, so that the others' deadlines hold."""
-    with open(__file__) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def until(condition, timeout_s=PATIENCE_S, what=None):

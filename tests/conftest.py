@@ -1,5 +1,4 @@
 import contextlib
-import fcntl
 import itertools
 import os
 import re
@@ -32,26 +31,9 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
-@pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_protocol(item):
-    """Beside a test that is marked `alone`, others' raylets would give up on their agents.
-
-    Any two files serve as locks. Whoever waits for the room holds the door, so none overtakes it.
-    """
-    with open(item.config.inipath) as door, open(__file__) as room:
-        fcntl.flock(door, fcntl.LOCK_EX)
-        fcntl.flock(room, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
-        fcntl.flock(door, fcntl.LOCK_UN)
-        try:
-            return (yield)
-        finally:
-            fcntl.flock(room, fcntl.LOCK_UN)  # Closing is not enough if the test has forked.
-
-
 def pytest_collection_modifyitems(items):
     """The files with real clusters come first, so that the workers end at about the same time."""
-    alone = {item.path for item in items if item.get_closest_marker("alone")}
-    items.sort(key=lambda item: (item.path not in alone, not item.get_closest_marker("cluster")))
+    items.sort(key=lambda item: not item.get_closest_marker("cluster"))
 
 
 class Bed:

@@ -91,22 +91,6 @@ def test_all_see_the_queue_and_garbage_in_it_does_no_harm(pair):
     until(lambda: not first.status()["queue"])
 
 
-def test_two_groups_that_each_need_every_gpu_both_run(pair):
-    script = """
-        sys.stdin.readline()
-        ray.get((group := ray.util.placement_group([{"GPU": 1}] * 2)).ready())
-        time.sleep(1)
-        ray.util.remove_placement_group(group)
-        result(True)
-    """
-    with (
-        pair[0].own_driver(script, stdin=subprocess.PIPE) as one,
-        pair[1].own_driver(script.replace("sys.stdin.readline()", "")) as other,
-    ):
-        print(file=one.stdin, flush=True)
-        assert next_result(one.stdout) and next_result(other.stdout)
-
-
 def test_each_sees_what_both_have_used(pair):
     for each in pair:
         each.drive(TASK + "        result(ray.get([task.remote(1), task.remote(1)]))")

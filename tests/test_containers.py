@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from testbed.cluster import LEAN_HEAD
+from testbed.cluster import LEAN_HEAD, WITHOUT_DASHBOARD
 from testbed.containers import Docker, Podman, Registry, programs
 from testbed.door import Client, Load
 from testbed.namespaces import make_lan
@@ -16,6 +16,7 @@ from testbed.system import EXIT_S, free_port, kill, need_root, until
 from testbed.workstation import UID, USER, Workstation, users_processes
 
 pytestmark = pytest.mark.cluster
+SERVE_ETC = "python -m http.server -d /etc $RAY_SLOTS_PORT"
 LOOK = """
     def look():
         from pathlib import Path
@@ -79,9 +80,9 @@ def test_the_main_job_over_ssh_with_two_images_whose_users_are_not_ours(bed, sec
         "initialization_commands": ["echo init >> ~/ran"],
         "setup_commands": ["echo setup $(cat ~/app/model.txt) >> ~/ran"],
         "worker_setup_commands": ["echo worker >> ~/ran"],
-        "head_start_ray_commands": LEAN_HEAD,
+        "head_start_ray_commands": WITHOUT_DASHBOARD,
     }
-    stages = {"encoder": {"command": "python -m http.server -d /etc $RAY_SLOTS_PORT"}}
+    stages = {"encoder": {"command": SERVE_ETC}}
     env = {**gpus.env, "HF_TOKEN": str(secret)}
     more = {"env": env, "check_gpus": True, "temp_dir": "/var/tmp/scratch", "stages": stages}
     cluster = bed.cluster(
@@ -126,24 +127,37 @@ def test_the_main_job_over_ssh_with_two_images_whose_users_are_not_ours(bed, sec
     assert machine.run("find /tmp /var/tmp/scratch -mindepth 2 -path '*/ray-slots-*'") == ""
 
 
-def test_a_new_image_takes_effect_at_ray_up_and_a_killed_container_is_replaced(bed):
-    docker = bed.engine(Docker)
+def test_new_images_take_effect_at_ray_up_and_a_killed_container_is_replaced(bed):
+    docker, port = bed.engine(Docker), free_port()
     docker.image("model", bed.prefix, files={"etc/image": "old"})
     top = {
         "docker": section(bed, "model", head_image=docker.image("lead", bed.prefix)),
         "setup_commands": ["echo setup >> ~/ran"],
         "head_start_ray_commands": [f"{LEAN_HEAD[0]} --temp-dir=/tmp/elsewhere"],
     }
-    hosts = {"localhost": {"slots": [{"gpus": "0-1", "types": "t"}]}}
-    cluster = bed.cluster(hosts, top, env=docker.env, warm_slots_per_host=0)
+    hosts = {"localhost": {"slots": [{"gpus": "0-1", "types": "t"}, {"gpus": 2, "types": "web"}]}}
+    web = {"command": SERVE_ETC, "route": "/", "scale": {"min": 0}}
+    more = {"stages": {"web": web}, "http": {"listen": port}}
+    cluster = bed.cluster(hosts, top, env=docker.env, warm_slots_per_host=0, **more)
     cluster.up()
     held = f"{LOOK}    result(ray.get(hold('t', 'first').run.remote(look)))"
     old = cluster.drive(held)
     (old_name,) = docker.containers("--filter=ancestor=model")
 
+    def request():
+        time.sleep(0.2)
+        return Client(port).text("/image")
+
+    assert request() == (200, "old")
     docker.image("model", bed.prefix, files={"etc/image": "new"})
     docker.image("lead", bed.prefix, files={"etc/image": "new lead"})
-    cluster.up("--no-restart")
+    own = {"worker_image": docker.image("another", bed.prefix)}
+    cluster.config["available_node_types"] = {"web": {"docker": own}}
+    cluster.save()
+    with Load(request, 1).running() as load:
+        assert "web is being rolled out" in cluster.up("--no-restart")
+        until(lambda: load.answered[200, "another"], what=cluster.stage_log)
+    assert not load.failures and set(load.answered) == {(200, "old"), (200, "another")}
     both = f"""{LOOK}
     first, second = ray.get_actor("first"), hold("t", "second")
     result([look(), *ray.get([each.run.remote(look) for each in (first, second)])])
@@ -158,41 +172,12 @@ def test_a_new_image_takes_effect_at_ray_up_and_a_killed_container_is_replaced(b
     cluster.up("--restart-only")
     assert "new leadsetup\n" in cluster.ray("exec", "cat /etc/image ~/ran")
     assert cluster.drive(on("t"))["files"] == ["new", "setup\n"]
-    assert len(docker.containers("--all")) == 2
+    assert len(docker.containers("--all")) == 3
 
     kill(cluster.pids("ray-slots: guard") + cluster.pids("ray-slots: supervisor"))
     cluster.down()
     assert docker.containers("--all") == []
     cluster.await_no_processes()
-
-
-def test_another_image_rolls_a_stage_out(bed):
-    docker, port = bed.engine(Docker), free_port()
-    old, new = (docker.image(name, bed.prefix) for name in ("old", "new"))
-    top = {"docker": section(bed, old), "head_start_ray_commands": LEAN_HEAD}
-    serve = "python -m http.server -d /etc $RAY_SLOTS_PORT"
-    cluster = bed.cluster(
-        {"localhost": {"slots": [{"gpus": 0, "types": "t"}]}},
-        top,
-        env=docker.env,
-        warm_slots_per_host=0,
-        stages={"t": {"command": serve, "route": "/"}},
-        http={"listen": port},
-    )
-    cluster.up()
-    client = Client(port)
-    assert client.text("/image") == (200, "old")
-
-    def request():
-        time.sleep(0.2)
-        return client.text("/image")
-
-    with Load(request, 1).running() as load:
-        cluster.config["docker"]["worker_image"] = new
-        cluster.save()
-        assert "t is being rolled out" in cluster.up("--no-restart")
-        until(lambda: load.answered[200, "new"], what=cluster.stage_log)
-    assert not load.failures and set(load.answered) == {(200, "old"), (200, "new")}
 
 
 def test_with_podman_files_follow_the_heads_and_stop_leaves_no_container(bed):

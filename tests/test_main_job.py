@@ -6,7 +6,7 @@ import os
 import pytest
 
 from testbed import snoop
-from testbed.cluster import LEAN_HEAD
+from testbed.cluster import WITHOUT_DASHBOARD
 from testbed.system import alive, environment, find, until
 
 pytestmark = pytest.mark.cluster
@@ -52,7 +52,7 @@ def test_a_task_starts_just_its_slot_which_stops_when_idle_and_is_reused(bed, se
         "setup_commands": ["echo setup $(cat ~/app/model.txt) >> ~/ran"],
         "head_setup_commands": ["echo head >> ~/ran"],
         "worker_setup_commands": ["echo worker $CUDA_VISIBLE_DEVICES >> ~/ran"],
-        "head_start_ray_commands": LEAN_HEAD,
+        "head_start_ray_commands": WITHOUT_DASHBOARD,
     }
     off = ["all"] if is_plain else []
     preload = {"transformer": "wave"} if way != "usual" else {}

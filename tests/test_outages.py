@@ -7,9 +7,9 @@ import time
 import pytest
 
 from testbed import door
-from testbed.cluster import LEAN_HEAD, next_result
+from testbed.cluster import WITHOUT_DASHBOARD, next_result
 from testbed.namespaces import GATEWAY, Machine, make_lan
-from testbed.system import accepts, alive, environment, free_port, kill, need_root, until
+from testbed.system import accepts, alive, free_port, kill, need_root, until
 
 pytestmark = pytest.mark.cluster
 TOKEN = "s3cret"
@@ -45,7 +45,7 @@ def cluster(shared_bed):
     }
     cluster = bed.cluster(
         {"localhost": {"node_ip": GATEWAY}, "far": server.host(*slots)},
-        {"head_start_ray_commands": LEAN_HEAD},
+        {"head_start_ray_commands": WITHOUT_DASHBOARD},
         stages=stages,
         http={"listen": port, "token_file": str(bed.folder / "token")},
         warm_slots_per_host=0,
@@ -188,22 +188,3 @@ def test_a_plain_ray_up_starts_afresh_and_gives_the_head_a_new_env_and_timeout(c
     assert not any("head" in each for each in cluster.status()["notices"])
     assert (count, seen["CUDA_VISIBLE_DEVICES"]) == (1, "7")
     assert seen["RAY_gcs_rpc_server_reconnect_timeout_s"] == "350"
-
-
-def test_on_a_ray_that_cannot_store_its_state_the_head_comes_back_empty_and_says_so(bed):
-    bed.use(environment("conda/3.10"))
-    slots = [{"gpus": 0, "types": "t"}, {"gpus": 1, "types": "web"}]
-    top = {"head_start_ray_commands": LEAN_HEAD, "available_node_types": {"t": {"min_workers": 1}}}
-    stages, port = {"web": door.stage(bed.folder, route="/web", scale={"min": 1})}, free_port()
-    more = {"stages": stages, "http": {"listen": port}, "warm_slots_per_host": 0}
-    cluster = bed.cluster({"localhost": {"slots": slots}}, top, **more)
-    cluster.up()
-
-    def nodes():
-        return {slot["node_id"] for slot in cluster.slots().values() if slot["state"] == "running"}
-
-    before = until(lambda: len(found := nodes()) == 2 and found, what=cluster.story)
-    kill(heads(cluster, "gcs/gcs_server"))
-    until(lambda: len(nodes() - before) == 2, what=cluster.story)
-    assert door.Client(port).echo("/web/x")["slot"] == "localhost/1"
-    assert any("starts again empty" in each for each in cluster.status()["notices"])

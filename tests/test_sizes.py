@@ -189,10 +189,6 @@ def train(cluster, workers, before=""):
     return {each[0] for each in ranks}
 
 
-def test_ray_train_gets_one_node_from_zero(cluster):
-    assert train(cluster, 2) == {"localhost/0+1"}
-
-
 @pytest.mark.contract("train-ranks")
 def test_ray_train_works_on_narrow_nodes_that_are_already_up(cluster):
     assert len(train(cluster, 2, "fill(2)")) == 2

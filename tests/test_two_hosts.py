@@ -51,7 +51,6 @@ def cluster(running):
 
 
 @pytest.mark.contract("node-variables")
-@pytest.mark.alone
 def test_all_eight_start_at_once_without_disturbing_each_other(cluster):
     script = """
         kinds = ["encoder", "decoder"] + ["transformer"] * 6

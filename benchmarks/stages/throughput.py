@@ -5,7 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from testbed.cluster import LEAN_HEAD, Cluster
+from testbed.cluster import WITHOUT_DASHBOARD, Cluster
 from testbed.namespaces import FOLDER
 from testbed.system import program, until
 
@@ -28,7 +28,7 @@ def measure(count):
     (folder / "hello.py").write_text(SERVICE)
     stages = {"t": {"command": f"exec python {folder}/hello.py", "route": "/", "scale": {"min": 1}}}
     hosts = {"localhost": {"slots": [{"gpus": 0, "types": "t"}]}}
-    cluster = Cluster(folder, hosts, {"head_start_ray_commands": LEAN_HEAD}, stages=stages)
+    cluster = Cluster(folder, hosts, {"head_start_ray_commands": WITHOUT_DASHBOARD}, stages=stages)
     cluster.up()
     ways = {"direct": until(lambda: cluster.instances("t"))[0]["address"], "door": "127.0.0.1:8000"}
     parts = {"door": cluster.pids("ray-slots: door"), "service": cluster.pids("hello.py")}

@@ -1,7 +1,6 @@
 """What must not end a node, and what is said when something does."""
 
 import json
-import time
 
 import pytest
 
@@ -21,7 +20,7 @@ def running(shared_bed):
     top = {"head_start_ray_commands": LEAN_HEAD, "idle_timeout_minutes": 0.03}
     options = {"check_gpus": True, "env": gpus.env, "warm_slots_per_host": 1}
     cluster = bed.cluster({**hosts, "far": far}, top, **options)
-    cluster.gpus, cluster.relay = gpus, relay
+    cluster.relay = relay
     cluster.up()
     seen = cluster.drive("result([keep_busy('t', 'near'), keep_busy('far', 'far')])")
     cluster.is_unharmed = lambda: all(alive(each["pid"]) for each in seen)
@@ -70,21 +69,6 @@ def test_a_new_autoscaler_spares_a_host_that_it_has_not_heard_from(cluster, stay
     finally:
         cluster.relay.mend()
     cluster.await_slot("far/1", state="running")
-
-
-@pytest.mark.parametrize("trouble", ["hang", "unloaded"])
-def test_a_driver_that_stalls_or_cannot_be_loaded_evicts_nothing(cluster, stays, trouble):
-    cluster.gpus.set(0, **{trouble: 1})
-    try:
-        if trouble == "unloaded":  # As after an upgrade of its packages, to each new reader.
-            kill(cluster.pids("ray-slots: nvml-reader"))
-        time.sleep(12)
-        logged = "GPU 0 did not answer" if trouble == "hang" else "GPU 0 cannot be read"
-        until(lambda: logged in cluster.cli("logs", "localhost"), what=cluster.story)
-    finally:
-        cluster.gpus.set(0, **{trouble: 0})
-    until(lambda: not cluster.slots()["localhost/0"]["reason"], what=cluster.story)
-    assert "draining" not in cluster.cli("events", "localhost/0") and cluster.is_unharmed()
 
 
 @pytest.mark.contract("session-folder")

@@ -9,9 +9,10 @@ import pytest
 import yaml
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 
+from ray_slots.policy import health
 from ray_slots.protocol import calls
 from testbed.direct import TYPE
-from testbed.system import alive, until
+from testbed.system import alive, kill, until
 
 TWO = {"gpus": "0-1", "types": "t"}
 
@@ -141,6 +142,23 @@ def test_a_fault_quarantines_that_slot_alone_until_it_clears(bed, fault):
     assert provider.slot_of(provider.start("t")) == "localhost/1"
     gpus.set(0, **{fault: 0})
     provider.await_state("localhost/0", "cached")
+
+
+@pytest.mark.parametrize(
+    ("trouble", "logged"), [("hang", "GPU 0 did not answer"), ("unloaded", "GPU 0 cannot be read")]
+)
+def test_a_driver_that_stalls_or_cannot_be_loaded_confirms_no_fault(bed, trouble, logged):
+    gpus = bed.gpus(1)
+    provider = bed.provider({"gpus": 0, "types": "t"}, gpus=gpus)
+    node = provider.start("t")
+    gpus.set(0, **{trouble: 1})
+    if trouble == "unloaded":  # As after an upgrade of its packages, to each new reader.
+        kill(pid for pid, line in bed.processes().items() if "ray-slots: nvml-reader" in line)
+    until(lambda: logged in provider.call("localhost", calls.HostLog(None)).text)
+    assert not health.is_confirmed(until(lambda: provider.status("localhost/0").fault))
+    gpus.set(0, **{trouble: 0})
+    until(lambda: not provider.status("localhost/0").fault)
+    assert provider.is_running(node)
 
 
 def test_only_a_critical_xid_quarantines_and_an_operator_releases_it(bed):

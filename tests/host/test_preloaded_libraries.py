@@ -27,8 +27,7 @@ DRAWS = """
 """
 APP = """
     import os
-    import diffusers, fastapi, fsspec, gradio
-    from diffusers import DiffusionPipeline
+    import fastapi, fsspec, gradio, transformers
     LOADED_BY, app = os.getpid(), fastapi.FastAPI()
     @app.get("/")
     def look(): return [LOADED_BY != os.getpid(), os.environ["RAY_SLOTS_RANK"]]
@@ -100,7 +99,7 @@ def test_replaced_safetensors_are_never_served(rig):
     assert rig.run("import model; result(model.weight)") == 2
 
 
-def test_uvicorn_with_diffusers_fsspec_and_gradio_is_forked_on_any_slot(rig):
+def test_uvicorn_with_transformers_fsspec_and_gradio_is_forked_on_any_slot(rig):
     rig.write("app.py", APP, rig.work)
     assert not load(rig, "app", command="uvicorn app:app --port $RAY_SLOTS_PORT")
     command = ["uvicorn", "app:app", "--port", str(port := free_port())]

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 from testbed.cluster import LEAN_HEAD, Cluster
-from testbed.system import EXIT_S, alive, find, heavy_turn, program, until
+from testbed.system import EXIT_S, alive, find, program, until
 
 pytestmark = pytest.mark.cluster
 ROOT = Path(__file__).parents[2]
-TASK = "result(ray.get(where.options(**on('t')).remote()))"
+HOLD, RUN = "hold('t', 'x').run.remote()", "where.options(**on('t')).remote()"
+TASK = f"result(ray.get({RUN}))"
 
 
 def local(*gpus):
@@ -50,20 +51,28 @@ def test_a_head_that_cannot_log_in_to_a_worker_is_not_left_behind(bed):
 
 
 @pytest.mark.contract("launcher-commands")
-def test_an_interrupted_up_then_two_clusters_on_one_host_then_stop(bed):
+def test_an_interrupted_up_then_autoscalers_v1_and_v2_on_one_host_then_stop(bed):
     top = {"head_start_ray_commands": ["ray stop", *LEAN_HEAD]}
     slow = "test -e ~/again || { touch ~/again; sleep 600; }"
-    first = bed.cluster(local(0, 1), {**top, "head_setup_commands": [slow]}, warm_slots_per_host=0)
+    own = {**top, "head_setup_commands": [slow], "idle_timeout_minutes": 0.1}
+    first = bed.cluster(local(0, 1), own, warm_slots_per_host=1)
+    first.env["RAY_UP_enable_autoscaler_v2"] = "0"
     with first.start("ray", "up", "-y", first.path) as up:
         until((bed.home / "again").exists)
         up.kill()
     first.up("--no-restart")
+    assert first.pids("autoscaler/_private/monitor.py")
+    one, idle = first.drive(f"result([ray.get({HOLD}), ray.get({RUN})])")
+    first.await_slot(spare := idle["RAY_SLOTS_SLOT"], state="cached")
+    assert alive(one["pid"]) and first.in_state("running") == [one["RAY_SLOTS_SLOT"]]
+    assert first.drive(TASK)["RAY_SLOTS_SLOT"] == spare
+
     second = bed.cluster(local(0, 1), {**top, "cluster_name": "second"}, cache_stopped_nodes=False)
     second.up()
     assert first.status()["head"]["address"] != second.status()["head"]["address"]
-    one, two = (c.drive("result(ray.get(hold('t', 'x').run.remote()))") for c in (first, second))
+    two = second.drive(f"result(ray.get({HOLD}))")
     assert (one["CUDA_VISIBLE_DEVICES"], two["CUDA_VISIBLE_DEVICES"]) == ("0", "1")
-    assert "cluster second" in first.await_slot("localhost/1", state="busy")["reason"]
+    assert "cluster second" in first.await_slot(spare, state="busy")["reason"]
     assert "done" in first.ray("exec", "echo done", "--stop")
     assert not first.processes(RAY_SLOTS_CLUSTER="test") and alive(two["pid"])
     assert not any(slot["warm"] for slot in second.slots().values())
@@ -71,22 +80,6 @@ def test_an_interrupted_up_then_two_clusters_on_one_host_then_stop(bed):
     second.ray("exec", "touch ~/in-tmux", "--stop", "--tmux")
     until(lambda: not second.processes(), what=second.processes)
     assert (bed.home / "in-tmux").exists() and not (bed.home / "sudo-was-called").exists()
-
-
-def test_autoscaler_v1_removes_just_the_idle_node(bed):
-    top = {"head_start_ray_commands": LEAN_HEAD, "idle_timeout_minutes": 0.1}
-    cluster = bed.cluster(local(0, 1), top)
-    cluster.env["RAY_UP_enable_autoscaler_v2"] = "0"
-    cluster.up()
-    assert cluster.pids("autoscaler/_private/monitor.py")
-    busy, idle = cluster.drive(
-        f"busy = ray.get(hold('t', 'x').run.remote()); result([busy, {TASK[7:-1]}])"
-    )
-    cluster.await_slot(idle["RAY_SLOTS_SLOT"], state="cached")
-    assert alive(busy["pid"]) and cluster.in_state("running") == [busy["RAY_SLOTS_SLOT"]]
-    assert cluster.drive(TASK)["RAY_SLOTS_SLOT"] == idle["RAY_SLOTS_SLOT"]
-    cluster.down()
-    cluster.await_no_processes()
 
 
 def borrowed(like, path, *left_out):
@@ -144,10 +137,8 @@ def test_the_demo_takes_its_cluster_down_on_ctrl_c(bed):
     env = {"PATH": "/usr/bin:/bin", "TMPDIR": str(bed.folder)}
     # A shell's background jobs ignore SIGINT, and so would the demo if the tests were one.
     command = ["env", "--default-signal=INT", bed.prefix / "bin/python", ROOT / "examples/demo.py"]
-    with heavy_turn():
-        demo = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as demo:
         assert any("took" in line for line in demo.stdout)
-    with demo:
         assert any("running" in line for line in demo.stdout)
         demo.send_signal(signal.SIGINT)
         assert "ray down" in demo.stdout.read()

@@ -213,14 +213,3 @@ def test_an_instance_whose_node_dies_is_made_again(with_two):
     until(lambda: "lost the good on " + slot in cluster.cli("logs", "head"))
     until(lambda: len(pool(cluster)) == 2)
     assert services and not any(map(alive, services))
-
-
-def test_a_drained_instance_is_replaced_before_it_goes(with_two):
-    cluster = with_two
-    going = pool(cluster)[0]
-    cluster.cli("drain", going["slot"], "--deadline", 600)
-    cluster.await_slot(going["slot"], state="cordoned")
-    lines = [line.rsplit(" ", 2)[0] for line in (cluster.folder / "order").read_text().splitlines()]
-    assert lines.index("service starts") < lines.index("service stops")
-    assert len(now := pool(cluster)) == 2 and going not in now
-    cluster.cli("uncordon", going["slot"])

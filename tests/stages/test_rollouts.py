@@ -61,11 +61,9 @@ def roll_out(cluster):
     return cluster.client.echo("/")["version"]
 
 
-def test_a_changed_command_and_then_a_version_that_never_starts(cluster):
+def test_a_version_that_never_starts_and_then_a_changed_command(cluster):
     web, earlier = cluster.provider["stages"]["web"], len(cluster.decisions("replacing the web"))
     with under_load(cluster):
-        web.update(door.stage(cluster.folder, "2"))
-        assert roll_out(cluster)[0] == "2"
         good = {each["id"] for each in cluster.instances("web")}
         web.update(door.stage(cluster.folder, "broken"))
         apply(cluster)
@@ -73,8 +71,8 @@ def test_a_changed_command_and_then_a_version_that_never_starts(cluster):
         assert "rollout of web" in notice and "exited with 1" in notice
         assert "the weights are missing" in cluster.cli("instance restart", "web", code=1)
         assert {each["id"] for each in cluster.instances("web")} == good
-        web.update(door.stage(cluster.folder, "3"))
-        assert roll_out(cluster)[0] == "3"
+        web.update(door.stage(cluster.folder, "2"))
+        assert roll_out(cluster)[0] == "2"
     replacements = cluster.decisions("replacing the web")[earlier:]
     assert replacements and all(each.endswith("from a free slot") for each in replacements)
 

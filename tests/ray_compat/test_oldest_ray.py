@@ -1,0 +1,46 @@
+"""What works in another way on the oldest Ray. `tests/test_main_job.py` runs the main job on it."""
+
+import pytest
+
+from testbed import door, memory
+from testbed.cluster import WITHOUT_DASHBOARD
+from testbed.system import environment, free_port, kill, until
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(scope="module")
+def cluster(shared_bed):
+    bed, port = shared_bed, free_port()
+    bed.use(environment("conda/3.10"))
+    cluster = bed.cluster(
+        {"localhost": {"slots": [*memory.SLOTS, {"gpus": 2, "types": "web"}]}},
+        {
+            "head_start_ray_commands": WITHOUT_DASHBOARD,
+            "available_node_types": {"quiet": {"min_workers": 1}},
+            "idle_timeout_minutes": 0.1,
+        },
+        stages={"web": door.stage(bed.folder, route="/web", scale={"min": 1})},
+        http={"listen": port},
+        env=memory.SHORT,
+        warm_slots_per_host=0,
+    )
+    cluster.client = door.Client(port)
+    cluster.up()
+    return cluster
+
+
+def test_as_it_cannot_store_its_state_the_head_comes_back_empty_and_says_so(cluster):
+    def nodes():
+        kept = (cluster.slots()[f"localhost/{gpu}"] for gpu in (1, 2))
+        return {slot["node_id"] for slot in kept if slot["state"] == "running"}
+
+    before = until(lambda: len(found := nodes()) == 2 and found, what=cluster.story)
+    kill(cluster.pids("gcs/gcs_server", RAY_SLOTS_TYPE="head"))
+    until(lambda: len(nodes() - before) == 2, what=cluster.story)
+    assert cluster.client.echo("/web/x")["slot"] == "localhost/2"
+    assert any("starts again empty" in each for each in cluster.status()["notices"])
+
+
+def test_only_the_slot_over_its_share_loses_a_worker_with_rays_own_error(cluster):
+    memory.check_only_the_greedy_lose(cluster)
