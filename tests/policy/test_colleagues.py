@@ -2,10 +2,13 @@
 
 import collections
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 
 from ray_slots.model.sharing import GpuNote, Notice
+from ray_slots.policy.scheduling.fairness import Neighbours
+from ray_slots.policy.scheduling.observed import Memory
 from ray_slots.protocol import calls, notices
 from testbed.simulator.cluster import configured, launcher
 from testbed.simulator.world import simulated
@@ -140,6 +143,16 @@ def test_groups_of_different_clusters_do_not_deadlock(make, hosts, gpus, seed):
     for _ in range(40):
         lab.me.sleep(0 if all(each.is_done for each in groups) else 1)
     assert all(each.is_done for each in groups)
+
+
+@pytest.mark.parametrize(("stamps", "first"), [((5, 9), "p"), ((9, 5), "q"), ((5, 5), "p")])
+def test_two_clusters_that_claim_one_gpu_agree_on_who_is_first(stamps, first):
+    claims = dict(zip("pq", stamps, strict=True))
+    posted = [Notice(party, gpus=(GpuNote("0", claimed_ms=at),)) for party, at in claims.items()]
+    for party, at in claims.items():
+        seen = SimpleNamespace(party=party, share=1, shared={"a": SimpleNamespace(notices=posted)})
+        ahead = Neighbours(seen, {}, Memory(claims={"a/0": at}), 0).claims.values()
+        assert [each.party for each in ahead] == ([] if party == first else [first])
 
 
 @pytest.mark.parametrize(

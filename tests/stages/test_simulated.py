@@ -235,3 +235,15 @@ def test_a_drained_instance_serves_until_its_replacement_is_ready():
     world.slots["h/0"].drain_by = 600
     world.run(15)
     assert world.running() == [("a", "h/1")] and max(map(waited, world.requests)) < 0.2
+
+
+def test_a_drained_instance_that_was_made_by_hand_is_replaced_before_it_goes():
+    world = started([stage("a")], THREE)
+    world.pool.create("a", world.now)
+    world.run(5)
+    world.slots["h/0"].drain_by = 600
+    for _ in range(150):
+        world.run(0.1)
+        assert world.running()
+    assert world.running() == [("a", "h/1")]
+    assert [each.by_hand for each in world.pool.members("a")] == [True]
