@@ -1,5 +1,6 @@
 """A cluster file, driven through the real `ray` and `ray-slots` commands."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -16,7 +17,7 @@ from ray_slots.system import procs
 from ray_slots.system.envvars import NODE_DIR, SCOPE
 from testbed.door import Client
 from testbed.sshd import make_home, ray_variables
-from testbed.system import EXIT_S, PATIENCE_S, Process, find, kill, processes, until
+from testbed.system import EXIT_S, PATIENCE_S, Process, find, heavy_turn, kill, processes, until
 
 BIN = Path(sys.executable).parent
 _PRELUDE = """
@@ -104,7 +105,9 @@ class Cluster:
         return self.run("ray", verb, self.path, *arguments, code=code)
 
     def up(self, *arguments, code=0):
-        return self.ray("up", "-y", *arguments, code=code)
+        starts_ray = not code and "--no-restart" not in arguments
+        with heavy_turn() if starts_ray else contextlib.nullcontext():
+            return self.ray("up", "-y", *arguments, code=code)
 
     def down(self, *arguments, code=0):
         return self.ray("down", "-y", *arguments, code=code)

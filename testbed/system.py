@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import fnmatch
 import os
 import shutil
@@ -69,6 +70,14 @@ def private_network():
             yield
         finally:
             assert libc.setns(before.fileno(), new_network) == 0
+
+
+@contextlib.contextmanager
+def heavy_turn():
+    """One test at a time starts many Pythons at once, so that the others' deadlines hold."""
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def until(condition, timeout_s=PATIENCE_S, what=None):
