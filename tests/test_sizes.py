@@ -102,6 +102,21 @@ def test_nodes_join_and_split_and_results_outlive_their_nodes(cluster):
     assert not [each for each in events if each["target"] == "busy"]
 
 
+def test_results_are_still_found_when_another_node_has_just_ended(cluster):
+    script = """
+        from ray_slots.ray_compat import evacuation
+        on_head = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.01})
+        kept = on_head(lambda: bytes(2**20)).remote()
+        actor = Holder.options(**on("w")).remote()
+        raylet = int(ray.get(actor.run.remote())["RAY_RAYLET_PID"])
+        ray.wait([kept])
+        listed = [each for each in ray.nodes() if each["Alive"]]
+        os.kill(raylet, 9)
+        result(kept in [*evacuation.results(ray, listed)])
+    """
+    assert drive(cluster, script)
+
+
 @pytest.mark.contract("lottery")
 def test_a_stream_of_small_tasks_and_wide_jobs_take_turns_and_nothing_is_lost(cluster):
     wide, is_running, done = drive(
@@ -179,6 +194,17 @@ def test_the_placement_group_that_vllm_makes_gets_one_node(cluster):
     """,
     )
     assert slots == [WHOLE] * 4
+
+
+@pytest.mark.contract("cluster-state")
+def test_a_placement_groups_label_selector_chooses_its_slot(cluster):
+    script = """
+        selector = {"ray-slots/slot": "localhost_3"}
+        group = ray.util.placement_group([{"GPU": 1}], bundle_label_selector=[selector])
+        result(group.wait(150))
+    """
+    assert drive(cluster, script), cluster.story()
+    assert cluster.in_state("starting", "running") == ["localhost/3"]
 
 
 def train(cluster, workers, before=""):

@@ -18,6 +18,7 @@ MOVED = "moved"
 _COPY_S = 3600
 _NODE_ENDS_S = 86400  # The order to end it may be held up, and the copies must outlast it.
 _OWNERS_LEARN_S = 30
+_RAY_LEARNS_S = 30
 _AT_ONCE = 1000
 
 
@@ -26,12 +27,25 @@ def _stats(node: dict[str, Any]) -> Any:
     return api.node_stats(node["NodeManagerAddress"], node["NodeManagerPort"], True)
 
 
-def _owned(ray: Any, nodes: list[dict[str, Any]]) -> Iterator[Any]:
+def _workers(ray: Any, node: dict[str, Any]) -> Any:
+    """Nodes give way together, and Ray lists one for a moment after it has ended."""
+    try:
+        return _stats(node).core_workers_stats
+    except importlib.import_module("grpc").RpcError:
+        deadline = time.monotonic() + _RAY_LEARNS_S
+        while any(each["Alive"] and each["NodeID"] == node["NodeID"] for each in ray.nodes()):
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.2)
+        return ()
+
+
+def results(ray: Any, nodes: list[dict[str, Any]]) -> Iterator[Any]:
     """A borrowed reference to each finished result in the cluster."""
     common = importlib.import_module("ray.core.generated.common_pb2")
     core = ray._private.worker.global_worker.core_worker
     for node in nodes:
-        for worker in _stats(node).core_workers_stats:
+        for worker in _workers(ray, node):
             owner = common.Address(
                 node_id=bytes.fromhex(node["NodeID"]),
                 ip_address=worker.ip_address,
@@ -55,7 +69,7 @@ def _require_no_owner(ray: Any, ray_id: str) -> None:
 
 def _held_by(ray: Any, ray_id: str) -> list[Any]:
     nodes = {each["NodeID"]: each for each in ray.nodes() if each["Alive"]}
-    refs, held = list(_owned(ray, list(nodes.values()))), []
+    refs, held = list(results(ray, list(nodes.values()))), []
     for first in range(0, len(refs), _AT_ONCE):
         places = ray.experimental.get_object_locations(refs[first : first + _AT_ONCE], 60_000)
         held += [ref for ref, place in places.items() if ray_id in place["node_ids"]]
