@@ -12,7 +12,8 @@ from ray_slots.policy.instances import Need, need
     [
         ("h/0", "t", 5, Need.HOLDER),
         ("h/1", "t", 5, Need.HOLDER),
-        ("h/1", "t", 60, Need.ANOTHER_SLOT),
+        ("h/0", "t", 60, Need.HOLDER),
+        ("h/1", "t", 91, Need.ANOTHER_SLOT),
         ("h/1", "other", 5, Need.ANOTHER_SLOT),
     ],
 )

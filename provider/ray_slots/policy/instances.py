@@ -16,7 +16,6 @@ PICKERS_CACHE_S = 0.25
 _RESTART_S = 1.0
 _RETURN_S = 3.0  # For a node that was given back to be seen ending. Ray declines if it has work.
 _NO_ROOM_S = 2.0  # The autoscaler's view runs a moment behind.
-_HOLDER_START_S = 30.0  # From Ray taking a node for a holder to that answering.
 _PLACEMENT_S = 3600.0 + 600.0  # A first launch may boot a VM and run setup commands.
 _OLD_NODES = 4
 
@@ -156,7 +155,7 @@ def need(
         return Need.END_OF_NODE
     # A holder is asked for by type. Ours may have taken a node, on this slot or on another.
     unheld = (each.node_type for each in world.slots.values() if each.name not in pool.holders)
-    patience_s = _HOLDER_START_S if first.slot_type in unheld else _NO_ROOM_S
+    patience_s = world.timing.start_timeout_s if first.slot_type in unheld else _NO_ROOM_S
     is_late = first.blocked_since is not None and now > first.blocked_since + patience_s
     return Need.ANOTHER_SLOT if is_late else Need.HOLDER
 
