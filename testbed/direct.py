@@ -1,13 +1,15 @@
 """The provider, called directly. Its nodes are real supervisors, without Ray in them."""
 
 import os
+import signal
 import subprocess
 
 from ray_slots import StaticSlotNodeProvider
 from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.nodes import Launch, host_of, make_node_id
 from ray_slots.protocol import calls
-from testbed.system import parent, processes, until
+from ray_slots.system import store
+from testbed.system import PATIENCE_S, find, parent, processes, until
 
 TYPE = "ray-user-node-type"
 # Ignores SIGTERM, leaves its session and its parent, and carries none of the node's environment.
@@ -94,6 +96,15 @@ def guard_and_supervisor(node_id):
         if line.startswith(("ray-slots: guard", "ray-slots: supervisor")) and mark in _environ(pid)
     ]
     return sorted(pids, key=lambda pid: parent(pid) in pids)
+
+
+def signal_supervisor(folder, node_id, number=signal.SIGSTOP):
+    """Its PID, in a list. One that stalled with its record's lock would block the whole slot."""
+    (supervisor,) = guard_and_supervisor(node_id)[1:]
+    (record,) = (each for each in find(folder, "record.json") if node_id in each.read_text())
+    with store.locked(str(record.parent), PATIENCE_S):
+        os.kill(supervisor, number)
+    return [supervisor]
 
 
 def _environ(pid):

@@ -17,7 +17,7 @@ import ray_slots
 from ray_slots.errors import SlotsError
 from ray_slots.model.nodes import HeadRun, Launch, Recipe, make_node_id
 from ray_slots.protocol import calls
-from testbed.direct import ESCAPE, TYPE, Direct, guard_and_supervisor
+from testbed.direct import ESCAPE, TYPE, Direct, guard_and_supervisor, signal_supervisor
 from testbed.namespaces import make_lan
 from testbed.system import alive, kill, need_root, program, until
 from testbed.workstation import UID, USER, Workstation
@@ -71,7 +71,7 @@ def test_a_stalled_supervisor_is_overruled(bed):
     provider = bed.provider(ONE)
     node = provider.start("t")
     escaped = int(provider.shell(node, ESCAPE))
-    kill(guard_and_supervisor(node)[1:], signal.SIGSTOP)
+    signal_supervisor(bed.folder, node)
     provider.terminate_node(node)
     provider.await_state(SLOT, "cached")
     assert not alive(escaped)

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ray_slots.system.files import CHUNK, Files
-from testbed.direct import ESCAPE, guard_and_supervisor
+from testbed.direct import ESCAPE, guard_and_supervisor, signal_supervisor
 from testbed.system import alive, find, kill, until
 
 ONE = {"gpus": 0, "types": "t"}
@@ -55,7 +55,7 @@ def test_a_node_stays_listed_while_its_record_is_locked_or_cannot_be_rebuilt(bed
         assert bed.provider(ONE, tidy=False).non_terminated_nodes({}) == [node]
     finally:
         os.close(lock)
-    kill(supervisor := guard_and_supervisor(node)[1:], signal.SIGSTOP)
+    supervisor = signal_supervisor(bed.folder, node)
     record.write_text("{")
     kill(pid for pid, line in bed.processes().items() if "ray-slots: host" in line)
     until(lambda: "not answering" in provider.status(SLOT).reason)
@@ -68,7 +68,7 @@ def test_a_node_stays_listed_while_its_record_is_locked_or_cannot_be_rebuilt(bed
 def test_a_slow_supervisor_keeps_a_drains_deadline(bed):
     provider, cluster = bed.provider(ONE), bed.cluster({"localhost": {"slots": [ONE]}})
     node = provider.start("t")
-    kill(supervisor := guard_and_supervisor(node)[1:], signal.SIGSTOP)
+    supervisor = signal_supervisor(bed.folder, node)
     cluster.cli("drain", SLOT, "--deadline", 12)
     assert provider.await_state(SLOT, "draining", "stopping").state == "draining"
     kill(supervisor, signal.SIGCONT)

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from testbed.cluster import LEAN_HEAD
-from testbed.direct import ESCAPE, guard_and_supervisor
+from testbed.direct import ESCAPE, signal_supervisor
 from testbed.system import alive, kill, until
 
 pytestmark = pytest.mark.cluster
@@ -66,7 +66,7 @@ def test_a_warm_slot_has_no_lock_and_no_raylet_and_is_what_gets_used(cluster, sh
 def test_a_useless_warm_node_takes_no_work_and_the_launch_goes_cold(cluster, number):
     warm = warm_node(cluster, SLOT)
     waiting = cluster.pids("ray-slots: gate", RAY_SLOTS_NODE_ID=warm)
-    kill(guard_and_supervisor(warm)[1:], number)
+    signal_supervisor(cluster.folder, warm, number)
     cluster.gpus.set(0, lost=1)  # Left to itself, every `ray start` would ask for this GPU's name.
     assert task(cluster, "small")["RAY_SLOTS_SLOT"] == SLOT
     cluster.gpus.set(0, lost=0)

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from testbed.cluster import LEAN_HEAD
-from testbed.direct import guard_and_supervisor
+from testbed.direct import signal_supervisor
 from testbed.system import PATIENCE_S, accepts, alive, free_port, kill, until
 
 pytestmark = pytest.mark.cluster
@@ -156,8 +156,7 @@ def test_concurrent_creations_errors_deadlines_and_the_picker(cluster):
 def test_a_creation_waits_for_a_slot_that_is_slow_to_come_back(cluster, stays):
     ip, port = cluster.cli("instance create", "shy").split()[-1].split(":")
     assert accepts(int(port), ip)  # It listens on loopback alone.
-    supervisor = guard_and_supervisor(cluster.records()["localhost/7"]["node"]["id"])[1:]
-    kill(supervisor, signal.SIGSTOP)
+    supervisor = signal_supervisor(cluster.folder, cluster.records()["localhost/7"]["node"]["id"])
     try:
         cluster.cli("instance reclaim", "shy")
         creation = cluster.start("ray-slots", "instance", "create", cluster.path, "shy")
@@ -165,7 +164,7 @@ def test_a_creation_waits_for_a_slot_that_is_slow_to_come_back(cluster, stays):
     finally:
         kill(supervisor, signal.SIGCONT)
     output = creation.communicate(timeout=PATIENCE_S)[0]
-    assert supervisor and creation.returncode == 0, output
+    assert creation.returncode == 0, output
 
 
 def test_a_node_that_is_still_busy_when_its_instance_goes_is_given_back_afterwards(cluster):
