@@ -71,7 +71,7 @@ def _requests(state: Any) -> Iterator[Request]:
     for gang in state.pending_gang_resource_requests:
         name, strategy, *_ = [*re.split("[:|]", gang.details), "PACK"]
         # `gang.requests` has the same bundles, but without their label selectors.
-        asked = [e for s in gang.bundle_selectors[:1] for e in s.resource_requests] or gang.requests
+        asked = [e for s in gang.bundle_selectors[:1] for e in s.resource_requests]
         if asked and lottery.MARK not in str(asked[0].label_selectors):
             yield Request(Kind.GROUP, tuple(map(_bundle, asked)), 1, name, strategy)
     reserves = (e for each in state.cluster_resource_constraints for e in each.resource_requests)
