@@ -15,18 +15,15 @@ _YOUNG_S = 3  # For that long, a process may still replace its program.
 @contextlib.contextmanager
 def command_lines():
     """The set of all that are shown meanwhile, in containers too."""
-    seen, done = set(), threading.Event()
+    seen, born, done = set(), {}, threading.Event()
 
     def watch():
-        known, young = set(), {}
         while not done.wait(0.01):
-            now, listed = time.monotonic(), set(os.listdir("/proc"))
-            young = {pid: at for pid, at in young.items() if now < at + _YOUNG_S}
-            young.update(dict.fromkeys(filter(str.isdigit, listed - known), now))
-            known = listed
-            for pid in young.keys() & listed:
-                with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb", 0) as file:
-                    seen.add(os.fsdecode(file.read()))
+            now = time.monotonic()
+            for pid in filter(str.isdigit, os.listdir("/proc")):
+                if now < born.setdefault(pid, now) + _YOUNG_S:
+                    with contextlib.suppress(OSError):
+                        seen.add(Path(f"/proc/{pid}/cmdline").read_text(errors="replace"))
 
     (thread := threading.Thread(target=watch)).start()
     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from testbed.cluster import LEAN_HEAD, Cluster
-from testbed.system import EXIT_S, alive, find, program, until
+from testbed.system import EXIT_S, alive, find, heavy_turn, program, until
 
 pytestmark = pytest.mark.cluster
 ROOT = Path(__file__).parents[2]
@@ -137,8 +137,10 @@ def test_the_demo_takes_its_cluster_down_on_ctrl_c(bed):
     env = {"PATH": "/usr/bin:/bin", "TMPDIR": str(bed.folder)}
     # A shell's background jobs ignore SIGINT, and so would the demo if the tests were one.
     command = ["env", "--default-signal=INT", bed.prefix / "bin/python", ROOT / "examples/demo.py"]
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as demo:
+    with heavy_turn():
+        demo = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
         assert any("took" in line for line in demo.stdout)
+    with demo:
         assert any("running" in line for line in demo.stdout)
         demo.send_signal(signal.SIGINT)
         assert "ray down" in demo.stdout.read()

@@ -32,7 +32,8 @@ def cluster(shared_bed):
 
 def test_as_it_cannot_store_its_state_the_head_comes_back_empty_and_says_so(cluster):
     def nodes():
-        kept = (cluster.slots()[f"localhost/{gpu}"] for gpu in (1, 2))
+        slots = cluster.slots()
+        kept = slots["localhost/1"], slots["localhost/2"]
         return {slot["node_id"] for slot in kept if slot["state"] == "running"}
 
     before = until(lambda: len(found := nodes()) == 2 and found, what=cluster.story)
