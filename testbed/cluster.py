@@ -23,7 +23,9 @@ BIN = Path(sys.executable).parent
 _PRELUDE = """
 import json, os, sys, time, ray
 ray.init(address="auto", logging_level=40, namespace="test")
-def result(value): print("\\nRESULT", json.dumps(value), file=sys.__stdout__, flush=True)
+def result(value):  # In one piece, as Ray prints the workers' output from another thread.
+    sys.__stdout__.write(f"\\nRESULT {json.dumps(value)}\\n")
+    sys.__stdout__.flush()
 def here(): return {"pid": os.getpid(), **{k: v for k, v in os.environ.items() if k != "PS1"}}
 def on(kind, gpus=1): return {"num_gpus": gpus, "resources": {kind: 1}}
 where = ray.remote(here)

@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from testbed import grace
 from testbed.cluster import LEAN_HEAD
 from testbed.direct import ESCAPE, signal_supervisor
 from testbed.system import alive, kill, until
@@ -168,22 +169,17 @@ def test_a_node_leaves_other_gpus_closed_and_goes_without_alarming_its_driver(cl
     assert seen and openers and not openers.intersection(seen)
 
 
+@pytest.mark.contract("work-ends-first")
 def test_work_gets_its_grace_period_when_its_node_is_ended(cluster):
-    saved = cluster.folder / "saved"
-    script = f"trap 'sleep 1.5; touch {saved}; exit' TERM; echo; while :; do sleep 0.1; done"
-    cluster.drive(f"""
-        import subprocess
-        def start():
-            options = {{"stdout": subprocess.PIPE, "start_new_session": True}}
-            sys.kept = subprocess.Popen(["bash", "-c", {script!r}], **options)
-            sys.kept.stdout.readline()
-        fresh = {{"env_vars": {{"LC_NUMERIC": "C"}}}}  # So that it is the raylet's own child.
-        options = {{"name": "saver", "lifetime": "detached", "runtime_env": fresh, **on("small")}}
-        result(ray.get(Holder.options(**options).remote().run.remote(start)))
-    """)
-    cluster.cli("drain", SLOT, "--deadline", 0, "--wait")
-    cluster.cli("uncordon", SLOT)
-    assert saved.exists()
+    grace.check_a_drain_saves_work(cluster, SLOT, "small")
+
+
+def test_work_gets_its_grace_period_when_its_supervisor_is_killed(cluster):
+    def kill_supervisor(node_id):
+        signal_supervisor(cluster.folder, node_id, signal.SIGKILL)
+        cluster.await_workers()
+
+    grace.check_work_is_saved(cluster, SLOT, "small", kill_supervisor)
 
 
 def test_a_killed_raylets_detached_child_is_gone_before_the_slot_is_reused(cluster):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed import door, memory
+from testbed import door, grace, memory
 from testbed.cluster import WITHOUT_DASHBOARD
 from testbed.system import environment, free_port, kill, until
 
@@ -24,6 +24,7 @@ def cluster(shared_bed):
         http={"listen": port},
         env=memory.SHORT,
         warm_slots_per_host=0,
+        terminate_grace_s=10,
     )
     cluster.client = door.Client(port)
     cluster.up()
@@ -45,3 +46,7 @@ def test_as_it_cannot_store_its_state_the_head_comes_back_empty_and_says_so(clus
 
 def test_only_the_slot_over_its_share_loses_a_worker_with_rays_own_error(cluster):
     memory.check_only_the_greedy_lose(cluster)
+
+
+def test_work_gets_its_grace_period_when_its_node_is_ended(cluster):
+    grace.check_a_drain_saves_work(cluster, "localhost/0", "greedy")

@@ -245,6 +245,11 @@ START_HOOK = _add(
         "_private/services.py": ["process = ConsolePopen(", "--node_id="],
     },
 )
+WORK_ENDS_FIRST = _add(
+    "work-ends-first",
+    "A raylet that is asked to end kills its workers at once, and they kill what they started.",
+    {"_private/worker.py": ["set_sigterm_handler(sigterm_handler)"]},
+)
 NODE_VARIABLES = _add(
     "node-variables",
     "Ray takes a node's identity, resources, labels and limits from its environment.",

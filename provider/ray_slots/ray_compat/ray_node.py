@@ -16,6 +16,7 @@ from ray_slots.ray_compat import adaptations, ray_launcher
 from ray_slots.system import store
 
 UP_TO_DATE = {"ray-node-status": "up-to-date"}  # The tag of a node that Ray need not set up.
+_RAYLET, _GCS = "/src/ray/raylet/raylet ", "/src/ray/gcs/gcs_server "  # In their command lines.
 _SUBCOMMANDS = "ray.serve.scripts", "ray.dashboard.modules.job.cli", "ray.util.state.state_cli"
 # Runs Ray's script, given as the first argument, without those subcommands. Ray imports them for
 # every command if it can, which triples the time and the memory of `ray start`. The command is soon
@@ -64,8 +65,21 @@ def process_role(command: list[str]) -> str:
 
 def is_agent(command_line: str) -> bool:
     """Whether a raylet's child is one of its two agents, before or after it takes its title."""
-    marks = ("ray::DashboardAgent", "ray::RuntimeEnvAgent", "dashboard/agent.py", "agent/main.py")
-    return any(mark in command_line for mark in marks)
+    scripts = ("/ray/dashboard/agent.py", "/ray/_private/runtime_env/agent/main.py")
+    titles = ("ray::DashboardAgent", "ray::RuntimeEnvAgent")
+    named = command_line.startswith(titles) or any(each in command_line for each in scripts)
+    return named and _RAYLET not in command_line  # Whose command names them.
+
+
+def is_daemon(command_line: str) -> bool:
+    """Whether it is one of those without which a worker cannot go on."""
+    return is_agent(command_line) or _RAYLET in command_line or _GCS in command_line
+
+
+def is_worker(command_line: str) -> bool:
+    """Before or after it takes its title."""
+    named = command_line.startswith("ray::") or "/default_worker.py " in command_line
+    return named and not is_daemon(command_line)
 
 
 def flags(command: list[str]) -> dict[str, str]:

@@ -153,6 +153,8 @@ class _Run:
             except Exception as error:  # Or the controller would wait for it for ever.
                 log.crash("running a service")
                 self._say(failure=f"its holder failed ({error})")
+            if self._is_node_ending():  # Many servers exit at once on a second SIGTERM.
+                threading.Event().wait()
             self.service.stop()
             self._interrupted.wait()
 

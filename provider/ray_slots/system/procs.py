@@ -19,7 +19,6 @@ ADOPTER = "adopter"  # Its name.
 STAND_INS = "stand-ins"  # The folder, in a node's, of the programs that ask for a fork.
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _PIDFD_GETFD = 424, 434, 438  # On x86-64, Arm and POWER alike.
-_DAEMON_GRACE_S = 0.3
 _SIGKILL_S = 10
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -229,16 +228,9 @@ def ask_to_end(processes: Iterable[Process]) -> None:
 
 
 def end(
-    find: Callable[[], set[Process]],
-    grace_s: float,
-    daemons: Collection[Process] = (),
-    log_path: str = os.devnull,
+    find: Callable[[], set[Process]], grace_s: float, log_path: str = os.devnull
 ) -> set[Process]:
-    """SIGTERM, the grace period, SIGKILL. Returns what survives even that.
-
-    Ray's `daemons` can hang in their own shutdown when their peers have gone. The grace period
-    is for the user's work, so once they alone are left they get only a moment.
-    """
+    """SIGTERM, the grace period, SIGKILL. Returns what survives even that."""
     kill_at = time.monotonic() + grace_s
     asked: set[Process] = set()
     killed: set[Process] = set()
@@ -246,22 +238,19 @@ def end(
     # A process that forks and exits during a scan can hide from it, so look twice.
     while left := find() or find():
         now = time.monotonic()
-        attendants = set(filter(attends_a_fork, left))
-        working = {process for process in left - attendants if process not in daemons}
-        if not working:
-            kill_at = min(kill_at, now + _DAEMON_GRACE_S)
+        working = {process for process in left if not attends_a_fork(process)}
         if now >= kill_at + _SIGKILL_S:
             break
         if now >= kill_at:
             for process in working - killed if grace_s else ():
                 note = f"--- SIGKILL after the grace period: {command_line(process)[:200]}\n"
                 store.append(log_path, note.encode())
-            for process in left - attendants or left:
+            for process in working or left:
                 send(process, signal.SIGKILL)
             killed |= left
         elif not working & asked:  # A newcomer may be helping one that was asked to clean up.
-            ask_to_end(left - asked - attendants)
-            asked |= left - attendants
+            ask_to_end(working - asked)
+            asked |= working
         time.sleep(pause)
         pause = min(pause * 1.5, 0.1)
     return left

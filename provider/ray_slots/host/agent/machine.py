@@ -20,7 +20,7 @@ from ray_slots.host.boot import Unsafe, private_dir, users_folder
 from ray_slots.host.container import shares
 from ray_slots.host.devices.nvml import Nvml
 from ray_slots.host.node import folder, port_block
-from ray_slots.host.state import changes, disks, presence, tidy, usage
+from ray_slots.host.state import changes, disks, grace, presence, tidy, usage
 from ray_slots.model.nodes import Node, token_of
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol import control, notices, paths
@@ -222,7 +222,7 @@ class Machine:
 
     def sweep(self, scope: str, grace_s: float) -> bool:
         """End a node without its supervisor's help. True once nothing of it is left."""
-        if procs.end(procs.tracker(envvars.SCOPE, scope, scope), grace_s):
+        if grace.end_node(procs.tracker(envvars.SCOPE, scope, scope), grace_s):
             return False
         deadline = time.monotonic() + 1  # A dead process's descriptors close a moment later.
         while f"node/{scope}" in locks.held():

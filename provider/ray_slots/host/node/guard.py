@@ -13,7 +13,7 @@ import sys
 
 from ray_slots.host.node import exit_reason
 from ray_slots.host.node.supervisor import Supervisor
-from ray_slots.host.state import cleanup
+from ray_slots.host.state import cleanup, grace
 from ray_slots.host.state.ledger import Ledger
 from ray_slots.protocol.codec import decode
 from ray_slots.protocol.node_shell import NodeSpec
@@ -60,7 +60,7 @@ def _guard(spec: NodeSpec, supervisor: int) -> None:
         cause = f"its supervisor {exit_reason.of_status(os.waitstatus_to_exitcode(result[1]))}"
         log.note(f"ending {spec.node.id}: {cause}")
         grace_s = spec.settings.timing.grace_s
-        while procs.end(lambda: procs.Tree().of_node(os.getpid(), spec.scope), grace_s):
+        while grace.end_node(lambda: procs.Tree().of_node(os.getpid(), spec.scope), grace_s):
             grace_s = 0
         ledger = Ledger(spec.settings, spec.launch.slot.name)
         cleanup.finish(spec.settings, ledger, spec.node, cause, failed=False)

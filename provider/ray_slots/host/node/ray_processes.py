@@ -6,13 +6,14 @@ import collections
 import os
 import threading
 import time
+from collections.abc import Callable
 
 from ray_slots.host.node import exit_reason
 from ray_slots.host.node.autoscaler import Autoscaler
 from ray_slots.host.node.children import Children
 from ray_slots.host.node.head_recovery import HeadRecovery
 from ray_slots.host.node.memory import MemoryWatch
-from ray_slots.host.state import temp_folder
+from ray_slots.host.state import grace, temp_folder
 from ray_slots.model.nodes import Ending
 from ray_slots.protocol.node_shell import NodeSpec, RayStart
 from ray_slots.ray_compat import gcs_storage, oom, ray_node, session
@@ -73,7 +74,7 @@ class RayProcesses:
                     return how
                 self._by_role.pop(role, None)
                 recovery.failed(how.text, only_gcs=role == "gcs_server")
-            if recovery and (gcs := recovery.step(lambda: self._end(grace_s=0))):
+            if recovery and (gcs := recovery.step(lambda: self._clear(grace_s=0))):
                 self._watch("gcs_server", gcs)
             if self.autoscaler and "autoscaler" in dead and "autoscaler" in self._by_role:
                 self.autoscaler.exited(self._forget("autoscaler"))
@@ -93,8 +94,7 @@ class RayProcesses:
         tree = procs.Tree()
         started = {each: role for each, role in self._started.copy().items() if procs.alive(each)}
         helpers = [each.pid for each, role in started.items() if role != "raylet"]
-        # Without the raylet, whose command names its agents.
-        below = tree.of_node(os.getpid(), self._scope) - started.keys()
+        below = tree.of_node(os.getpid(), self._scope)
         agents = {each for each in below if ray_node.is_agent(procs.command_line(each))}
         helpers += [each.pid for each in agents]
         return {*started, *agents, *tree.below(helpers, self._scope)}
@@ -104,16 +104,20 @@ class RayProcesses:
         with self._lock:
             self._recovery, self._has_run = None, False
             self._by_role.clear()
-        self._end(grace_s)
+        self._clear(grace_s)
         gcs_storage.erase(self._spec.node.directory)
 
-    def _end(self, grace_s: float) -> None:
+    def end(self, find: Callable[[], set[procs.Process]], grace_s: float) -> set[procs.Process]:
+        """Returns what survives SIGKILL. No node is to be launched during the grace period."""
+        procs.ask_to_end(p for p, role in self._started.copy().items() if role == "autoscaler")
+        return grace.end_node(find, grace_s, self.daemons(), self._log_path)
+
+    def _clear(self, grace_s: float) -> None:
         with self._lock:
             self._by_role.clear()
             self.autoscaler = None
-        daemons = self.daemons()
-        find = procs.tracker(envvars.STARTED_BY_RAY, self._scope, self._scope, daemons)
-        procs.end(find, grace_s, daemons, self._log_path)
+        find = procs.tracker(envvars.STARTED_BY_RAY, self._scope, self._scope, self.daemons())
+        self.end(find, grace_s)
         self._started = {}
         for path in self._address_files():
             store.remove(path)

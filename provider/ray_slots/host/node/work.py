@@ -107,6 +107,6 @@ class OwnWork:
 
         self.children.close()
         # A process stuck in the driver survives SIGKILL. The GPU stays claimed while it does.
-        while left := procs.end(find, grace_s, self._ray.daemons(), self._spec.log_path):
+        while left := self._ray.end(find, grace_s):
             grace_s = 0
             explain(f"process {min(left).pid} survives SIGKILL; the host may need a reboot")

@@ -20,7 +20,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ray_slots.host.node.inside import runner
-from ray_slots.host.state import preloads, temp_folder
+from ray_slots.host.state import grace, preloads, temp_folder
 from ray_slots.protocol import contained, control, copying
 from ray_slots.protocol.messages import Handlers
 from ray_slots.system import bash, envvars, log, procs, programs
@@ -44,6 +44,7 @@ class _Resident:
         self._children: dict[int, _Node | None] = {}  # By PID: runners, and those that answer.
         self._orphaned: list[_Node] = []
         self._asked: set[procs.Process] = set()
+        self._paused: set[procs.Process] = set()
         self._wakeups, self._wake = os.pipe()
 
     def serve(self) -> None:
@@ -111,10 +112,15 @@ class _Resident:
         # A process that forks and exits during a scan can hide from it, so look twice.
         left = self._strays() or self._strays()
         is_late = time.monotonic() > max(node.kill_at for node in self._orphaned)
-        procs.ask_to_end(left - self._asked)
+        work = grace.single_out_work(left, self._paused)
+        if not work & self._asked:  # A newcomer may be helping one that was asked to clean up.
+            turn = work or left - self._paused or left
+            procs.ask_to_end(turn - self._asked)
+            self._asked |= turn
         for process in left if is_late else ():
             procs.send(process, signal.SIGKILL)
-        self._asked = left
+        self._asked &= left
+        self._paused &= left
         while self._orphaned and not left:
             _release(self._orphaned.pop())
 
