@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from itertools import pairwise
 from pathlib import Path
 
@@ -83,6 +84,7 @@ def test_a_drain_lets_work_finish_admits_none_and_keeps_its_deadline(cluster):
         patient, stubborn = (Holder.options(**on("big")).remote() for _ in range(2))
         result(ray.get([patient.run.remote(), stubborn.run.remote()]))
         result(ray.get(patient.run.remote(wait)))
+        result(max(ray._private.state.state.get_draining_nodes().values()) / 1000)
         ray.kill(patient)
         result(ray.get(where.options(num_gpus=1).remote()))
     """
@@ -91,6 +93,7 @@ def test_a_drain_lets_work_finish_admits_none_and_keeps_its_deadline(cluster):
         patient, stubborn = next_result(driver.stdout)
         assert cluster.in_state("starting") == SLOTS[:2]  # They have work all the same.
         cluster.cli("drain", patient["RAY_SLOTS_SLOT"], "--deadline", 3600)
+        deadline = time.time() + 3600
         (cluster.home / "slow-start").unlink()
         gcs = cluster.pids("gcs/gcs_server")
         until(lambda: cluster.records()[patient["RAY_SLOTS_SLOT"]]["node"]["drain_announced"])
@@ -102,6 +105,7 @@ def test_a_drain_lets_work_finish_admits_none_and_keeps_its_deadline(cluster):
             kill(gcs, signal.SIGCONT)
         (cluster.home / "finish").touch()
         assert next_result(driver.stdout) == "finished"
+        assert next_result(driver.stdout) < deadline  # Or Ray would take a retry from each task.
         assert next_result(driver.stdout)["RAY_SLOTS_TYPE"] == "small"
     until(lambda: cluster.in_state("cordoned") == SLOTS[:2])
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import math
 import os
 import shlex
 import subprocess
@@ -102,13 +101,13 @@ def raylet_socket(raylet: list[str]) -> str:
     return flags(raylet)["--raylet_socket_name"]
 
 
-def drain_arguments(node_id: str, reason: str, deadline_s: float) -> str:
+def drain_arguments(node_id: str, reason: str, deadline_s: int) -> str:
     """For `ray`, as shell text. A preemption is the only drain that Ray never declines."""
     given = {
         "node-id": node_id,
         "reason": "DRAIN_NODE_REASON_PREEMPTION",
         "reason-message": reason,
-        "deadline-remaining-seconds": math.ceil(deadline_s),
+        "deadline-remaining-seconds": deadline_s,
     }
     text = shlex.join(f"--{flag}={value}" for flag, value in given.items())
     return f'drain-node --address="$RAY_ADDRESS" {text}'

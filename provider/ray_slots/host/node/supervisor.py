@@ -35,6 +35,7 @@ from ray_slots.system.errors import HostError
 from ray_slots.system.runtime import REAL
 
 _AT_REST_S = 3
+_DRAIN_LEAD_S = 2
 _PORTS_CLOSE_S = 5
 _NO_DEADLINE_S = 365 * 86400
 _LOST_GPUS = "its container has lost its GPUs, as after `systemctl daemon-reload`, and is replaced"
@@ -205,15 +206,23 @@ class Supervisor:
             self._end("the warm node is too old, or its head has gone")
 
     def _announce_drain(self, reason: str) -> None:
+        """Ray spares its tasks' retries only if its own deadline has passed when the node ends.
+
+        It counts that from a moment during the command, so it is told of an earlier one.
+        """
+        lead_s = _DRAIN_LEAD_S
         while not self._ending and (left := self._drain_by - time.monotonic()) > 0:
-            arguments = ray_node.drain_arguments(self._ray_node_id, reason, left)
+            told_s = max(0, int(left) - lead_s)
+            arguments = ray_node.drain_arguments(self._ray_node_id, reason, told_s)
             try:
                 self._commands.run(f"{node_shell.STARTED_RAY} {arguments}", 30)
             except HostError as error:
                 log.note(f"cannot tell Ray of the drain: {error}")
                 time.sleep(1)
-            else:
+                continue
+            if time.monotonic() + told_s < self._drain_by:
                 return self._record.note(drain_announced=True)
+            lead_s *= 2
 
     def _tear_down(self, cause: str, failed: bool) -> None:
         self._on_host.children.close()
