@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from testbed.cluster import LEAN_HEAD
-from testbed.direct import signal_supervisor
+from testbed.direct import guard_and_supervisor, signal_supervisor
 from testbed.system import PATIENCE_S, accepts, alive, free_port, kill, until
 
 pytestmark = pytest.mark.cluster
@@ -17,7 +17,12 @@ def note(word):
     rank, gpu = os.environ["RAY_SLOTS_RANK"], os.environ["CUDA_VISIBLE_DEVICES"]
     with open("order", "a") as file:
         print(sys.argv[1], word, rank, gpu, file=file)
-signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), note("stops"), sys.exit()))
+def stop(*_):
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # As with llama.cpp, a second one kills.
+    time.sleep(0.5)
+    note("stops")
+    sys.exit()
+signal.signal(signal.SIGTERM, stop)
 note("starts")
 if sys.argv[1] == "service":
     time.sleep(0.5)
@@ -204,11 +209,25 @@ def test_a_crashed_service_is_restarted_and_the_controller_recovers(with_two):
     assert controllers and pool(cluster) == before
 
 
-def test_an_instance_whose_node_dies_is_made_again(with_two):
-    cluster = with_two
-    slot = pool(cluster)[0]["slot"]
-    services = cluster.pids("stage.py service", RAY_SLOTS_SLOT=slot)
-    kill(cluster.pids("raylet/raylet", RAY_SLOTS_SLOT=slot))
-    until(lambda: "lost the good on " + slot in cluster.cli("logs", "head"))
+def lose_node(cluster, slot, process, number):
+    def losses():
+        return cluster.stage_log().count(f"lost the good on {slot}")
+
+    before, services = losses(), cluster.pids("stage.py service", RAY_SLOTS_SLOT=slot)
+    kill(process, number)
+    until(lambda: losses() > before, what=cluster.stage_log)
     until(lambda: len(pool(cluster)) == 2)
     assert services and not any(map(alive, services))
+
+
+def test_an_instance_whose_node_dies_is_made_again(with_two):
+    slot = pool(with_two)[0]["slot"]
+    lose_node(with_two, slot, with_two.pids("raylet/raylet", RAY_SLOTS_SLOT=slot), signal.SIGKILL)
+
+
+def test_a_service_and_its_sidecar_are_asked_once_and_finish_when_their_node_is_ended(with_two):
+    slot = pool(with_two)[0]["slot"]
+    supervisor = guard_and_supervisor(with_two.records()[slot]["node"]["id"])[1:]
+    lose_node(with_two, slot, supervisor, signal.SIGTERM)
+    notes = (line.split() for line in (with_two.folder / "order").read_text().splitlines())
+    assert sorted(each[0] for each in notes if each[1] == "stops") == ["service", "sidecar"]
