@@ -1,5 +1,8 @@
 """Work that needs a second to save itself when its node ends. Ray alone would kill it at once."""
 
+import os
+import tempfile
+
 from testbed.cluster import next_result
 
 SAVERS = """
@@ -22,7 +25,7 @@ SAVERS = """
     def handle_it_for_a_while():
         signal.signal(signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: None))
     def actor(**options):
-        return Holder.options(num_cpus=0, resources={KIND: 0.1}, **options).remote()
+        return Holder.options(num_cpus=0, **PLACE, **options).remote()
     fresh = {"runtime_env": {"env_vars": {"LC_NUMERIC": "C"}}}
     plain, threaded, *handlers = actor(), actor(max_concurrency=2, **fresh), actor(), actor(**fresh)
     ray.get([
@@ -39,21 +42,22 @@ SAVERS = """
 """
 
 
-def check_work_is_saved(cluster, slot, kind, end):
-    """`end` gets the node's id."""
-    (folder := cluster.folder / f"saved-{len(list(cluster.folder.glob('saved-*')))}").mkdir()
-    with cluster.driver(f"\n    FOLDER, KIND = {str(folder)!r}, {kind!r}{SAVERS}") as driver:
+def check_work_is_saved(cluster, slot, place, end):
+    """`place` has the options that put an actor on the slot. `end` gets the node's id."""
+    folder, late = tempfile.mkdtemp(dir=cluster.folder), "SIGKILL after the grace period"
+    late_before = cluster.cli("logs", slot).count(late)
+    with cluster.driver(f"\n    FOLDER, PLACE = {folder!r}, {place!r}{SAVERS}") as driver:
         end(next_result(driver.stdout))
-        assert next_result(driver.stdout) == "no outcome"
-    kinds = "child", "session", "handler"
+        assert (outcome := next_result(driver.stdout)) == "no outcome", outcome
+    kinds, log = ("child", "session", "handler"), cluster.cli("logs", slot)
     wanted = {f"{worker}-{each}" for worker in ("forked", "fresh") for each in kinds}
-    assert {each.name for each in folder.iterdir()} == wanted
-    assert "SIGKILL after the grace period" not in cluster.cli("logs", slot)
+    assert not (lost := wanted.difference(os.listdir(folder))), f"{lost}\n{log}"
+    assert log.count(late) <= late_before, log
 
 
-def check_a_drain_saves_work(cluster, slot, kind):
+def check_a_drain_saves_work(cluster, slot, place):
     def drain(_):
         cluster.cli("drain", slot, "--deadline", 0, "--wait")
         cluster.cli("uncordon", slot)
 
-    check_work_is_saved(cluster, slot, kind, drain)
+    check_work_is_saved(cluster, slot, place, drain)

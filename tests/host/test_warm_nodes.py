@@ -171,7 +171,7 @@ def test_a_node_leaves_other_gpus_closed_and_goes_without_alarming_its_driver(cl
 
 @pytest.mark.contract("work-ends-first")
 def test_work_gets_its_grace_period_when_its_node_is_ended(cluster):
-    grace.check_a_drain_saves_work(cluster, SLOT, "small")
+    grace.check_a_drain_saves_work(cluster, SLOT, {"resources": {"small": 0.1}})
 
 
 def test_work_gets_its_grace_period_when_its_supervisor_is_killed(cluster):
@@ -179,7 +179,7 @@ def test_work_gets_its_grace_period_when_its_supervisor_is_killed(cluster):
         signal_supervisor(cluster.folder, node_id, signal.SIGKILL)
         cluster.await_workers()
 
-    grace.check_work_is_saved(cluster, SLOT, "small", kill_supervisor)
+    grace.check_work_is_saved(cluster, SLOT, {"resources": {"small": 0.1}}, kill_supervisor)
 
 
 def test_a_killed_raylets_detached_child_is_gone_before_the_slot_is_reused(cluster):

@@ -49,4 +49,5 @@ def test_only_the_slot_over_its_share_loses_a_worker_with_rays_own_error(cluster
 
 
 def test_work_gets_its_grace_period_when_its_node_is_ended(cluster):
-    grace.check_a_drain_saves_work(cluster, "localhost/0", "greedy")
+    with_room = {"label_selector": {"ray-slots/type": "quiet"}}
+    grace.check_a_drain_saves_work(cluster, "localhost/1", with_room)
