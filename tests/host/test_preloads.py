@@ -10,7 +10,7 @@ import pytest
 from ray_slots.system import envvars, procs
 from testbed.direct import ESCAPE
 from testbed.preloads import Preloads
-from testbed.system import alive, kill, parent, processes, until
+from testbed.system import EXIT_S, alive, kill, parent, processes, until
 
 WEIGHTS = """
     import logging, os, random
@@ -203,7 +203,8 @@ def test_a_changed_file_a_new_package_and_a_new_version_are_each_loaded_anew(own
     assert own.run(script) == [False, "v2", True]
     own.keep("weights", "wave", version="2")
     until(lambda: own.run("result('wave' in sys.modules)"))
-    assert len(processes(RAY_SLOTS_SCOPE="preload/", PYTHONPATH=own.library)) <= 4
+    # The keeper, the load, and a waiting fork with its adopter. The last start's takes a moment.
+    until(lambda: len(processes(RAY_SLOTS_SCOPE="preload/", PYTHONPATH=own.library)) == 4, EXIT_S)
 
 
 def test_a_module_from_the_working_folder_is_there_only_for_those_who_could_import_it(own):
