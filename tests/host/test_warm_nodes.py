@@ -5,9 +5,10 @@ import socket
 
 import pytest
 
+from ray_slots.system import procs
 from testbed import grace
 from testbed.cluster import LEAN_HEAD
-from testbed.direct import ESCAPE, signal_supervisor
+from testbed.direct import ESCAPE, guard_and_supervisor, signal_supervisor
 from testbed.system import alive, kill, until
 
 pytestmark = pytest.mark.cluster
@@ -174,12 +175,29 @@ def test_work_gets_its_grace_period_when_its_node_is_ended(cluster):
     grace.check_a_drain_saves_work(cluster, SLOT, {"resources": {"small": 0.1}})
 
 
-def test_work_gets_its_grace_period_when_its_supervisor_is_killed(cluster):
-    def kill_supervisor(node_id):
-        signal_supervisor(cluster.folder, node_id, signal.SIGKILL)
+@pytest.mark.parametrize("victims", ["supervisor", "guard and supervisor"])
+def test_work_gets_its_grace_period_whichever_of_ours_is_killed(cluster, victims):
+    def end(node_id):
+        guard, _ = guard_and_supervisor(node_id)
+        supervisor = signal_supervisor(cluster.folder, node_id)  # Or it would see its guard go.
+        kill([guard, *supervisor] if "guard" in victims else supervisor)
         cluster.await_workers()
 
-    grace.check_work_is_saved(cluster, SLOT, {"resources": {"small": 0.1}}, kill_supervisor)
+    grace.check_work_is_saved(cluster, SLOT, {"resources": {"small": 0.1}}, end)
+
+
+def test_rays_agents_keep_their_nodes_mark_when_they_take_their_titles(cluster):
+    def variables(pid):
+        return {each for each in procs.words(pid, "environ") if each.startswith("RAY_SLOTS_")}
+
+    def agents():
+        below = procs.Tree().below([raylet], None)
+        return [each.pid for each in below if procs.command_line(each).startswith(titles)]
+
+    titles = "ray::DashboardAgent", "ray::RuntimeEnvAgent"
+    (raylet,) = cluster.pids("raylet/raylet", RAY_SLOTS_TYPE="head")  # Its agents are no forks.
+    until(lambda: len(agents()) == 2, what=agents)
+    assert [variables(pid) for pid in agents()] == [variables(raylet)] * 2
 
 
 def test_a_killed_raylets_detached_child_is_gone_before_the_slot_is_reused(cluster):

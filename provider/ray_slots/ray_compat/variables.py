@@ -134,6 +134,7 @@ def for_ray_start(env: Mapping[str, str]) -> dict[str, str]:
     chosen["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # At 0, Ray refuses to start a second node.
     # A raylet reports the waiting tasks of only 100 functions, and the others would starve.
     chosen.setdefault("RAY_max_resource_shapes_per_load_report", "2000")
+    chosen["SPT_NOENV"] = "1"  # Or an agent's title overwrites the node's mark in /proc.
     if adaptations.QUICK_CONNECT.is_on() and not env.keys() & _QUICK_CONNECT.keys():
         chosen.update(_QUICK_CONNECT)
     return chosen
