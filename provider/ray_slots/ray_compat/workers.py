@@ -19,8 +19,8 @@ from ray_slots.ray_compat.package import package_folder
 from ray_slots.ray_compat.ray_node import flags
 
 COMMAND_FLAG = "--python_worker_command="  # Of the raylet.
-# What a raylet adds to every worker's environment.
-DEFAULTS = {"SPT_NOENV": "1", "RAY_LD_PRELOAD_ON_WORKERS": "0"}
+# What a raylet adds to every worker's environment, and `ray start` lacks.
+DEFAULTS = {"RAY_LD_PRELOAD_ON_WORKERS": "0"}
 READ_AGAIN = "ray._private.accelerators."  # What these modules read at import, a fork renews.
 _CONTEXT, _LANGUAGE = "--serialized-runtime-env-context", "--language"
 _UNSET_VARIABLE = r"\$\{[A-Z0-9_]+\}"  # In a value of `env_vars`, Ray drops it.
