@@ -311,7 +311,7 @@ class Chaos:
         self.on_slot(calls.Cordon, self.random.choice(SLOTS + KEPT), "chaos", "chaos")
 
     def drain(self):
-        self.on_slot(calls.Drain, self.random.choice(SLOTS), 2, "chaos")
+        self.on_slot(calls.DrainSlots, self.random.choice(SLOTS), 2, "chaos")
 
     def uncordon(self):
         self.on_slot(calls.Uncordon, self.random.choice(SLOTS), "chaos", "chaos")

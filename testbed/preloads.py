@@ -81,7 +81,7 @@ class Preloads:
         return starts.latest(self._spec.node.directory)[-1].why_fresh
 
     def status(self, name="t"):
-        return preloads.Folder(self._directory, name).status()
+        return preloads.PreloadFolder(self._directory, name).status()
 
     def reach(self, phase, name="t", reason=""):
         def reached():

@@ -9,12 +9,12 @@ from benchmarks.sharing import rig as rigs
 from benchmarks.sharing.slurm import Slurm
 from ray_slots.config.reading import cluster, slots
 from ray_slots.config.reading.offers import offers_of
-from ray_slots.model.demand import Bundle, Kind, RayNode, RayState, Request
+from ray_slots.model.demand import Bundle, Demand, DemandKind, RayNode, RayState
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import Node, NodeView, SlotStatus
 from ray_slots.model.pool import Limits
 from ray_slots.policy.scheduling import scheduler
-from ray_slots.policy.scheduling.observed import Memory, Observed
+from ray_slots.policy.scheduling.observed import Observation, SchedulerMemory
 from testbed.cluster import cluster_file
 
 _TASK_S = 6
@@ -81,15 +81,15 @@ def _full_fleet(widths):
         statuses[slot.name] = SlotStatus(slot.name, State.RUNNING, node=node, usable=True)
         nodes[node.id] = NodeView(node, slot.host, slot.name, State.RUNNING)
         in_ray[node.id] = RayNode("w-1", id=node.id, total=offers.of[slot.name, "w-1"])
-    requests = (Request(Kind.TASKS, (Bundle((("CPU", 1), ("GPU", n))),), 100) for n in widths)
+    requests = (Demand(DemandKind.TASKS, (Bundle((("CPU", 1), ("GPU", n))),), 100) for n in widths)
     limits = Limits({}, {name: each["max_workers"] for name, each in types.items()})
-    return Observed(offers, statuses, nodes, RayState(in_ray, tuple(requests)), limits)
+    return Observation(offers, statuses, nodes, RayState(in_ray, tuple(requests)), limits)
 
 
 def rounds(count):
     samples = collections.defaultdict(list)
     for name, widths in {"one size": (1,), "four sizes": (1, 2, 4, 8)}.items():
-        observed, memory = _full_fleet(widths), Memory()
+        observed, memory = _full_fleet(widths), SchedulerMemory()
         for now in range(count + 1):
             began = time.perf_counter()
             scheduler.decide(observed, memory, now)

@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import replace
 
-from ray_slots.host.agent.machine import Census, Holder, Machine
+from ray_slots.host.agent.machine import Census, LockOwner, Machine
 from ray_slots.host.state import presence
 from ray_slots.protocol import paths
 from ray_slots.protocol.notices import plain
@@ -45,7 +45,7 @@ class SimulatedHost:
 
 def _holder(spec):
     scope, since = spec.scope.partition("/")[0], int(spec.node.claimed_at)
-    return Holder(scope, _USER, spec.settings.cluster, since)
+    return LockOwner(scope, _USER, spec.settings.cluster, since)
 
 
 class SimulatedMachine(Machine):

@@ -10,7 +10,7 @@ from ray_slots.transport.channel import SILENCE_S
 from testbed.simulator.clock import Process
 from testbed.simulator.machine import SimulatedMachine
 
-_CHANGES = (b'"claim"', b'"stop"', b'"drain"', b'"set_tags"')
+_CHANGES = (b'"claim"', b'"stop_nodes"', b'"drain_slots"', b'"set_tags"')
 
 
 def dialler(hosts, caller):

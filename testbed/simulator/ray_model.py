@@ -7,7 +7,7 @@ import collections
 import functools
 from dataclasses import dataclass, field
 
-from ray_slots.model.demand import Activity, Bundle, Capacity, Kind, RayNode, RayState, Request
+from ray_slots.model.demand import Activity, Bundle, Capacity, Demand, DemandKind, RayNode, RayState
 from ray_slots.ray_compat import evacuation
 from testbed.simulator.clock import Process
 
@@ -197,7 +197,9 @@ class Gcs:
             bundle = Bundle(tuple(sorted(work.resources.items())))
             if work.kind == "group":
                 name = f"{work.submitted_at} {work.seconds}"
-                groups.append(Request(Kind.GROUP, (bundle,) * work.bundles, 1, name))
+                groups.append(Demand(DemandKind.GROUP, (bundle,) * work.bundles, 1, name))
             else:
                 tasks[bundle] += 1
-        return RayState(nodes, (*(Request(Kind.TASKS, (b,), n) for b, n in tasks.items()), *groups))
+        return RayState(
+            nodes, (*(Demand(DemandKind.TASKS, (b,), n) for b, n in tasks.items()), *groups)
+        )

@@ -131,7 +131,7 @@ def test_a_host_that_is_away_for_minutes_ends_its_program_and_keeps_its_nodes(wo
 
 def test_a_drain_that_arrives_late_spares_the_slots_next_node(world):
     node = busy_node(world)
-    late = calls.Drain((node.slot,), 0, "a fault that has passed", only="an-earlier-node")
+    late = calls.DrainSlots((node.slot,), 0, "a fault that has passed", only="an-earlier-node")
     world.autoscaler.provider.fleet.connections[node.host.name].call(late)
     assert not node.drain_by
 

@@ -8,7 +8,7 @@ import pytest
 
 from ray_slots.model.sharing import GpuNote, Notice
 from ray_slots.policy.scheduling.fairness import Neighbours
-from ray_slots.policy.scheduling.observed import Memory
+from ray_slots.policy.scheduling.observed import SchedulerMemory
 from ray_slots.protocol import calls, notices
 from testbed.simulator.cluster import configured, launcher
 from testbed.simulator.world import simulated
@@ -151,7 +151,7 @@ def test_two_clusters_that_claim_one_gpu_agree_on_who_is_first(stamps, first):
     posted = [Notice(party, gpus=(GpuNote("0", claimed_ms=at),)) for party, at in claims.items()]
     for party, at in claims.items():
         seen = SimpleNamespace(party=party, share=1, shared={"a": SimpleNamespace(notices=posted)})
-        ahead = Neighbours(seen, {}, Memory(claims={"a/0": at}), 0).claims.values()
+        ahead = Neighbours(seen, {}, SchedulerMemory(claims={"a/0": at}), 0).claims.values()
         assert [each.party for each in ahead] == ([] if party == first else [first])
 
 

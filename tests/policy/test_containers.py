@@ -30,5 +30,5 @@ def test_object_stores_fit_a_container_with_less_shared_memory_than_its_host(shm
 def test_gpus_are_asked_for_in_a_way_that_the_host_offers(
     runtime, cdi, hook, has_gpus_flag, options
 ):
-    offers = containers.Offers(runtime, cdi, hook)
+    offers = containers.GpuSupport(runtime, cdi, hook)
     assert containers.gpu_options(offers, has_gpus_flag) == options.split()

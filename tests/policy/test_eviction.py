@@ -4,7 +4,7 @@ from ray_slots.model.hardware import Hold
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import Node, SlotStatus
 from ray_slots.policy import eviction
-from ray_slots.policy.actions import Drain, Warn
+from ray_slots.policy.actions import DrainNode, Warn
 
 
 def slot(number, kind=None, state=State.RUNNING):
@@ -13,7 +13,7 @@ def slot(number, kind=None, state=State.RUNNING):
 
 
 def after(seconds, *slots, all_hosts_tried=True):
-    first, memory = eviction.decide(slots, all_hosts_tried, eviction.Memory(), 0)
+    first, memory = eviction.decide(slots, all_hosts_tried, eviction.EvictionMemory(), 0)
     return first + eviction.decide(slots, all_hosts_tried, memory, seconds)[0]
 
 
@@ -21,7 +21,7 @@ def after(seconds, *slots, all_hosts_tried=True):
 def test_a_confirmed_fault_drains_its_own_node_once_it_has_settled(kind):
     assert after(2.9, slot(0, kind), slot(1)) == []
     reason = f"the health check found that GPU 0 is {kind}"
-    assert after(3, slot(0, kind), slot(1)) == [Drain("h/0", "n0", 30, reason)]
+    assert after(3, slot(0, kind), slot(1)) == [DrainNode("h/0", "n0", 30, reason)]
 
 
 @pytest.mark.parametrize("kind", ["silent", "unreadable"])

@@ -6,7 +6,7 @@ from ray_slots.policy.head_restart import Scope
 
 def restarts(lives_s, only_gcs=True, is_stored=True):
     """The pause and the scope after each of these runs."""
-    now, memory, found = 0, head_restart.Memory(), []
+    now, memory, found = 0, head_restart.FailureRun(), []
     for life_s in lives_s:
         restart, memory = head_restart.decide(only_gcs, is_stored, 300, memory, now + life_s)
         found.append((restart.at - now - life_s, restart.scope))

@@ -5,7 +5,7 @@ import pytest
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import Node, Slot, SlotStatus
 from ray_slots.policy import leftovers
-from ray_slots.policy.actions import Drain, Stop
+from ray_slots.policy.actions import DrainNode, StopNode
 
 SLOT = Slot("h/0", "h", ("0",), ("t",))
 NODE = Node("n", "t", epoch="now")
@@ -15,13 +15,13 @@ NODE = Node("n", "t", epoch="now")
     ("state", "present", "slot", "expected"),
     [
         (State.RUNNING, {"node": NODE}, SLOT, []),
-        (State.RUNNING, {"node": replace(NODE, epoch="before")}, SLOT, [Stop]),
+        (State.RUNNING, {"node": replace(NODE, epoch="before")}, SLOT, [StopNode]),
         (State.STOPPING, {"node": replace(NODE, epoch="before")}, SLOT, []),
-        (State.RUNNING, {"node": NODE}, None, [Drain]),
-        (State.RUNNING, {"node": NODE}, replace(SLOT, types=("other",)), [Drain]),
+        (State.RUNNING, {"node": NODE}, None, [DrainNode]),
+        (State.RUNNING, {"node": NODE}, replace(SLOT, types=("other",)), [DrainNode]),
         (State.DRAINING, {"node": NODE}, None, []),
         (State.CACHED, {"warm": NODE}, SLOT, []),
-        (State.CACHED, {"warm": NODE}, None, [Stop]),
+        (State.CACHED, {"warm": NODE}, None, [StopNode]),
     ],
 )
 def test_work_on_a_removed_slot_may_finish_and_an_earlier_heads_ends(

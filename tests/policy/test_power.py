@@ -5,9 +5,9 @@ import pytest
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import Node, SlotStatus, Snapshot
 from ray_slots.policy.actions import StopVm, Warn
-from ray_slots.policy.power import NOT_OURS, Observed, decide
+from ray_slots.policy.power import NOT_OURS, VmState, decide
 
-IDLE = Observed(Snapshot(), is_ours=True, is_settled=True, is_wanted=False)
+IDLE = VmState(Snapshot(), is_ours=True, is_settled=True, is_wanted=False)
 
 
 def with_slot(**status):

@@ -1,6 +1,6 @@
 import pytest
 
-from ray_slots.model.preloads import Kind, Phase, PreloadStatus
+from ray_slots.model.preloads import Phase, PreloadKind, PreloadStatus
 from ray_slots.policy import forking, preloading
 
 READY, LOADING, DROPPED, FAILED = Phase.READY, Phase.LOADING, Phase.DROPPED, Phase.FAILED
@@ -26,7 +26,7 @@ def test_the_most_recently_used_that_fit_are_kept(preloads, kept):
 
 
 def test_the_agents_preload_takes_no_models_place():
-    agents = PreloadStatus("agents", (), READY, size=5, used_at=2, kind=Kind.AGENTS)
+    agents = PreloadStatus("agents", (), READY, size=5, used_at=2, kind=PreloadKind.AGENTS)
     model = PreloadStatus("model", ("weights",), READY, size=10, used_at=1)
     assert preloading.kept([agents, model], 10) == {"agents", "model"}
 

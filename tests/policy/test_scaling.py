@@ -2,7 +2,7 @@ import pytest
 
 from ray_slots.model.spec import Policy
 from ray_slots.policy import demand
-from ray_slots.policy.scaling import Demand, Load, Reading, StageState, urgency
+from ray_slots.policy.scaling import Load, Reading, RequestCounts, StageState, urgency
 
 
 def stage(*loads, policy=None, **more):
@@ -47,7 +47,9 @@ POLLED = (*IDLE, False, 0, True)
 
 
 def routed(requests, *loads, limits=(0, 4), **more):
-    asked = Demand(*requests) if isinstance(requests, tuple) else Demand(*[requests] * 4)
+    asked = (
+        RequestCounts(*requests) if isinstance(requests, tuple) else RequestCounts(*[requests] * 4)
+    )
     return stage(*loads, policy=Policy(*limits), has_queue=False, demand=asked, **more)
 
 
@@ -108,8 +110,8 @@ def test_a_peak_is_remembered_for_the_cooldown_in_little_memory():
         seen[tick] = demand.summary(samples)
         assert len(samples) < 30
     assert [seen[10], seen[29], seen[40]] == [
-        Demand(7, 1, 7, 7),
-        Demand(1, 1, 7, 7),
-        Demand(1, 1, 1, 7),
+        RequestCounts(7, 1, 7, 7),
+        RequestCounts(1, 1, 7, 7),
+        RequestCounts(1, 1, 1, 7),
     ]
     assert [seen[tick].lasting for tick in (609, 612, 999)] == [7, 3, 3]

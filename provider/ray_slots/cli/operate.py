@@ -53,7 +53,7 @@ def drain(path: str, target: str, reason: str, deadline_s: float, wait: bool) ->
             releases.require_ours(node)
         host.insist(calls.Cordon(slots, why, who))
         emptied = tuple(each.name for each in _on_their_gpus(fleet, host, slots))
-        host.insist(calls.Drain(emptied, deadline_s, cause))
+        host.insist(calls.DrainSlots(emptied, deadline_s, cause))
         if wait:
             _await_empty(fleet, host, slots, deadline_s)
 

@@ -20,7 +20,7 @@ from ray_slots.fleet.fleet import Fleet
 from ray_slots.launcher.checks.suite import autoscaler_notice
 from ray_slots.model.hardware import Gpu
 from ray_slots.model.nodes import Slot, SlotStatus
-from ray_slots.model.preloads import Kind, Phase, PreloadStatus
+from ray_slots.model.preloads import Phase, PreloadKind, PreloadStatus
 from ray_slots.policy import eviction, health, placement
 from ray_slots.policy.power import reason_to_stay_on
 from ray_slots.protocol import calls, paths, stages
@@ -191,7 +191,8 @@ def _preloads_table(preloads: list[dict[str, Any]]) -> list[RenderableType]:
     rows = [
         [
             each["host"],
-            each["type"] or ("Ray's agents" if each["kind"] == Kind.AGENTS.value else "Ray alone"),
+            each["type"]
+            or ("Ray's agents" if each["kind"] == PreloadKind.AGENTS.value else "Ray alone"),
             each["state"],
             f"{output.gibibytes(each['memory'])} GiB",
             each["reason"]

@@ -27,7 +27,7 @@ _EXPIRED = "a `credentials_token` expires, usually in an hour; use a `service_ac
 _building = threading.Lock()
 
 
-class Missing(SlotsError):
+class UnknownVm(SlotsError):
     """The API does not know the VM."""
 
 
@@ -108,7 +108,7 @@ class Compute:
         if status == 429 or status >= 500 or any(limit in body for limit in _RATE_LIMITS):
             return TransientError(text)
         if status == 404:
-            return Missing(f"{text}; check the host's `gce` block")
+            return UnknownVm(f"{text}; check the host's `gce` block")
         if status == 403 and any(sign in body for sign in _SCOPE_ERRORS):
             return SlotsError(
                 f"{text}; the access scopes of the VM that made the call forbid it, whatever its"
@@ -145,7 +145,7 @@ class Compute:
         choice = {"discardLocalSsd": self._cloud.discard_local_ssd} if has_ssd else {}
         try:
             self._change("stop", **choice)
-        except Missing as error:
+        except UnknownVm as error:
             logger.warning("There is nothing to stop: %s", error.message)
         except TransientError:
             raise

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ray_slots.cloud.compute import Compute, Missing
+from ray_slots.cloud.compute import Compute, UnknownVm
 from ray_slots.errors import SlotsError, TransientError
 from ray_slots.model.spec import Cloud, Login, Vm
 from ray_slots.protocol.codec import digest
@@ -114,7 +114,7 @@ class VirtualMachine:
         """Once any start or stop that is under way has ended."""
         try:
             return bool(self._settled()["status"] == "RUNNING")
-        except Missing as error:
+        except UnknownVm as error:
             logger.warning("There is nothing to stop: %s", error.message)
             return False
 

@@ -11,8 +11,8 @@ from ray_slots.errors import SlotsError
 from ray_slots.fleet.claims import Claims
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.model.nodes import host_of
-from ray_slots.policy.actions import Drain, Stop, Warn
-from ray_slots.policy.scheduling.observed import Hold
+from ray_slots.policy.actions import DrainNode, StopNode, Warn
+from ray_slots.policy.scheduling.observed import GpuHold
 from ray_slots.protocol import calls, paths
 from ray_slots.protocol import plan as plans
 from ray_slots.protocol.messages import name_of
@@ -33,7 +33,7 @@ class Context:
         self.claims = claims
         self.plan_path = plan_path
         self.cleaned: set[str] = set()  # Hosts that have left the file, and have nothing of ours.
-        self.holds: Mapping[str, Hold] = {}  # By GPU, as the scheduler last decided.
+        self.holds: Mapping[str, GpuHold] = {}  # By GPU, as the scheduler last decided.
         self._plan_stamp = 0, 0
         self._asked_at: dict[tuple[str, str], float] = {}
         self.load()
@@ -57,16 +57,20 @@ class Context:
         if os.path.exists(self.plan_path):  # Otherwise `ray down` is removing the folder.
             store.write_private(self.path(name), text.encode())
 
-    def act(self, action: Stop | Drain | Warn) -> None:
+    def act(self, action: StopNode | DrainNode | Warn) -> None:
         if isinstance(action, Warn):
             logger.warning("%s", action.text)
-        elif isinstance(action, Drain):
-            request = calls.Drain((action.slot,), action.deadline_s, action.reason, action.node_id)
+        elif isinstance(action, DrainNode):
+            request = calls.DrainSlots(
+                (action.slot,), action.deadline_s, action.reason, action.node_id
+            )
             self.ask(host_of(action.slot), request)
         elif action.node_id in self.cache.live:
             self.fleet.terminate([action.node_id], action.cause)
         else:
-            self.ask(host_of(action.slot), calls.Stop({action.node_id: action.slot}, action.cause))
+            self.ask(
+                host_of(action.slot), calls.StopNodes({action.node_id: action.slot}, action.cause)
+            )
 
     def ask(
         self, host: str, request: calls.Change[None], then: Callable[[], None] = lambda: None

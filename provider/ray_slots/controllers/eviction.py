@@ -9,7 +9,7 @@ from ray_slots.policy import eviction
 class EvictionController:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._memory = eviction.Memory()
+        self._memory = eviction.EvictionMemory()
 
     def step(self) -> None:
         context = self._context

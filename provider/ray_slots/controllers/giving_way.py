@@ -14,7 +14,7 @@ from ray_slots.controllers.context import Context
 from ray_slots.model.demand import Activity, RayNode
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import NodeView, Slot
-from ray_slots.policy.scheduling.observed import Decision, Observed
+from ray_slots.policy.scheduling.observed import Decision, Observation
 from ray_slots.protocol import calls
 from ray_slots.ray_compat import adaptations, evacuation, lottery
 from ray_slots.ray_compat.cluster_state import ClusterState
@@ -88,7 +88,7 @@ class GivingWay:
         now = self._runtime.now()
         return {each for each, at in self._refused_at.copy().items() if now < at + _UNMOVABLE_S}
 
-    def follow(self, decision: Decision, observed: Observed) -> None:
+    def follow(self, decision: Decision, observed: Observation) -> None:
         for node_id, to in decision.give_way:
             view, node = observed.nodes.get(node_id), observed.ray.nodes.get(node_id)
             # The stage controller ends a stage's instances, and then gives their node back.

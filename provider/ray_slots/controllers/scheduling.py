@@ -15,9 +15,15 @@ from ray_slots.controllers.notices import Notices
 from ray_slots.controllers.usage import UsageController
 from ray_slots.controllers.waits import Waits
 from ray_slots.fleet import addresses
-from ray_slots.model.demand import Bundle, Kind, RayState, Request
+from ray_slots.model.demand import Bundle, Demand, DemandKind, RayState
 from ray_slots.policy.scheduling import scheduler
-from ray_slots.policy.scheduling.observed import Decision, Guard, Memory, Observed, Offers
+from ray_slots.policy.scheduling.observed import (
+    Decision,
+    Guard,
+    Observation,
+    Offers,
+    SchedulerMemory,
+)
 from ray_slots.protocol import calls, paths, stages
 from ray_slots.protocol.plan import Plan
 from ray_slots.ray_compat import adaptations
@@ -37,7 +43,7 @@ class SchedulingController:
         self._giving_way = GivingWay(context, ray, helpers)
         self._notices = Notices(context)
         self._usage = UsageController(context)
-        self._memory = Memory()
+        self._memory = SchedulerMemory()
         self._is_blind = self._has_unmet = False
         self._offers: tuple[object, Offers] = None, Offers(())
         self._actors: tuple[float, set[str]] = -math.inf, set()
@@ -70,7 +76,7 @@ class SchedulingController:
         self._last = decision
         self._start(decision)
         for view in map(observed.nodes.__getitem__, decision.lower_barriers):
-            context.ask(view.host, calls.LowerBarrier(view.slot, view.node.id))
+            context.ask(view.host, calls.LowerNodesBarrier(view.slot, view.node.id))
         self._giving_way.follow(decision, observed)
         self._notices.post(decision.notices)
         context.holds = decision.holds
@@ -85,7 +91,7 @@ class SchedulingController:
             self._actors = now, self._ray.nodes_with_actors() if len(ray.nodes) > 1 else set()
         return self._actors[1]
 
-    def _observe(self, ray: RayState, actors: set[str]) -> Observed:
+    def _observe(self, ray: RayState, actors: set[str]) -> Observation:
         context, cache, plan = self._context, self._context.cache, self._context.plan
         with cache.changed:
             pairs, nodes, shared = cache.slots(), cache.live.copy(), cache.shared_hosts()
@@ -97,7 +103,7 @@ class SchedulingController:
         view = stages.read(store.text(context.path(paths.STAGES_FILE)) if has_stages else "")
         ray = replace(ray, requests=_with_stages(ray.requests, view, plan))
         self._has_unmet = bool(view.unmet)
-        return Observed(
+        return Observation(
             self._offers[1],
             {slot.name: status for slot, status in pairs},
             *(nodes, ray, plan.limits, actors, self._giving_way.unmovable, shared),
@@ -126,8 +132,8 @@ class SchedulingController:
 
 
 def _with_stages(
-    requests: tuple[Request, ...], view: stages.StagesView, plan: Plan
-) -> tuple[Request, ...]:
+    requests: tuple[Demand, ...], view: stages.StagesView, plan: Plan
+) -> tuple[Demand, ...]:
     """Holders are told from other actors by what they ask for."""
     if not plan.fleet.stages:
         return requests
@@ -136,10 +142,10 @@ def _with_stages(
         for name, stage in plan.fleet.stages.items()
     }
     found = [
-        replace(each, kind=Kind.HOLDER)
-        if each.kind is Kind.TASKS and each.bundles[0] in holders.values()
+        replace(each, kind=DemandKind.HOLDER)
+        if each.kind is DemandKind.TASKS and each.bundles[0] in holders.values()
         else each
         for each in requests
     ]
     unmet = (name for name in view.unmet if name in holders)
-    return (*found, *(Request(Kind.STAGE, (holders[name],), 1, name) for name in unmet))
+    return (*found, *(Demand(DemandKind.STAGE, (holders[name],), 1, name) for name in unmet))

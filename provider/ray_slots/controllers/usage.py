@@ -9,7 +9,7 @@ from ray_slots import metrics
 from ray_slots.controllers.context import Context
 from ray_slots.errors import SlotsError
 from ray_slots.model.sharing import Spent
-from ray_slots.policy.scheduling.observed import Decision, Observed
+from ray_slots.policy.scheduling.observed import Decision, Observation
 from ray_slots.protocol import calls
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class UsageController:
         self._sending: set[str] = set()
         self._last: tuple[float, list[tuple[str, str, int]]] = context.runtime.now(), []
 
-    def count(self, decision: Decision, observed: Observed) -> None:
+    def count(self, decision: Decision, observed: Observation) -> None:
         runtime, keys = self._context.runtime, observed.offers.keys
         now, hour = runtime.now(), int(runtime.wall_time()) // _HOUR_S
         uses = [(gpu, node_type, 2) for gpu, node_type in decision.wanted]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ray_slots import metrics
 from ray_slots.controllers.context import Context
-from ray_slots.model.demand import Request, Wait
+from ray_slots.model.demand import Demand, Wait
 from ray_slots.protocol import paths
 from ray_slots.protocol.codec import encode
 
@@ -25,7 +25,7 @@ class Waits:
         self._written: tuple[list[Wait] | None, float] = None, -math.inf
         self._logged: dict[str, tuple[str, float]] = {}  # By a request's key.
 
-    def show(self, found: Sequence[tuple[Request, Wait]], gpus: int) -> None:
+    def show(self, found: Sequence[tuple[Demand, Wait]], gpus: int) -> None:
         runtime, waits = self._context.runtime, [wait for _, wait in found[:_LISTED]]
         now, wall = runtime.now(), runtime.wall_time()
         if waits != self._written[0] and now > self._written[1] + _WRITE_S:

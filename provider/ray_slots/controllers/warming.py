@@ -11,7 +11,7 @@ from ray_slots.controllers.context import Context
 from ray_slots.errors import SlotsError
 from ray_slots.fleet import sync
 from ray_slots.policy import warming
-from ray_slots.policy.actions import Stop, Warm
+from ray_slots.policy.actions import StopNode, Warm
 from ray_slots.protocol import calls
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class WarmingController:
     def _take_on(self, recipes: Recipes) -> None:
         self._recipes = recipes
         self._limit = recipes.warm_limit
-        self._memories: dict[str, warming.Memory] = {}
+        self._memories: dict[str, warming.WarmingMemory] = {}
         self._fresh: dict[str, set[str]] = {}  # By host, since judging a warm node is not cheap.
 
     def step(self) -> None:
@@ -38,13 +38,16 @@ class WarmingController:
             self._take_on(context.recipes)
         for host in context.fleet.spec.hosts:
             if context.fleet.connections[host].up and host not in self._working:
-                memory, now = self._memories.get(host, warming.Memory()), context.runtime.now()
+                memory, now = (
+                    self._memories.get(host, warming.WarmingMemory()),
+                    context.runtime.now(),
+                )
                 action, self._memories[host] = warming.decide(self._observe(host), memory, now)
                 if action:
                     self._working.add(host)
                     context.runtime.spawn(f"warming on host {host}", self._act, host, action)
 
-    def _observe(self, host: str) -> warming.Observed:
+    def _observe(self, host: str) -> warming.HostSlots:
         context, known = self._context, self._fresh.get(host, set())
         slots = context.cache.slots(host)
         fresh = self._fresh[host] = {
@@ -55,17 +58,17 @@ class WarmingController:
         }
         types = {each for slot, _ in slots for each in slot.types} if self._limit else set()
         set_up = {each for each in types if self._is_set_up(host, each)}
-        return warming.Observed(slots, self._limit, fresh, set_up)
+        return warming.HostSlots(slots, self._limit, fresh, set_up)
 
     def _is_set_up(self, host: str, node_type: str) -> bool:
         awaited = self._recipes.awaited_setups(host, node_type)
         return awaited.issubset(self._context.cache.snapshot(host).setups)
 
-    def _act(self, host: str, action: Warm | Stop) -> None:
+    def _act(self, host: str, action: Warm | StopNode) -> None:
         context, connection = self._context, self._context.fleet.connections[host]
         try:
-            if isinstance(action, Stop):
-                connection.call(calls.Stop({action.node_id: action.slot}, action.cause))
+            if isinstance(action, StopNode):
+                connection.call(calls.StopNodes({action.node_id: action.slot}, action.cause))
             else:
                 sync.follow_head(connection, context.cache, context.plan)
                 node = context.claims.new_node(action.slot, action.type)

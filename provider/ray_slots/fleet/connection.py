@@ -190,7 +190,7 @@ class Connection:
                 cause = next(iter(stops.values())).cause
                 nodes = {node: stop.slot for node, stop in stops.items() if stop.cause == cause}
                 try:
-                    self.call(calls.Stop(nodes, cause))
+                    self.call(calls.StopNodes(nodes, cause))
                 except Refused as error:
                     logger.warning("Host %s cannot end a node yet: %s", self.host.name, error)
                     return self.runtime.later(5, "ending nodes", self.flush_stops)

@@ -28,10 +28,10 @@ class HostPower:
         self._lock = self._runtime.lock()
         self._failure: tuple[SlotsError | None, float] = (None, 0)
 
-    def observe(self) -> policy.Observed:
+    def observe(self) -> policy.VmState:
         is_settled = self._connection.up and not self._lock.locked()
         snapshot, is_wanted = self._cache.snapshot(self._host), self._cache.wanted(self._host)
-        return policy.Observed(snapshot, self.vm.is_ours, is_settled, is_wanted)
+        return policy.VmState(snapshot, self.vm.is_ours, is_settled, is_wanted)
 
     def ensure_on(self) -> None:
         """Start the VM once, however many callers want it, and wait for its host to answer."""

@@ -108,7 +108,7 @@ def run(
     if terminal:
         text = exports({"TERM": os.environ.get("TERM", "xterm")}) + text
     size = _size() if terminal else None
-    number = link.call(calls.Run(view.slot, view.node.id, text, setup, size, on_host))
+    number = link.call(calls.RunCommand(view.slot, view.node.id, text, setup, size, on_host))
     sinks = {"out": output or _write(sys.stdout), "err": _write(sys.stderr)}
     # Reading a terminal from the background would stop this process.
     source = 0 if terminal or (interactive and not os.isatty(0)) else None

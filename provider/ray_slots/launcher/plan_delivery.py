@@ -68,7 +68,7 @@ class PlanDelivery:
         if self._restarts:
             files[paths.TOKEN_FILE] = self._token
             # The old autoscaler must not start workers from the new plan.
-            head.insist(calls.StopRay(view.slot, view.node.id), 3600)
+            head.insist(calls.StopNodesRay(view.slot, view.node.id), 3600)
             reports = paths.STAGES_FILE, paths.STAGE_METRICS_FILE, paths.WAITING_FILE
             files.update(dict.fromkeys(reports, ""))
         files[paths.HTTP_TOKEN_FILE] = self._door_token

@@ -74,7 +74,7 @@ class Teardown:
         for node_id, status in self.remaining(connection.host.name).items():
             if is_head(status.name) and status.node and status.node.ray_up:
                 wait_s = connection.host.settings.timing.grace_s + _BEYOND_GRACE_S
-                connection.call(calls.StopRay(status.name, node_id), wait_s)
+                connection.call(calls.StopNodesRay(status.name, node_id), wait_s)
 
     def _clear_workers(self, connection: Connection) -> None:
         name = connection.host.name
@@ -110,7 +110,7 @@ class Teardown:
             return {i: status for i, status in self.remaining(name).items() if i in node_ids}
 
         if nodes := {node_id: status.name for node_id, status in left().items()}:
-            connection.insist(calls.Stop(nodes, f"taken down by {caller()}"))
+            connection.insist(calls.StopNodes(nodes, f"taken down by {caller()}"))
         wait_s = connection.host.settings.timing.grace_s + _BEYOND_GRACE_S
         if not self._fleet.cache.wait(lambda: not left(), wait_s):
             stuck = "; ".join(f"{each.name}: {each.reason}" for each in left().values())

@@ -27,7 +27,7 @@ class Bundle(NamedTuple):
         return dict(self.resources).get("GPU", 0)
 
 
-class Kind(enum.Enum):
+class DemandKind(enum.Enum):
     MINIMUM = "min_workers"
     TASKS = "tasks"  # Or actors: Ray does not tell them apart.
     GROUP = "placement group"
@@ -37,8 +37,8 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Request:
-    kind: Kind
+class Demand:
+    kind: DemandKind
     bundles: tuple[Bundle, ...]  # Only a group has several.
     count: int = 1
     name: str = ""  # A group's id, or a stage's name.
@@ -81,7 +81,7 @@ class RayNode:
 @dataclass(frozen=True)
 class RayState:
     nodes: Mapping[str, RayNode] = field(default_factory=dict)  # The live ones, by our id.
-    requests: tuple[Request, ...] = ()
+    requests: tuple[Demand, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,6 @@ class Wait:
 
     @property
     def what(self) -> str:
-        kind = "" if self.kind == Kind.TASKS.value else f" ({self.kind})"
+        kind = "" if self.kind == DemandKind.TASKS.value else f" ({self.kind})"
         amounts = ", ".join(f'"{name}": {amount:g}' for name, amount in self.resources.items())
         return f"{self.count} x {{{amounts}}}{kind}"

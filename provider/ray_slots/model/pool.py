@@ -46,7 +46,7 @@ class Surroundings:
 
 
 @dataclass(frozen=True)
-class Request:
+class InstanceRequest:
     """For an instance that the scaler would not ask for."""
 
     id: str
@@ -89,7 +89,7 @@ class PoolState:
     serial: int = 0
     instances: dict[str, Instance] = field(default_factory=dict)
     holders: dict[str, HolderReport] = field(default_factory=dict)  # By slot.
-    requests: tuple[Request, ...] = ()
+    requests: tuple[InstanceRequest, ...] = ()
     records: dict[str, StageRecord] = field(default_factory=dict)
     given_back: dict[str, GivenBack] = field(default_factory=dict)
     door: DoorReport | None = None

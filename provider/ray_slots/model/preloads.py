@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, field
 
 
-class Kind(enum.Enum):
+class PreloadKind(enum.Enum):
     MODULES = "modules"  # For the workers and services of one type.
     RAY = "ray"  # For every other worker.
     AGENTS = "agents"  # For every node's two agents and its log monitor.
@@ -29,7 +29,7 @@ class Preload:
     modules: tuple[str, ...] = ()
     type: str = ""  # Of the nodes that use its modules.
     service: Invocation = Invocation()
-    kind: Kind = Kind.MODULES
+    kind: PreloadKind = PreloadKind.MODULES
 
 
 class Phase(enum.Enum):
@@ -48,4 +48,4 @@ class PreloadStatus:
     size: int = 0  # Resident bytes: now, or when it was dropped.
     used_at: float = 0
     started_fresh: str = ""  # Why the last process that asked was not forked, if it was not.
-    kind: Kind = Kind.MODULES
+    kind: PreloadKind = PreloadKind.MODULES

@@ -8,7 +8,7 @@ from ray_slots.model.nodes import Slot
 
 
 @dataclass(frozen=True)
-class Stop:
+class StopNode:
     """End a node, or a warm one."""
 
     slot: str
@@ -17,7 +17,7 @@ class Stop:
 
 
 @dataclass(frozen=True)
-class Drain:
+class DrainNode:
     slot: str
     node_id: str
     deadline_s: float

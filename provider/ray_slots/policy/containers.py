@@ -21,7 +21,7 @@ def within_shm(slot: Slot, shm: int, host_shm: int, nodes: int) -> Slot:
     return replace(slot, object_store_memory=min(slot.object_store_memory or room, room))
 
 
-class Offers(NamedTuple):
+class GpuSupport(NamedTuple):
     """The ways in which a host's engine can give GPUs to a container."""
 
     runtime: bool
@@ -29,7 +29,7 @@ class Offers(NamedTuple):
     hook: bool  # What `--gpus` needs.
 
 
-def gpu_options(offers: Offers, has_gpus_flag: bool) -> list[str]:
+def gpu_options(offers: GpuSupport, has_gpus_flag: bool) -> list[str]:
     if offers.runtime and has_gpus_flag:
         return ["--runtime=nvidia"]
     if offers.runtime:

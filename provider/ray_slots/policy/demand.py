@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ray_slots.policy.scaling import Demand
+from ray_slots.policy.scaling import RequestCounts
 
 _STEADY_S, _RECENT_S = 0.5, 2.0
 
@@ -26,8 +26,8 @@ def remembered(samples: list[Sample], latest: Sample, cooldown_s: float) -> list
     return kept[::-1]
 
 
-def summary(samples: list[Sample]) -> Demand:
+def summary(samples: list[Sample]) -> RequestCounts:
     latest = samples[-1]
     steady = min(each.now for each in samples if latest.at - each.at <= _STEADY_S)
     recent = max(each.peak for each in samples if latest.at - each.at <= _RECENT_S)
-    return Demand(latest.now, steady, recent, max(each.peak for each in samples))
+    return RequestCounts(latest.now, steady, recent, max(each.peak for each in samples))

@@ -9,7 +9,7 @@ from ray_slots.model.hardware import Hold
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import SlotStatus
 from ray_slots.policy import health
-from ray_slots.policy.actions import Drain, Warn
+from ray_slots.policy.actions import DrainNode, Warn
 
 FAULT_DRAIN_S = 30.0
 _SETTLE_S = 3.0  # Long enough to learn whether other slots have failed too.
@@ -18,7 +18,7 @@ _AT_ONCE_S = 300.0
 
 
 @dataclass(frozen=True)
-class Memory:
+class EvictionMemory:
     confirmed_at: Mapping[str, float] = field(default_factory=dict)  # By slot.
     spared: frozenset[str] = frozenset()
 
@@ -31,10 +31,10 @@ def is_giving_way(status: SlotStatus) -> bool:
 def decide(
     slots: Sequence[SlotStatus],
     all_hosts_tried: bool,
-    memory: Memory,
+    memory: EvictionMemory,
     now: float,
     joined: Collection[str] = (),
-) -> tuple[list[Drain | Warn], Memory]:
+) -> tuple[list[DrainNode | Warn], EvictionMemory]:
     """Ray cannot take a drain back, so only a confirmed fault leads to one."""
     faults = {status.name: status.fault for status in slots if status.fault}
     confirmed_at = {
@@ -43,7 +43,7 @@ def decide(
         if health.is_confirmed(fault)
     }
     spared = mass_faults(faults, len(slots), joined)
-    actions: list[Drain | Warn] = []
+    actions: list[DrainNode | Warn] = []
     if spared - memory.spared:
         actions.append(Warn(mass_fault_notice(len(spared), len(slots))))
     # A host that has yet to answer may show that the fault is everywhere.
@@ -52,8 +52,8 @@ def decide(
         is_running = status.state is State.RUNNING or is_giving_way(status)
         if status.node and is_running and is_due and status.name not in spared:
             reason = f"the health check found that {faults[status.name].why}"
-            actions.append(Drain(status.name, status.node.id, FAULT_DRAIN_S, reason))
-    return actions, Memory(confirmed_at, frozenset(spared))
+            actions.append(DrainNode(status.name, status.node.id, FAULT_DRAIN_S, reason))
+    return actions, EvictionMemory(confirmed_at, frozenset(spared))
 
 
 def mass_faults(

@@ -23,7 +23,7 @@ class Restart:
 
 
 @dataclass(frozen=True)
-class Memory:
+class FailureRun:
     """Of one run of failures."""
 
     failures: int = 0
@@ -32,14 +32,14 @@ class Memory:
 
 
 def decide(
-    only_gcs: bool, is_stored: bool, unreachable_s: float, memory: Memory, now: float
-) -> tuple[Restart, Memory]:
+    only_gcs: bool, is_stored: bool, unreachable_s: float, memory: FailureRun, now: float
+) -> tuple[Restart, FailureRun]:
     if now > memory.last_at + _RECOVERED_S:
-        memory = Memory(first_at=now)
+        memory = FailureRun(first_at=now)
     pause_s = min(2.0 ** min(memory.failures, 8) - 1, _LONGEST_PAUSE_S)
     scope = Scope.GCS if only_gcs else Scope.HEAD
     # A state that no GCS can start from is kept for as long as the workers wait for it.
     is_hopeless = pause_s == _LONGEST_PAUSE_S and now > memory.first_at + 2 * unreachable_s
     if not is_stored or is_hopeless:
         scope = Scope.EMPTY
-    return Restart(scope, now + pause_s), Memory(memory.failures + 1, memory.first_at, now)
+    return Restart(scope, now + pause_s), FailureRun(memory.failures + 1, memory.first_at, now)

@@ -12,7 +12,7 @@ _AGAIN_S = 5.0  # Added to the idle time, should a stop fail.
 
 
 @dataclass(frozen=True)
-class Observed:
+class VmState:
     snapshot: Snapshot
     is_ours: bool  # Some cluster of ours started it.
     is_settled: bool  # Its host answers, and it is neither being started nor being stopped.
@@ -20,7 +20,7 @@ class Observed:
 
 
 def decide(
-    vm: Observed, stop_after_idle_s: float, idle_since: float | None, now: float
+    vm: VmState, stop_after_idle_s: float, idle_since: float | None, now: float
 ) -> tuple[StopVm | Warn | None, float | None]:
     """The action, and the new `idle_since`."""
     if is_in_use(vm.snapshot, vm.is_wanted) or vm.snapshot.other_nodes or not vm.is_settled:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ray_slots.model.preloads import Kind, Phase, PreloadStatus
+from ray_slots.model.preloads import Phase, PreloadKind, PreloadStatus
 
 _LONGEST_PAUSE_S = 3600.0
 _CLAIMS = Phase.READY, Phase.LOADING, Phase.DROPPED  # Among those that were never used.
@@ -15,7 +15,7 @@ def kept(preloads: Iterable[PreloadStatus], allowance: int) -> set[str]:
     wanting = (each for each in preloads if each.phase in _CLAIMS)
     names = set()
     for each in sorted(wanting, key=lambda p: (-p.used_at, _CLAIMS.index(p.phase), p.name)):
-        if each.kind is not Kind.MODULES:  # It saves each node more than its own size.
+        if each.kind is not PreloadKind.MODULES:  # It saves each node more than its own size.
             names.add(each.name)
         elif each.size <= allowance:
             allowance -= each.size

@@ -25,7 +25,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Demand:
+class RequestCounts:
     """A stage's requests at the front door, in flight and held."""
 
     now: int
@@ -43,7 +43,7 @@ class StageState:
     since_change_s: float
     has_queue: bool
     backlog: float | None = None  # Its queue as read from the head, while it has no instance.
-    demand: Demand | None = None  # Only a stage behind the door has one.
+    demand: RequestCounts | None = None  # Only a stage behind the door has one.
     silent: int = 0  # Instances that have stopped answering. They count only against `max`.
 
 
@@ -101,7 +101,7 @@ class Reading:
             return 1
         return -self.is_quiet
 
-    def _by_requests(self, demand: Demand) -> int:
+    def _by_requests(self, demand: RequestCounts) -> int:
         stage, target = self.stage, self.stage.policy.target_requests
         self.wanted = (demand.steady if stage.loads else demand.now) / target
         self.spare = [load for load in self.spare if not self._works_unasked(load)]

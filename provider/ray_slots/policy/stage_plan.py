@@ -33,15 +33,15 @@ class Want:
     takes_turn: bool = False  # and a busy one after its turn.
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     want: Want
     slot: str
     share: float
 
 
 @dataclass
-class Plan:
-    places: list[Place] = field(default_factory=list)
+class StagePlan:
+    places: list[Placement] = field(default_factory=list)
     retire: dict[str, str] = field(default_factory=dict)  # By instance: why.
     still_wanted: set[str] = field(default_factory=set)  # Of those, the ones with no successor yet.
     idle_slots: list[str] = field(default_factory=list)  # Their instances would all give way.
@@ -56,10 +56,10 @@ def share_of(stage: Stage, slot: SlotFacts) -> float:
 def decide(
     pool: PoolState,
     world: Surroundings,
-    demands: Mapping[str, scaling.Demand],
+    demands: Mapping[str, scaling.RequestCounts],
     outdated: set[str],
     now: float,
-) -> Plan:
+) -> StagePlan:
     return _Planner(pool, world, demands, outdated, now).run()
 
 
@@ -70,12 +70,12 @@ class _Planner:
         self,
         pool: PoolState,
         world: Surroundings,
-        demands: Mapping[str, scaling.Demand],
+        demands: Mapping[str, scaling.RequestCounts],
         outdated: set[str],
         now: float,
     ) -> None:
         self._pool, self._world, self._outdated, self._now = pool, world, outdated, now
-        self._plan = Plan()
+        self._plan = StagePlan()
         self._all = {each.id: each for each in pool.instances.values()}
         self._on: dict[str, list[str]] = collections.defaultdict(list)
         for each in self._all.values():
@@ -98,7 +98,7 @@ class _Planner:
         ]
 
     def _state(
-        self, name: str, policy: Policy, demand: scaling.Demand | None
+        self, name: str, policy: Policy, demand: scaling.RequestCounts | None
     ) -> scaling.StageState:
         pool, members = self._pool, self._members(name)
         replaced, busy = {each.replaces for each in members}, pool.lane(name).busy
@@ -138,7 +138,7 @@ class _Planner:
             is_polled=busy.get(instance.id) == 0,
         )
 
-    def run(self) -> Plan:
+    def run(self) -> StagePlan:
         for each in self._all.values():
             if each.stage not in self._world.stages:
                 self._retire(each, "its stage has left the cluster file")
@@ -376,7 +376,7 @@ class _Planner:
     def _put(self, want: Want, name: str) -> None:
         stage, slot = self._world.stages[want.stage], self._world.slots[name]
         share, key = share_of(stage, slot), f"planned-{len(self._plan.places)}"
-        self._plan.places.append(Place(want, name, share))
+        self._plan.places.append(Placement(want, name, share))
         planned = Instance(key, want.stage, name, stage.slot_type, share, want.by_hand, self._now)
         self._all[key] = replace(planned, replaces=want.replaces)
         self._on[name].append(key)

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 from ray_slots.model.lifecycle import READY, State
 from ray_slots.model.nodes import Slot, SlotStatus
-from ray_slots.policy.actions import Stop, Warm
+from ray_slots.policy.actions import StopNode, Warm
 
 _QUIET_S = 3.0  # After a real launch, while its first worker and its helpers start.
 _LONGEST_BACKOFF_S = 600.0
 
 
 @dataclass(frozen=True)
-class Observed:
+class HostSlots:
     slots: Sequence[tuple[Slot, SlotStatus]]
     limit: int
     fresh: Collection[str]  # The warm nodes that suit this head, this file and this environment.
@@ -24,7 +24,7 @@ class Observed:
 
 
 @dataclass(frozen=True)
-class Memory:
+class WarmingMemory:
     not_before: float = -math.inf
     failures: int = 0  # Tries since a warm node last got as far as its gate.
     awaited: str = ""  # The slot of the last try.
@@ -35,11 +35,13 @@ def is_warmable(status: SlotStatus) -> bool:
     return status.state in READY or (status.state is State.BUSY and status.usable)
 
 
-def decide(host: Observed, memory: Memory, now: float) -> tuple[Warm | Stop | None, Memory]:
+def decide(
+    host: HostSlots, memory: WarmingMemory, now: float
+) -> tuple[Warm | StopNode | None, WarmingMemory]:
     warm = [(status, status.warm) for _, status in host.slots if status.warm]
     for place, (status, node) in enumerate(warm):
         if place >= host.limit or node.id not in host.fresh:
-            return Stop(status.name, node.id, "the warm node is out of date"), memory
+            return StopNode(status.name, node.id, "the warm node is out of date"), memory
     if any(status.state is State.STARTING for _, status in host.slots):
         memory = replace(memory, not_before=max(memory.not_before, now + _QUIET_S))
     if not all(node.parked for _, node in warm):
@@ -57,21 +59,21 @@ def decide(host: Observed, memory: Memory, now: float) -> tuple[Warm | Stop | No
         unused = [(status, node) for status, node in warm if not status.cached_type]
         if unused and any(status.cached_type for _, status in cold):
             status, node = unused[-1]
-            return Stop(status.name, node.id, "another slot is to be warm"), memory
+            return StopNode(status.name, node.id, "another slot is to be warm"), memory
     elif cold and now >= memory.not_before:
         slot, status = min(cold, key=lambda pair: (not pair[1].cached_type, len(pair[0].types)))
         return Warm(slot, _likely_type(slot, status)), replace(memory, awaited=slot.name)
     return None, memory
 
 
-def _judge_last_try(host: Observed, memory: Memory, now: float) -> Memory:
+def _judge_last_try(host: HostSlots, memory: WarmingMemory, now: float) -> WarmingMemory:
     tried = [status for _, status in host.slots if status.name == memory.awaited]
     if not tried:
         return memory
     if tried[0].warm or tried[0].node:
-        return Memory(memory.not_before)
+        return WarmingMemory(memory.not_before)
     failures = memory.failures + 1
-    return Memory(now + min(_LONGEST_BACKOFF_S, 5 * 2.0 ** min(failures, 10)), failures)
+    return WarmingMemory(now + min(_LONGEST_BACKOFF_S, 5 * 2.0 ** min(failures, 10)), failures)
 
 
 def _likely_type(slot: Slot, status: SlotStatus) -> str:

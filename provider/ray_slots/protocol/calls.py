@@ -27,7 +27,7 @@ class Change(Request[R]):
 
 
 @dataclass(frozen=True)
-class Call:
+class HostCall:
     """One line to the host."""
 
     id: int
@@ -74,7 +74,7 @@ class Claim(Change[None]):
 
 
 @dataclass(frozen=True)
-class Stop(Change[None]):
+class StopNodes(Change[None]):
     """`nodes` has each one's slot, by its id."""
 
     nodes: dict[str, str]
@@ -82,7 +82,7 @@ class Stop(Change[None]):
 
 
 @dataclass(frozen=True)
-class StopRay(Change[None]):
+class StopNodesRay(Change[None]):
     slot: str
     node_id: str
 
@@ -95,7 +95,7 @@ class SetTags(Change[None]):
 
 
 @dataclass(frozen=True)
-class Drain(Change[None]):
+class DrainSlots(Change[None]):
     slots: tuple[str, ...]
     deadline_s: float
     reason: str
@@ -112,7 +112,7 @@ class NoteGivingWay(Change[None]):
 
 
 @dataclass(frozen=True)
-class LowerBarrier(Change[None]):
+class LowerNodesBarrier(Change[None]):
     """Ray has every node of this one's placement group."""
 
     slot: str
@@ -311,7 +311,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Run(Request[int]):
+class RunCommand(Request[int]):
     """Start a command as part of a node, in a terminal if its `size` is given."""
 
     slot: str

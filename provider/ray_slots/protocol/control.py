@@ -43,7 +43,7 @@ class Description:
 
 
 @dataclass(frozen=True)
-class Folder:
+class TempPath:
     path: str
 
 
@@ -169,7 +169,7 @@ class Started(Request[Done]):
 
 
 @dataclass(frozen=True)
-class TempFolder(Request[Folder]):
+class TempFolder(Request[TempPath]):
     place: str
 
 
@@ -184,12 +184,12 @@ class ReadUtilisation(Request[Utilisation]):
 
 
 @dataclass(frozen=True)
-class Memory:
+class GpuMemory:
     is_back: bool
 
 
 @dataclass(frozen=True)
-class AwaitMemory(Request[Memory]):
+class AwaitMemory(Request[GpuMemory]):
     """That of the GPUs, after a service has ended."""
 
 

@@ -15,10 +15,10 @@ from ray_slots.model.demand import (
     Bundle,
     Capacity,
     Condition,
-    Kind,
+    Demand,
+    DemandKind,
     RayNode,
     RayState,
-    Request,
 )
 from ray_slots.ray_compat import adaptations, lottery
 
@@ -57,25 +57,27 @@ def _bundle(request: Any) -> Bundle:
     return Bundle(resources, selectors if all(selectors) else ())
 
 
-def _counted(kind: Kind, pairs: Iterable[tuple[Bundle, int]]) -> Iterator[Request]:
+def _counted(kind: DemandKind, pairs: Iterable[tuple[Bundle, int]]) -> Iterator[Demand]:
     counts: collections.Counter[Bundle] = collections.Counter()
     for bundle, count in pairs:
         if not any(_OF_A_GROUP.search(name) for name, _ in bundle.resources):
             counts[bundle] += count
-    return (Request(kind, (bundle,), count) for bundle, count in sorted(counts.items()) if count)
+    return (Demand(kind, (bundle,), count) for bundle, count in sorted(counts.items()) if count)
 
 
-def _requests(state: Any) -> Iterator[Request]:
+def _requests(state: Any) -> Iterator[Demand]:
     tasks = state.pending_resource_requests
-    yield from _counted(Kind.TASKS, ((_bundle(each.request), each.count) for each in tasks))
+    yield from _counted(DemandKind.TASKS, ((_bundle(each.request), each.count) for each in tasks))
     for gang in state.pending_gang_resource_requests:
         name, strategy, *_ = [*re.split("[:|]", gang.details), "PACK"]
         # `gang.requests` has the same bundles, but without their label selectors.
         asked = [e for s in gang.bundle_selectors[:1] for e in s.resource_requests]
         if asked and lottery.MARK not in str(asked[0].label_selectors):
-            yield Request(Kind.GROUP, tuple(map(_bundle, asked)), 1, name, strategy)
+            yield Demand(DemandKind.GROUP, tuple(map(_bundle, asked)), 1, name, strategy)
     reserves = (e for each in state.cluster_resource_constraints for e in each.resource_requests)
-    yield from _counted(Kind.RESERVE, ((_bundle(each.request), each.count) for each in reserves))
+    yield from _counted(
+        DemandKind.RESERVE, ((_bundle(each.request), each.count) for each in reserves)
+    )
 
 
 def _node(node: Any) -> RayNode:
@@ -123,10 +125,10 @@ class ClusterState:
         requests = (*_requests(state), *self._reserves_of_v1())
         return RayState({e.instance_id or e.node_id.hex(): _node(e) for e in live}, requests)
 
-    def _reserves_of_v1(self) -> Iterator[Request]:
+    def _reserves_of_v1(self) -> Iterator[Demand]:
         key = b"autoscaler_resource_request"
         shapes = json.loads((self._v1 and self._client.internal_kv_get(key)) or "[]")
-        return _counted(Kind.RESERVE, ((Bundle(tuple(sorted(e.items()))), 1) for e in shapes))
+        return _counted(DemandKind.RESERVE, ((Bundle(tuple(sorted(e.items()))), 1) for e in shapes))
 
     def nodes_with_actors(self) -> set[str]:
         """Ray's ids. An actor that waits at a node would die with it, so those count too."""

@@ -19,12 +19,12 @@ logger = logging.getLogger("ray_slots")
 NAMESPACE = "ray-slots"
 CONTROLLER = "stages"
 _READS = ("ready", "ready_after_rollout")  # Safe to repeat if the controller restarts.
-_pools: dict[str, tuple[float, list[Instance]]] = {}
+_pools: dict[str, tuple[float, list[InstanceInfo]]] = {}
 _turns: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
 @dataclass(frozen=True)
-class Instance:
+class InstanceInfo:
     type: str
     address: str
     slot: str
@@ -73,7 +73,7 @@ def reclaim_instance(type: str, address: str | None = None) -> str:
     return str(reclaimed)
 
 
-def list_instances(type: str | None = None) -> list[Instance]:
+def list_instances(type: str | None = None) -> list[InstanceInfo]:
     """The instances that are ready for requests, oldest first."""
     return list(ask("ready", type))
 

@@ -22,7 +22,7 @@ from ray_slots.protocol.plan import Plan
 from ray_slots.protocol.stages import holders_resources
 from ray_slots.ray_compat.cluster_state import ClusterState
 from ray_slots.stages import holders, reports
-from ray_slots.stages.api import Instance
+from ray_slots.stages.api import InstanceInfo
 from ray_slots.stages.door.link import DoorLink
 from ray_slots.stages.door.routing import serve_notice
 from ray_slots.stages.pool import Pool
@@ -259,7 +259,7 @@ class Controller:
                 raise RuntimeError(f"the rollout has stopped, and the old instances stay: {cause}")
             return len(old)
 
-    def ready(self, stage: str | None) -> list[Instance]:
+    def ready(self, stage: str | None) -> list[InstanceInfo]:
         if stage is not None:
             self._require_stage(stage)
         with self._stepped:
@@ -268,7 +268,7 @@ class Controller:
                 pool.record(name).listed_at = now
             listed = (reports.listed(pool, each, now) for each in reports.oldest_first(pool, stage))
             return [
-                Instance(
+                InstanceInfo(
                     *(e.type, e.address, e.slot, e.rank, e.version, e.age_s, e.requests),
                     *(not e.why_fresh, e.why_fresh),
                 )
@@ -276,7 +276,7 @@ class Controller:
                 if e.is_ready
             ]
 
-    def ready_after_rollout(self, stage: str) -> list[Instance]:
+    def ready_after_rollout(self, stage: str) -> list[InstanceInfo]:
         """A stage's only instance may have had to give its slot to its successor."""
         with self._stepped:
             self._await(lambda: self.ready(stage) or not reports.is_rolling_out(self._pool, stage))

@@ -18,7 +18,14 @@ from ray_slots.model.instances import (
     Step,
     Wish,
 )
-from ray_slots.model.pool import GivenBack, PoolState, Request, Setback, StageRecord, Surroundings
+from ray_slots.model.pool import (
+    GivenBack,
+    InstanceRequest,
+    PoolState,
+    Setback,
+    StageRecord,
+    Surroundings,
+)
 from ray_slots.model.spec import Stage
 from ray_slots.policy import demand, instances, replacement, stage_plan
 from ray_slots.policy.instances import Move, Need
@@ -41,7 +48,7 @@ class Pool:
     ) -> None:
         self.state = state
         self.world = Surroundings()
-        self.plan = stage_plan.Plan()  # The last, for its reasons.
+        self.plan = stage_plan.StagePlan()  # The last, for its reasons.
         self.orders: dict[str, str] = {}  # By slot: the type of the holder that it needs.
         # For the caller to take:
         self.releases: list[HolderReport] = []
@@ -142,7 +149,7 @@ class Pool:
     def create(self, stage: str, now: float) -> str:
         """The id that the instance will have."""
         self.forgive(stage)
-        self.state.requests += (request := Request(self._new_id(), stage, now),)
+        self.state.requests += (request := InstanceRequest(self._new_id(), stage, now),)
         self.state.serial += 1
         return request.id
 
@@ -269,7 +276,7 @@ class Pool:
             if is_awaited:
                 self.renamed[instance.id] = key
             self.state.requests += (
-                Request(key, instance.stage, now, instance.by_hand, is_awaited),
+                InstanceRequest(key, instance.stage, now, instance.by_hand, is_awaited),
             )
 
     def _move(self, instance: Instance, step: Step, now: float) -> None:

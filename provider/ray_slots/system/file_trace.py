@@ -22,7 +22,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.ptrace.argtypes = ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p
 
 
-class Use(enum.Enum):
+class AccessKind(enum.Enum):
     READ = "read"  # Or look at.
     LIST = "list"
     APPEND = "append"
@@ -32,37 +32,37 @@ class Use(enum.Enum):
 
 # Each call's number on x86-64 and on Arm, and which of its arguments are paths. Where the first
 # is not, each path follows its folder's descriptor. None: the flags after the path say the use.
-_CALLS: dict[str, tuple[int, int | None, tuple[int, ...], Use | None]] = {
-    "read": (0, 63, (), Use.READ_INPUT),
+_CALLS: dict[str, tuple[int, int | None, tuple[int, ...], AccessKind | None]] = {
+    "read": (0, 63, (), AccessKind.READ_INPUT),
     "open": (2, None, (0,), None),
     "openat": (257, 56, (1,), None),
-    "openat2": (437, 437, (1,), Use.READ),
-    "stat": (4, None, (0,), Use.READ),
-    "lstat": (6, None, (0,), Use.READ),
-    "newfstatat": (262, 79, (1,), Use.READ),
-    "statx": (332, 291, (1,), Use.READ),
-    "access": (21, None, (0,), Use.READ),
-    "faccessat": (269, 48, (1,), Use.READ),
-    "faccessat2": (439, 439, (1,), Use.READ),
-    "readlink": (89, None, (0,), Use.READ),
-    "readlinkat": (267, 78, (1,), Use.READ),
-    "execve": (59, 221, (0,), Use.READ),
-    "creat": (85, None, (0,), Use.CHANGE),
-    "truncate": (76, 45, (0,), Use.CHANGE),
-    "mkdir": (83, None, (0,), Use.CHANGE),
-    "mkdirat": (258, 34, (1,), Use.CHANGE),
-    "rmdir": (84, None, (0,), Use.CHANGE),
-    "unlink": (87, None, (0,), Use.CHANGE),
-    "unlinkat": (263, 35, (1,), Use.CHANGE),
-    "rename": (82, None, (0, 1), Use.CHANGE),
-    "renameat": (264, 38, (1, 3), Use.CHANGE),
-    "renameat2": (316, 276, (1, 3), Use.CHANGE),
-    "link": (86, None, (0, 1), Use.CHANGE),
-    "linkat": (265, 37, (1, 3), Use.CHANGE),
-    "symlink": (88, None, (0, 1), Use.CHANGE),
-    "symlinkat": (266, 36, (2,), Use.CHANGE),
+    "openat2": (437, 437, (1,), AccessKind.READ),
+    "stat": (4, None, (0,), AccessKind.READ),
+    "lstat": (6, None, (0,), AccessKind.READ),
+    "newfstatat": (262, 79, (1,), AccessKind.READ),
+    "statx": (332, 291, (1,), AccessKind.READ),
+    "access": (21, None, (0,), AccessKind.READ),
+    "faccessat": (269, 48, (1,), AccessKind.READ),
+    "faccessat2": (439, 439, (1,), AccessKind.READ),
+    "readlink": (89, None, (0,), AccessKind.READ),
+    "readlinkat": (267, 78, (1,), AccessKind.READ),
+    "execve": (59, 221, (0,), AccessKind.READ),
+    "creat": (85, None, (0,), AccessKind.CHANGE),
+    "truncate": (76, 45, (0,), AccessKind.CHANGE),
+    "mkdir": (83, None, (0,), AccessKind.CHANGE),
+    "mkdirat": (258, 34, (1,), AccessKind.CHANGE),
+    "rmdir": (84, None, (0,), AccessKind.CHANGE),
+    "unlink": (87, None, (0,), AccessKind.CHANGE),
+    "unlinkat": (263, 35, (1,), AccessKind.CHANGE),
+    "rename": (82, None, (0, 1), AccessKind.CHANGE),
+    "renameat": (264, 38, (1, 3), AccessKind.CHANGE),
+    "renameat2": (316, 276, (1, 3), AccessKind.CHANGE),
+    "link": (86, None, (0, 1), AccessKind.CHANGE),
+    "linkat": (265, 37, (1, 3), AccessKind.CHANGE),
+    "symlink": (88, None, (0, 1), AccessKind.CHANGE),
+    "symlinkat": (266, 36, (2,), AccessKind.CHANGE),
 }
-_BY_NUMBER: dict[str, dict[int | None, tuple[tuple[int, ...], Use | None]]] = {
+_BY_NUMBER: dict[str, dict[int | None, tuple[tuple[int, ...], AccessKind | None]]] = {
     "x86_64": {call[0]: call[2:] for call in _CALLS.values()},
     "aarch64": {call[1]: call[2:] for call in _CALLS.values()},
 }
@@ -98,9 +98,9 @@ class _OneCpu:
             self._theirs = set()
 
 
-class Access(NamedTuple):
+class FileAccess(NamedTuple):
     thread: int
-    use: Use
+    use: AccessKind
     path: str = ""  # Absolute.
     relative: str = ""  # As it was given, if that was from the working folder.
 
@@ -122,13 +122,13 @@ def attach(pid: int) -> None:
     _libc.ptrace(_SYSCALL, pid, 0, 0)
 
 
-def accesses(pid: int) -> Iterator[Access]:
+def accesses(pid: int) -> Iterator[FileAccess]:
     """Of the process and all that it starts. Each waits, undone, until the next is asked for."""
     with contextlib.closing(_OneCpu(pid)) as one_cpu:
         yield from _accesses(pid, one_cpu)
 
 
-def _accesses(pid: int, one_cpu: _OneCpu) -> Iterator[Access]:
+def _accesses(pid: int, one_cpu: _OneCpu) -> Iterator[FileAccess]:
     calls, info = _BY_NUMBER[os.uname().machine], ctypes.create_string_buffer(_INFO.size)
     while True:
         thread, status = os.waitpid(-1, _ANY_THREAD)
@@ -150,10 +150,10 @@ def _accesses(pid: int, one_cpu: _OneCpu) -> Iterator[Access]:
 
 
 def _described(
-    thread: int, arguments: list[int], places: tuple[int, ...], use: Use | None
-) -> Iterator[Access]:
-    if use is Use.READ_INPUT and arguments[0] == 0:
-        yield Access(thread, use)
+    thread: int, arguments: list[int], places: tuple[int, ...], use: AccessKind | None
+) -> Iterator[FileAccess]:
+    if use is AccessKind.READ_INPUT and arguments[0] == 0:
+        yield FileAccess(thread, use)
     for place in places:
         with open(f"/proc/{thread}/mem", "rb", buffering=0) as memory:
             text = os.pread(memory.fileno(), 4096, arguments[place]).partition(b"\0")[0]
@@ -161,19 +161,19 @@ def _described(
             continue
         kind = use or _use_of(arguments[place + 1])
         if os.path.isabs(given):
-            yield Access(thread, kind, given)
+            yield FileAccess(thread, kind, given)
             continue
         descriptor = ctypes.c_int(arguments[place - 1]).value if places[0] else _AT_FDCWD
         from_cwd = descriptor == _AT_FDCWD
         folder = os.readlink(f"/proc/{thread}/{'cwd' if from_cwd else f'fd/{descriptor}'}")
-        yield Access(thread, kind, os.path.join(folder, given), given if from_cwd else "")
+        yield FileAccess(thread, kind, os.path.join(folder, given), given if from_cwd else "")
 
 
-def _use_of(flags: int) -> Use:
+def _use_of(flags: int) -> AccessKind:
     if flags & os.O_TMPFILE == os.O_TMPFILE:
-        return Use.READ
+        return AccessKind.READ
     if flags & os.O_DIRECTORY:
-        return Use.LIST
+        return AccessKind.LIST
     if flags & os.O_APPEND:
-        return Use.APPEND
-    return Use.CHANGE if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT) else Use.READ
+        return AccessKind.APPEND
+    return AccessKind.CHANGE if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT) else AccessKind.READ

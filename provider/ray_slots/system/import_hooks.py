@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 
-class _Waiter:
+class _ImportWatcher:
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name, self._action = name, action
         self._asking = threading.local()
@@ -53,4 +53,4 @@ def after(name: str, action: Callable[[], None]) -> None:
     if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _Waiter(name, action))
+        sys.meta_path.insert(0, _ImportWatcher(name, action))

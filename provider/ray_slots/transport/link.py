@@ -30,7 +30,7 @@ R = TypeVar("R")
 
 
 @dataclass
-class _Waiter:
+class _PendingCall:
     done: threading.Event
     answer: calls.Answer | None = None
 
@@ -60,7 +60,7 @@ class Link:
         self._runtime = runtime
         self._sending = runtime.lock()
         self._numbers = itertools.count()
-        self._waiting: dict[int, _Waiter] = {}
+        self._waiting: dict[int, _PendingCall] = {}
         self._lines = io.BufferedReader(_Received(channel), _BUFFER_BYTES)
         try:
             self._boot()
@@ -116,8 +116,8 @@ class Link:
         return ": ".join(filter(None, ["the link closed", str(error), *words]))
 
     def call(self, request: Request[R], timeout_s: float = CALL_S) -> R:
-        call = calls.Call(next(self._numbers), name_of(type(request)), encode(request))
-        waiter = self._waiting[call.id] = _Waiter(self._runtime.event())
+        call = calls.HostCall(next(self._numbers), name_of(type(request)), encode(request))
+        waiter = self._waiting[call.id] = _PendingCall(self._runtime.event())
         try:
             if self.broken.is_set():
                 raise EOFError

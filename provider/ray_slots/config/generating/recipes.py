@@ -13,7 +13,7 @@ from ray_slots.config.commands import services, shell
 from ray_slots.config.reading import node_types
 from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.nodes import HEAD, HeadRun, Offer, Preloading, Recipe, Setup, Slot, node_number
-from ray_slots.model.preloads import Invocation, Kind, Preload
+from ray_slots.model.preloads import Invocation, Preload, PreloadKind
 from ray_slots.protocol.codec import digest
 from ray_slots.protocol.plan import Plan
 from ray_slots.ray_compat import adaptations, variables
@@ -106,7 +106,9 @@ class Recipes:
         start = plan.ray["worker_start_ray_commands"]
         return digest(plan.epoch, plan.speedups, environments, start)
 
-    def _shared_preload(self, kind: Kind, speedup: Adaptation, node_type: str) -> Preload | None:
+    def _shared_preload(
+        self, kind: PreloadKind, speedup: Adaptation, node_type: str
+    ) -> Preload | None:
         """One for each image, if slots are kept warm at all."""
         if not (self.warm_limit and speedup.name in self.plan.speedups):
             return None
@@ -136,8 +138,8 @@ class Recipes:
         """By type: that of Ray's workers, and that of Ray's agents."""
         return {
             each: (
-                self._shared_preload(Kind.RAY, adaptations.PRELOAD_RAY, each),
-                self._shared_preload(Kind.AGENTS, adaptations.PRELOAD_AGENTS, each),
+                self._shared_preload(PreloadKind.RAY, adaptations.PRELOAD_RAY, each),
+                self._shared_preload(PreloadKind.AGENTS, adaptations.PRELOAD_AGENTS, each),
             )
             for each in self.plan.types
         }

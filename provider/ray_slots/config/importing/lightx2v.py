@@ -37,7 +37,7 @@ _SSH_FLAGS = {"-i": "key", "-p": "port", "-l": "user", "-J": "jump"}
 _SSH_OPTIONS = {"identityfile": "key", "port": "port", "user": "user", "proxyjump": "jump"}
 
 
-class _Import:
+class _ControllerImport:
     def __init__(self, config: dict[str, Any], path: str) -> None:
         self.left: list[str] = []
         self.mounts: dict[str, str] = {}
@@ -202,7 +202,7 @@ def convert(path: str) -> tuple[str, list[str]]:
             whole = json.loads(file.read())
         if not isinstance(whole, dict) or not isinstance(whole.get("disagg_config"), dict):
             raise ValueError("it has no `disagg_config`; give the controller's JSON file")
-        job = _Import(whole.pop("disagg_config"), path)
+        job = _ControllerImport(whole.pop("disagg_config"), path)
         provider = job.provider(whole)
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise SlotsError(f"cannot import {path}: {error}") from None

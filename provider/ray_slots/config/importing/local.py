@@ -40,7 +40,7 @@ def _address(value: Any) -> str:
     return values.text(value)
 
 
-class _Import:
+class _LocalImport:
     def __init__(self, config: dict[str, Any], with_gpus: bool) -> None:
         self.notes: list[str] = []
         self._old = {key: value for key, value in config.items() if value not in (None, [], {})}
@@ -206,7 +206,7 @@ def convert(path: str, with_gpus: bool) -> tuple[str, list[str]]:
                 " `head_ip` and `worker_ips` in its place, or run `ray-slots init HOST ...`"
             ]
         )
-    job = _Import(config, with_gpus)
+    job = _LocalImport(config, with_gpus)
     job.notes += [f"Taken as Ray takes it: {each.rpartition(';')[0]}." for each in oddities]
     text = job.text()
     file.check(yaml.safe_load(text), path)

@@ -13,12 +13,12 @@ from ray_slots.protocol.messages import Handlers
 
 def add(handlers: Handlers, host: Host) -> None:
     handlers.add(calls.Claim, host.claim)
-    handlers.add(calls.Stop, host.stop)
-    handlers.add(calls.StopRay, host.stop_ray)
+    handlers.add(calls.StopNodes, host.stop)
+    handlers.add(calls.StopNodesRay, host.stop_ray)
     handlers.add(calls.SetTags, host.set_tags)
-    handlers.add(calls.Drain, host.drain)
+    handlers.add(calls.DrainSlots, host.drain)
     handlers.add(calls.NoteGivingWay, host.note_giving_way)
-    handlers.add(calls.LowerBarrier, host.lower_barrier)
+    handlers.add(calls.LowerNodesBarrier, host.lower_barrier)
     handlers.add(calls.Post, host.board.post)
     handlers.add(calls.RecordUsage, host.board.record_usage)
     handlers.add(calls.Usage, host.board.usage)
@@ -51,7 +51,7 @@ def add(handlers: Handlers, host: Host) -> None:
     handlers.add(calls.JobLog, logs.of_job)
 
     streams = Streams(host)
-    handlers.add(calls.Run, streams.run)
+    handlers.add(calls.RunCommand, streams.run)
     handlers.add(calls.Connect, streams.connect)
     handlers.add(calls.Read, streams.read)
     handlers.add(calls.Write, streams.write)

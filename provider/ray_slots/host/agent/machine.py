@@ -43,7 +43,7 @@ R = TypeVar("R")
 
 
 @dataclass(frozen=True)
-class Holder:
+class LockOwner:
     slot_scope: str
     user: str
     cluster: str
@@ -53,14 +53,14 @@ class Holder:
 @dataclass(frozen=True)
 class Census:
     scopes: frozenset[str]  # Of the nodes whose supervisor or guard is alive.
-    holders: dict[str, Holder]  # By GPU lock.
+    holders: dict[str, LockOwner]  # By GPU lock.
     heads: frozenset[str] = frozenset()  # The slot scopes of heads, and of workers without a GPU.
     notices: frozenset[str] = frozenset()
 
 
-def _holder(scope: str, user: str, cluster: str, since: str = "", *_: str) -> Holder:
+def _holder(scope: str, user: str, cluster: str, since: str = "", *_: str) -> LockOwner:
     known = int(since) if re.fullmatch("[0-9]{10}", since) else 0
-    return Holder(scope, notices.plain(user), notices.plain(cluster), known)
+    return LockOwner(scope, notices.plain(user), notices.plain(cluster), known)
 
 
 class Machine:
@@ -115,7 +115,7 @@ class Machine:
         names = [name.split("/") for name in held]
         owners = {n[1]: _holder(*n[2:]) for n in names if n[0] == "owner" and len(n) >= 5}
         posted = (name for name in held if name.startswith(notices.KINDS))
-        unknown = Holder("", "unknown", "unknown")
+        unknown = LockOwner("", "unknown", "unknown")
         return Census(
             scopes=frozenset("/".join(n[1:]) for n in names if n[0] == "node"),
             holders={n[-1]: owners.get(n[-1], unknown) for n in names if n[0] == "gpu"},

@@ -54,7 +54,7 @@ class Agent:
     def receive(self, line: bytes, read: Callable[[int], bytes]) -> None:
         self._heard = self._runtime.now()
         if line.strip() and line.endswith(b"\n"):  # A link can be cut in the middle of a call.
-            call = decode(calls.Call, wire.unpack(line, read))
+            call = decode(calls.HostCall, wire.unpack(line, read))
             self._background(f"answering `{call.name}`", lambda: self._answer(call))
 
     def close(self, code: int = 0) -> None:
@@ -83,7 +83,7 @@ class Agent:
         except OSError:
             self.close()
 
-    def _answer(self, call: calls.Call) -> None:
+    def _answer(self, call: calls.HostCall) -> None:
         request = None
         try:
             request = self._handlers.read(call.name, call.arguments)

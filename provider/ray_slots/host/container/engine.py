@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import IO, NamedTuple
 
 from ray_slots.model.spec import HostSettings
-from ray_slots.policy.containers import Offers
+from ray_slots.policy.containers import GpuSupport
 from ray_slots.system import bash, envvars, procs, store
 from ray_slots.system.errors import HostError
 from ray_slots.system.programs import Program
@@ -124,14 +124,14 @@ class Engine:
     def image_id(self, image: str) -> str | None:
         return self.inspect("image", image, "{{.Id}}")
 
-    def gpu_offers(self) -> Offers:
+    def gpu_offers(self) -> GpuSupport:
         if self.name == "podman":
-            return Offers(runtime=False, cdi=_lists_gpus(_CDI_FOLDERS), hook=False)
+            return GpuSupport(runtime=False, cdi=_lists_gpus(_CDI_FOLDERS), hook=False)
         said = self.attempt("info -f '{{json .}}'").out.strip()
         info = json.loads(said) if said.startswith("{") else {}  # If not, `run` will say why.
         hook = self.attempt("--version >/dev/null; type -P nvidia-container-runtime-hook")
         runtimes, folders = info.get("Runtimes") or (), info.get("CDISpecDirs") or ()
-        return Offers("nvidia" in runtimes, _lists_gpus(folders), hook.code == 0)
+        return GpuSupport("nvidia" in runtimes, _lists_gpus(folders), hook.code == 0)
 
     def pull(self, image: str, is_called_off: Callable[[], bool]) -> None:
         if not self._pull(image, PULL_S, lambda _: is_called_off()):

@@ -45,7 +45,7 @@ class HeadRecovery:
         self._children = children
         self._gcs = gcs
         self._news = news
-        self._memory = head_restart.Memory()
+        self._memory = head_restart.FailureRun()
         self._planned: head_restart.Restart | None = None
         self._starting: queue.SimpleQueue[int] | None = None  # Gets the exit code of `ray start`.
 

@@ -243,10 +243,10 @@ class Supervisor:
         )
         cleanup.finish(self._spec.settings, self._ledger, self._node, cause, failed, is_clean)
 
-    def _await_memory(self) -> control.Memory:
+    def _await_memory(self) -> control.GpuMemory:
         if self._watcher:
-            return control.Memory(self._watcher.await_memory())
-        return control.Memory(not self._spec.has_unread_gpus)
+            return control.GpuMemory(self._watcher.await_memory())
+        return control.GpuMemory(not self._spec.has_unread_gpus)
 
     # The requests of `protocol.control`.
 
@@ -360,8 +360,8 @@ class Supervisor:
         self._record.note(is_behind_barrier=False)
         return Done()
 
-    def _temp_folder(self, place: str) -> control.Folder:
-        return control.Folder(self._work.temp_folder(place))
+    def _temp_folder(self, place: str) -> control.TempPath:
+        return control.TempPath(self._work.temp_folder(place))
 
     def _started(
         self, role: str, pid: int, command: list[str], env: dict[str, str] | None = None

@@ -15,7 +15,7 @@ from typing import Any, Optional
 
 from ray_slots.host.preload import callers
 from ray_slots.system import file_trace, procs, store
-from ray_slots.system.file_trace import Access, Use
+from ray_slots.system.file_trace import AccessKind, FileAccess
 
 Stamp = Optional[tuple[int, ...]]
 _END = "/ray-slots/end-of-imports"  # The tracer stops when it sees this looked for.
@@ -51,10 +51,10 @@ class FileUse:
     read_input: bool = False
     on_gpu: str = ""  # The command line of a program that was killed on its way there.
 
-    def note(self, access: Access, pid: int) -> None:
+    def note(self, access: FileAccess, pid: int) -> None:
         path, thread = access.path, access.thread
         is_child = thread != pid and not os.path.exists(f"/proc/{pid}/task/{thread}")
-        self.read_input |= access.use is Use.READ_INPUT and not is_child
+        self.read_input |= access.use is AccessKind.READ_INPUT and not is_child
         child = procs.identify(access.thread) if path == _CUDA_DEVICE and is_child else None
         if child and store.text(f"/proc/{child.pid}/comm") != "nvidia-smi\n":
             self.on_gpu = procs.command_line(child)[:80]
@@ -66,10 +66,10 @@ class FileUse:
             self.stamps[path] = stamp(path)
         if access.relative:
             self.relative[access.relative] = None
-        if access.use is Use.LIST and path not in self.listings:
+        if access.use is AccessKind.LIST and path not in self.listings:
             self.listings[path] = _listing(path)
-        elif access.use in (Use.CHANGE, Use.APPEND):
-            (self.written if access.use is Use.CHANGE else self.logs).add(path)
+        elif access.use in (AccessKind.CHANGE, AccessKind.APPEND):
+            (self.written if access.use is AccessKind.CHANGE else self.logs).add(path)
 
     def settle(self, folder: str) -> tuple[list[str], list[str]]:
         """Take the imports' own writing as given. Returns what it has made, and overwritten."""

@@ -46,7 +46,7 @@ def main() -> None:
     program = None
     try:
         imports.require_current()
-        listener = locks.take(preloads.Folder(spec.host_directory, spec.preload.name).scope)
+        listener = locks.take(preloads.PreloadFolder(spec.host_directory, spec.preload.name).scope)
         if not listener:
             raise CannotFork("another process has its socket")
         listener.listen(128)

@@ -21,7 +21,7 @@ from ray_slots.host.preload.spec import CannotFork, PreloadSpec, Progress
 from ray_slots.host.preload.thread_pools import ThreadPools
 from ray_slots.host.preload.variable_use import Arguments, Variables
 from ray_slots.host.state import preloads
-from ray_slots.model.preloads import Kind
+from ray_slots.model.preloads import PreloadKind
 from ray_slots.policy import forking
 from ray_slots.ray_compat import adaptations, agents, workers
 from ray_slots.system import import_hooks, log, page_cache
@@ -72,7 +72,7 @@ class Imports:
         self._import_ray()
         self.files = FileUse()
         own = (getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values()))
-        marker = preloads.Folder(spec.host_directory, spec.preload.name).reload_marker
+        marker = preloads.PreloadFolder(spec.host_directory, spec.preload.name).reload_marker
         earlier = {path: stamp(path) for path in (marker, *filter(None, own))}
         self.arguments, self.seeds = Arguments(argv_of(program, sys.path)), RandomSeeds()
         self.settings = ProcessSettings()
@@ -90,7 +90,7 @@ class Imports:
     def _import_ray(self) -> None:
         lazy_arrow = adaptations.LAZY_ARROW.is_on() and adaptations.LAZY_ARROW.applies()
         on_import = import_hooks.after if lazy_arrow else None
-        if self._spec.preload.kind is Kind.AGENTS:
+        if self._spec.preload.kind is PreloadKind.AGENTS:
             self._import("ray", agents.import_ahead)
         elif self._has_ray:
             self._import("ray", lambda: workers.import_ahead(on_import))

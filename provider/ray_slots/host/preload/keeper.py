@@ -42,7 +42,7 @@ class _Keeper:
     def __init__(self, spec: PreloadSpec, appointment: int) -> None:
         self._spec = spec
         self._appointment = appointment
-        self._folder = preloads.Folder(spec.host_directory, spec.preload.name)
+        self._folder = preloads.PreloadFolder(spec.host_directory, spec.preload.name)
         preload = spec.preload
         self._status = PreloadStatus(
             preload.name, preload.modules, Phase.LOADING, kind=preload.kind

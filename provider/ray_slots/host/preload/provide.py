@@ -18,7 +18,7 @@ from ray_slots.host.preload.keeper import RELOAD_DELAY_S
 from ray_slots.host.preload.spec import PreloadSpec
 from ray_slots.host.state import preloads
 from ray_slots.model.nodes import Preloading, Recipe
-from ray_slots.model.preloads import Kind, Phase, Preload
+from ray_slots.model.preloads import Phase, Preload, PreloadKind
 from ray_slots.protocol import node_shell
 from ray_slots.protocol.codec import digest, encode
 from ray_slots.protocol.node_shell import NodeSpec
@@ -62,7 +62,7 @@ def provide(spec: NodeSpec, recipe: Recipe) -> dict[str, str]:
     names = {workers.COMMAND_FLAG: stand_in.WORKER} if wanted.modules or wanted.ray else {}
     if wanted.agents:
         names.update(dict.fromkeys(agents.FLAGS, stand_in.AGENT))
-        status = preloads.Folder(directory, wanted.agents.name).status()
+        status = preloads.PreloadFolder(directory, wanted.agents.name).status()
         if status and status.phase is Phase.READY and adaptations.LEAN_START.is_on():
             agents.vouch_for_dependencies()
     return {flag: os.path.join(place, name) for flag, name in names.items()}
@@ -72,7 +72,7 @@ def await_ray(spec: NodeSpec, wanted: Preloading) -> None:
     """A node is not warm before Ray's processes can be forked. But a model may load for minutes."""
     deadline = time.monotonic() + _RAY_IMPORT_S
     for preload in filter(None, [wanted.ray, wanted.agents]):
-        folder = preloads.Folder(host_dir(spec.settings), preload.name)
+        folder = preloads.PreloadFolder(host_dir(spec.settings), preload.name)
         while folder.kept_version() and time.monotonic() < deadline:
             if (status := folder.status()) and status.phase is not Phase.LOADING:
                 break
@@ -83,14 +83,14 @@ def _shared_environment(spec: NodeSpec, preload: Preload) -> dict[str, str]:
     own = {*node_shell.PER_NODE, *variables.PER_NODE}
     env = {name: value for name, value in os.environ.items() if name not in own}
     env["PATH"] = node_shell.shared_path(env.get("PATH", ""), spec.node.directory)
-    if preload.kind is Kind.MODULES:
+    if preload.kind is PreloadKind.MODULES:
         env[envvars.TYPE] = preload.type
-    return {**(agents.DEFAULTS if preload.kind is Kind.AGENTS else workers.DEFAULTS), **env}
+    return {**(agents.DEFAULTS if preload.kind is PreloadKind.AGENTS else workers.DEFAULTS), **env}
 
 
 def keep(preload_spec: PreloadSpec) -> None:
     """Start a keeper, unless the preload has one for this version."""
-    folder = preloads.Folder(preload_spec.host_directory, preload_spec.preload.name)
+    folder = preloads.PreloadFolder(preload_spec.host_directory, preload_spec.preload.name)
     version = digest(preload_spec.preload, preload_spec.python, programs.CODE_DIR)
     if folder.kept_version() == version:
         return
@@ -113,7 +113,7 @@ def write_stand_ins(place: str, spec: NodeSpec, wanted: Preloading) -> None:
         raise OSError(f"no script can begin with {python}; give it a short path without spaces")
 
     def source(preload: Preload) -> tuple[bytes, str]:
-        folder = preloads.Folder(directory, preload.name)
+        folder = preloads.PreloadFolder(directory, preload.name)
         return locks.address(folder.scope), folder.path
 
     rays = {stand_in.WORKER: wanted.ray, stand_in.AGENT: wanted.agents}

@@ -20,7 +20,7 @@ SCOPE_PREFIX = "preload/"
 TIDY_S = 2.0  # For a preload that is ending to remove what its imports have made.
 
 
-class Folder:
+class PreloadFolder:
     def __init__(self, host_directory: str, name: str) -> None:
         self.name = name
         self.path = os.path.join(root(host_directory), name)
@@ -65,9 +65,9 @@ def root(host_directory: str) -> str:
     return os.path.join(host_directory, paths.PRELOADS)
 
 
-def folders(host_directory: str) -> list[Folder]:
+def folders(host_directory: str) -> list[PreloadFolder]:
     found = glob.glob(os.path.join(glob.escape(root(host_directory)), "*"))
-    return [Folder(host_directory, os.path.basename(path)) for path in sorted(found)]
+    return [PreloadFolder(host_directory, os.path.basename(path)) for path in sorted(found)]
 
 
 def statuses(host_directory: str) -> tuple[PreloadStatus, ...]:

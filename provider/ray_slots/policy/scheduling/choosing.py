@@ -9,19 +9,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ray_slots.model.demand import Activity, Bundle, Capacity, Kind
+from ray_slots.model.demand import Activity, Bundle, Capacity, DemandKind
 from ray_slots.model.nodes import Slot
 from ray_slots.model.sharing import Use
 from ray_slots.policy import giving_way, placement
 from ray_slots.policy.giving_way import Occupant, Option
 from ray_slots.policy.scheduling.fairness import TURN_S, Neighbours, is_fair
-from ray_slots.policy.scheduling.observed import Hold, Memory, Observed
+from ray_slots.policy.scheduling.observed import GpuHold, Observation, SchedulerMemory
 from ray_slots.policy.scheduling.tenants import Tenant
 from ray_slots.policy.scheduling.waiters import Waiter
 
 # Ray's count of waiting tasks can be a second old, and a drain cannot be taken back.
 SURE_S = 1.2
-STAGES = (Kind.HOLDER, Kind.STAGE)
+STAGES = (DemandKind.HOLDER, DemandKind.STAGE)
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Draft:
 
     rooms: dict[str, Capacity]  # What is left on each node, and on each slot that has been picked.
     counts: collections.Counter[str]  # By type: the nodes that stay, or are to come.
-    holds: dict[str, Hold] = field(default_factory=dict)  # By GPU.
+    holds: dict[str, GpuHold] = field(default_factory=dict)  # By GPU.
     needed: set[str] = field(default_factory=set)  # The nodes that have work coming,
     reserved: set[str] = field(default_factory=set)  # those that have only been asked for,
     leaving: set[str] = field(default_factory=set)  # and the tenants that are to give way.
@@ -51,11 +51,11 @@ class Pick(NamedTuple):
 class Chooser:
     def __init__(
         self,
-        observed: Observed,
+        observed: Observation,
         on: Mapping[str, Tenant],
         neighbours: Neighbours,
         draft: Draft,
-        memory: Memory,
+        memory: SchedulerMemory,
         now: float,
     ) -> None:
         self.draft = draft
@@ -65,7 +65,7 @@ class Chooser:
         self._promised = {
             gpu: name for name in observed.promised for gpu in observed.offers.keys.get(name, ())
         }
-        self._best: dict[str, dict[tuple[Bundle, Kind], Pick | None]] = {}  # By host.
+        self._best: dict[str, dict[tuple[Bundle, DemandKind], Pick | None]] = {}  # By host.
         # In a full cluster, this is what most slots are passed over by.
         self._shut = {gpu for gpu, each in on.items() if each.slot and each.use is Use.BUSY}
         self._gpus_of: collections.Counter[str] = collections.Counter(
@@ -134,7 +134,7 @@ class Chooser:
                 return f"is promised to {hold.who}"
             promised = self._promised.get(gpu)
             is_for_it = promised == slot.name and observed.promised[slot.name] == node_type
-            if promised and not (is_for_it and waiter.request.kind is Kind.HOLDER):
+            if promised and not (is_for_it and waiter.request.kind is DemandKind.HOLDER):
                 return "is promised to a stage"
         return None
 
@@ -166,14 +166,14 @@ class Chooser:
     def _unasked_at(self, tenant: Tenant, waiter: Waiter, slot: Slot, node_type: str) -> float:
         """When it gives way without being pressed. NaN if it has to be."""
         kind, now, is_here = waiter.request.kind, self._now, tenant.slot == slot.name
-        if tenant.kept_by or self.is_overdue(tenant) or (is_here and kind is Kind.STAGE):
+        if tenant.kept_by or self.is_overdue(tenant) or (is_here and kind is DemandKind.STAGE):
             return math.inf
         if tenant.use is Use.GOING or tenant.id in self.draft.leaving:
             return now
         if self.is_idle(tenant):
             is_alike = is_here and tenant.type == node_type and not tenant.is_stage
             is_stages = is_here and tenant.is_stage and kind in STAGES
-            is_wanted = tenant.use is Use.SPARE and kind is Kind.RESERVE
+            is_wanted = tenant.use is Use.SPARE and kind is DemandKind.RESERVE
             return math.inf if is_alike or is_stages or is_wanted else now
         return now if tenant.who and tenant.gpus[0] in self._memory.claims else math.nan
 

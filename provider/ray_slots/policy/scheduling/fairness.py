@@ -6,7 +6,7 @@ import collections
 from collections.abc import Mapping
 
 from ray_slots.model.sharing import Notice, Use
-from ray_slots.policy.scheduling.observed import Memory, Observed
+from ray_slots.policy.scheduling.observed import Observation, SchedulerMemory
 from ray_slots.policy.scheduling.tenants import Tenant
 
 TURN_S = 10.0
@@ -21,7 +21,7 @@ def is_fair(takers: int, takers_share: float, givers: int, givers_share: float) 
 
 class Neighbours:
     def __init__(
-        self, observed: Observed, on: Mapping[str, Tenant], memory: Memory, now: float
+        self, observed: Observation, on: Mapping[str, Tenant], memory: SchedulerMemory, now: float
     ) -> None:
         self.claims: dict[str, Notice] = {}  # By GPU: who is before us in line for it.
         self._party, self._share, self._on = observed.party, observed.share, on

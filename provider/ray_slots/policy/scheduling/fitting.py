@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ray_slots.model.demand import Bundle, Capacity, Condition, Request
+from ray_slots.model.demand import Bundle, Capacity, Condition, Demand
 
 _ROUNDING = 1e-6
 _MOST_SELECTORS = 8
@@ -86,7 +86,7 @@ def packed(bundles: Sequence[Bundle], widths: Iterable[int]) -> Iterator[Layout]
             yield (last := layout)
 
 
-def layouts(request: Request, widths: Iterable[int]) -> list[Layout]:
+def layouts(request: Demand, widths: Iterable[int]) -> list[Layout]:
     """The best first. Ray accepts whatever holds the last."""
     bundles = tuple(sorted(request.bundles, key=lambda each: -each.gpus))
     if request.strategy == "STRICT_PACK":

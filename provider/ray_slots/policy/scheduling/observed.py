@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ray_slots.model.demand import Bundle, Capacity, RayState, Request, Wait
+from ray_slots.model.demand import Bundle, Capacity, Demand, RayState, Wait
 from ray_slots.model.nodes import NodeView, Slot, SlotStatus, Snapshot
 from ray_slots.model.pool import Limits
 from ray_slots.model.sharing import Notice
@@ -55,7 +55,7 @@ class Offers:
 
 
 @dataclass(frozen=True)
-class Observed:
+class Observation:
     offers: Offers
     statuses: Mapping[str, SlotStatus]  # By slot.
     nodes: Mapping[str, NodeView]  # Those that the hosts have, or have been asked for.
@@ -80,11 +80,11 @@ class Waiting:
     served_at: float  # When it last had a node at work for it,
     started_at: float  # and when one was last started for it.
     held_at: float = -math.inf  # When GPUs were last being freed for it.
-    backlog: Request | None = None  # As it was last seen, if many of it found no room.
+    backlog: Demand | None = None  # As it was last seen, if many of it found no room.
 
 
 @dataclass
-class Memory:
+class SchedulerMemory:
     waiting: dict[str, Waiting] = field(default_factory=dict)  # By a request's key.
     up_at: dict[str, float] = field(default_factory=dict)  # By node: when Ray first had it.
     busy_at: dict[str, float] = field(default_factory=dict)  # By node: when it was last so.
@@ -102,7 +102,7 @@ class Guard(enum.Enum):
     BARRIER = "barrier"  # For a group that needs several.
 
 
-class Start(NamedTuple):
+class Promise(NamedTuple):
     slot: str
     type: str
     guard: Guard | None = None
@@ -113,7 +113,7 @@ class GiveWay(NamedTuple):
     to: str
 
 
-class Hold(NamedTuple):
+class GpuHold(NamedTuple):
     """A GPU is kept for somebody."""
 
     who: str
@@ -122,11 +122,11 @@ class Hold(NamedTuple):
 
 @dataclass
 class Decision:
-    starts: list[Start] = field(default_factory=list)
+    starts: list[Promise] = field(default_factory=list)
     lower_barriers: list[str] = field(default_factory=list)  # Of nodes whose group is complete.
     give_way: list[GiveWay] = field(default_factory=list)
-    holds: dict[str, Hold] = field(default_factory=dict)  # By GPU.
-    waits: list[tuple[Request, Wait]] = field(default_factory=list)
+    holds: dict[str, GpuHold] = field(default_factory=dict)  # By GPU.
+    waits: list[tuple[Demand, Wait]] = field(default_factory=list)
     wanted: list[tuple[str, str]] = field(default_factory=list)  # A GPU and a type, for each.
     idle: set[str] = field(default_factory=set)  # Nodes.
     needed: set[str] = field(default_factory=set)  # Nodes that must not time out just now.

@@ -6,18 +6,22 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ray_slots.model.demand import Activity, Kind, Wait
+from ray_slots.model.demand import Activity, DemandKind, Wait
 from ray_slots.model.sharing import GpuNote, Notice, Use
 from ray_slots.policy.scheduling import fitting, reasons
 from ray_slots.policy.scheduling.choosing import STAGES, Chooser
-from ray_slots.policy.scheduling.observed import Decision, Memory, Observed
+from ray_slots.policy.scheduling.observed import Decision, Observation, SchedulerMemory
 from ray_slots.policy.scheduling.tenants import Tenant
 from ray_slots.policy.scheduling.waiters import Waiter
 
 
 class Report:
     def __init__(
-        self, observed: Observed, on: Mapping[str, Tenant], chooser: Chooser, memory: Memory
+        self,
+        observed: Observation,
+        on: Mapping[str, Tenant],
+        chooser: Chooser,
+        memory: SchedulerMemory,
     ) -> None:
         self._observed, self._offers = observed, observed.offers
         self._on, self._chooser, self._memory = on, chooser, memory
@@ -47,7 +51,7 @@ class Report:
 
     def _wait(self, waiter: Waiter, never: str | None) -> Wait | None:
         request = waiter.request
-        is_met = request.kind is Kind.RESERVE and not (waiter.lacking or waiter.unplaced)
+        is_met = request.kind is DemandKind.RESERVE and not (waiter.lacking or waiter.unplaced)
         if request.kind in STAGES or is_met:
             return None  # A stage has a line of its own.
         why = never or waiter.why

@@ -12,9 +12,9 @@ from ray_slots.model.demand import (
     Bundle,
     Capacity,
     Condition,
-    Kind,
+    Demand,
+    DemandKind,
     RayState,
-    Request,
 )
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import TYPE_LABEL, SlotStatus
@@ -28,12 +28,12 @@ from ray_slots.policy.scheduling.fitting import Layout
 from ray_slots.policy.scheduling.observed import (
     Decision,
     GiveWay,
+    GpuHold,
     Guard,
-    Hold,
-    Memory,
-    Observed,
+    Observation,
     Offers,
-    Start,
+    Promise,
+    SchedulerMemory,
 )
 from ray_slots.policy.scheduling.reporting import Report
 from ray_slots.policy.scheduling.tenants import Tenant
@@ -44,7 +44,7 @@ _STAGE_ASKS_S = 10.0
 _MOST_PICKS = 256  # In one round. The next goes on from there.
 
 
-def decide(observed: Observed, memory: Memory, now: float) -> Decision:
+def decide(observed: Observation, memory: SchedulerMemory, now: float) -> Decision:
     """It also brings `memory` up to date."""
     return _Round(observed, memory, now, _MOST_PICKS).run()
 
@@ -54,13 +54,15 @@ def minimums_met(offers: Offers, least: dict[str, int]) -> collections.Counter[s
     free = {
         name: SlotStatus(name, State.FREE, available=True, usable=True) for name in offers.slots
     }
-    observed = Observed(offers, free, {}, RayState(), Limits(least, least))
-    starts = _Round(observed, Memory(), 0, sum(least.values())).run().starts
+    observed = Observation(offers, free, {}, RayState(), Limits(least, least))
+    starts = _Round(observed, SchedulerMemory(), 0, sum(least.values())).run().starts
     return collections.Counter(each.type for each in starts)
 
 
 class _Round:
-    def __init__(self, observed: Observed, memory: Memory, now: float, most_picks: int) -> None:
+    def __init__(
+        self, observed: Observation, memory: SchedulerMemory, now: float, most_picks: int
+    ) -> None:
         self._observed, self._offers, self._most_picks = observed, observed.offers, most_picks
         self._memory, self._now = memory, now
         self._decision = Decision()
@@ -104,13 +106,13 @@ class _Round:
         self._yield_to_claims()
         requests = [*self._minimums(), *self._observed.ray.requests]
         every = waiters.gather(requests, self._open, self._offers.widths, self._memory, self._now)
-        self._tasks = [e.request.bundles[0] for e in every if e.request.kind is Kind.TASKS]
-        reserves = [each for each in every if each.request.kind is Kind.RESERVE]
-        real = [each for each in every if each.request.kind is not Kind.RESERVE]
+        self._tasks = [e.request.bundles[0] for e in every if e.request.kind is DemandKind.TASKS]
+        reserves = [each for each in every if each.request.kind is DemandKind.RESERVE]
+        real = [each for each in every if each.request.kind is not DemandKind.RESERVE]
         for waiter in sorted(real, key=lambda each: -each.gpus):
-            if waiter.request.kind not in (Kind.MINIMUM, Kind.STAGE):
+            if waiter.request.kind not in (DemandKind.MINIMUM, DemandKind.STAGE):
                 self._fit_on_nodes(waiter)
-            is_backlog = waiter.request.kind is Kind.TASKS and waiter.lacking >= _BACKLOG
+            is_backlog = waiter.request.kind is DemandKind.TASKS and waiter.lacking >= _BACKLOG
             waiter.times.backlog = waiter.request if is_backlog else None
         if any(each.lacking for each in real):
             self._stand_by()
@@ -122,17 +124,17 @@ class _Round:
         report.fill_in(self._decision, every)
         return self._decision
 
-    def _minimums(self) -> Iterator[Request]:
+    def _minimums(self) -> Iterator[Demand]:
         for name, least in self._observed.limits.least.items():
             if least > self._draft.counts[name]:
                 width = self._offers.width_of.get(name, 0)
                 resources = (("GPU", width), (name, 1)) if width else ((name, 1),)
                 bundle = Bundle(resources, ((Condition(TYPE_LABEL, (name,)),),))
-                yield Request(Kind.MINIMUM, (bundle,), least - self._draft.counts[name], name)
+                yield Demand(DemandKind.MINIMUM, (bundle,), least - self._draft.counts[name], name)
 
     def _yield_to_claims(self) -> None:
         for gpu, claimant in self._neighbours.claims.items():
-            self._decision.holds[gpu] = Hold(claimant.who)
+            self._decision.holds[gpu] = GpuHold(claimant.who)
             node = self._on.get(gpu)
             if not (node and node.slot) or node.kept_by or node.id in self._draft.leaving:
                 continue
@@ -159,7 +161,7 @@ class _Round:
             tenant = self._on.get(gpu)
             is_next = gpu not in self._neighbours.claims
             if tenant and tenant.who and is_next and self._chooser.is_overdue(tenant):
-                self._draft.holds[gpu] = Hold("this cluster")
+                self._draft.holds[gpu] = GpuHold("this cluster")
                 self._claimed.add(gpu)
 
     def _use_room(self, name: str, bundle: Bundle, count: int = 1) -> None:
@@ -173,7 +175,7 @@ class _Round:
     def _fit_on_nodes(self, waiter: Waiter) -> None:
         """Ray will put it there by itself."""
         used: list[str] = []
-        if waiter.request.kind is Kind.GROUP:
+        if waiter.request.kind is DemandKind.GROUP:
             if found := self._lay_out(waiter, waiter.layouts[-1], may_pick=False):
                 waiter.lacking, used = 0, found[0]
                 self._keep(used)
@@ -209,7 +211,7 @@ class _Round:
         if not (found := next(filter(None, tried), None)):
             return False
         waiter.lacking -= count
-        if waiter.request.kind is Kind.GROUP:
+        if waiter.request.kind is DemandKind.GROUP:
             self._keep(found[0])
         if found[1]:
             self._commit(waiter, found[1])
@@ -224,10 +226,14 @@ class _Round:
         rooms: list[str] = []
         picks: list[Pick] = []
         for part in layout.parts:
-            among = list(self._draft.rooms) if kind is Kind.GROUP else self._picked
+            among = list(self._draft.rooms) if kind is DemandKind.GROUP else self._picked
             among = [each for each in among if each not in rooms] if layout.is_spread else among
-            name = None if kind in (Kind.MINIMUM, Kind.STAGE) else self._find_room(part, among)
-            may_press = not waiter.has_pressed and kind is not Kind.RESERVE
+            name = (
+                None
+                if kind in (DemandKind.MINIMUM, DemandKind.STAGE)
+                else self._find_room(part, among)
+            )
+            may_press = not waiter.has_pressed and kind is not DemandKind.RESERVE
             if not name and may_pick and (pick := self._chooser.choose(waiter, part, may_press)):
                 picks.append(pick)
                 name = self._take(waiter, pick)
@@ -244,7 +250,7 @@ class _Round:
         draft, name, limits = self._draft, pick.slot.name, self._observed.limits
         for each in pick.tenants:
             self._displace(each)
-        hold = Hold(waiter.name, name if waiter.request.kind in STAGES else "")
+        hold = GpuHold(waiter.name, name if waiter.request.kind in STAGES else "")
         draft.holds.update(dict.fromkeys(self._offers.keys[name], hold))
         draft.rooms[name] = self._offers.of[name, pick.type]
         draft.counts[pick.type] += 1
@@ -269,10 +275,10 @@ class _Round:
         now, gpus = self._now, [gpu for e in picks for gpu in self._offers.keys[e.slot.name]]
         waiter.served += len(gpus)
         if self._can_start(picks):
-            if waiter.request.kind is Kind.STAGE:
+            if waiter.request.kind is DemandKind.STAGE:
                 return self._leave_to_stage(waiter, picks[0])
             guard = self._guard(waiter, picks)
-            self._decision.starts += [Start(each.slot.name, each.type, guard) for each in picks]
+            self._decision.starts += [Promise(each.slot.name, each.type, guard) for each in picks]
             self._counted.update(each.type for each in picks)
             self._claimed.update(gpus if len(picks) > 1 or guard else ())
             waiter.times.started_at = now
@@ -328,9 +334,9 @@ class _Round:
         """Against waiting tasks that would take the new nodes first."""
         offers = [self._offers.of[each.slot.name, each.type] for each in picks]
         rivals = [each for each in self._tasks if any(fitting.fits(each, e) for e in offers)]
-        if waiter.request.kind is Kind.GROUP and len(picks) > 1 and rivals:
+        if waiter.request.kind is DemandKind.GROUP and len(picks) > 1 and rivals:
             return Guard.BARRIER
-        if waiter.request.kind is not Kind.TASKS or waiter.gpus <= 1:
+        if waiter.request.kind is not DemandKind.TASKS or waiter.gpus <= 1:
             return None
         # Those that a running node could take are queued there, and come too late.
         running = [each.total for each in self._open if each.activity is not Activity.STARTING]

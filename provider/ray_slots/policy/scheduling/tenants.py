@@ -11,7 +11,7 @@ from ray_slots.model.demand import Activity, Capacity, RayNode
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import Node, SlotStatus, Snapshot
 from ray_slots.model.sharing import Notice, Use, who
-from ray_slots.policy.scheduling.observed import Memory, Observed
+from ray_slots.policy.scheduling.observed import Observation, SchedulerMemory
 
 # Ray reports a node's use and the demand one after the other, so a new node's first task may be in
 # both or in neither. Until this has passed, the node counts as starting.
@@ -51,7 +51,7 @@ def _activity(is_listed: bool, ray: RayNode | None, up_at: float | None, now: fl
     return ray.activity if ray and (ray.is_draining or not is_young) else Activity.STARTING
 
 
-def _kept_by(observed: Observed, status: SlotStatus, node: Node, ray: RayNode | None) -> str:
+def _kept_by(observed: Observation, status: SlotStatus, node: Node, ray: RayNode | None) -> str:
     if status.state is State.UNREACHABLE:
         return "is on a host that cannot be reached"
     if ray and ray.has_group:
@@ -61,7 +61,7 @@ def _kept_by(observed: Observed, status: SlotStatus, node: Node, ray: RayNode | 
     return "has objects that cannot be moved" if node.id in observed.unmovable else ""
 
 
-def own(observed: Observed, memory: Memory, now: float) -> Iterator[Tenant]:
+def own(observed: Observation, memory: SchedulerMemory, now: float) -> Iterator[Tenant]:
     offers, in_ray = observed.offers, observed.ray.nodes
     known = (each for each in memory.up_at if each in observed.nodes)
     memory.up_at = {each: memory.up_at.get(each, now) for each in [*known, *in_ray]}
@@ -99,7 +99,9 @@ def own(observed: Observed, memory: Memory, now: float) -> Iterator[Tenant]:
         )
 
 
-def others(host: str, snapshot: Snapshot, observed: Observed, memory: Memory) -> Iterator[Tenant]:
+def others(
+    host: str, snapshot: Snapshot, observed: Observation, memory: SchedulerMemory
+) -> Iterator[Tenant]:
     """Only a GPU's lock makes a tenant. What is said of it counts if its holder says it."""
     said = {
         (note.gpu, notice.who): (notice, note)
@@ -128,7 +130,9 @@ def others(host: str, snapshot: Snapshot, observed: Observed, memory: Memory) ->
             yield Tenant(tenancy, (key,), 1, Use.KEPT, kept_by="does not give way", who=name)
 
 
-def as_ray_counts(observed: Observed, memory: Memory, now: float) -> collections.Counter[str]:
+def as_ray_counts(
+    observed: Observation, memory: SchedulerMemory, now: float
+) -> collections.Counter[str]:
     """By type. Ray kills nodes if it finds too many, and it may not know yet that one has ended."""
     in_ray = observed.ray.nodes
     draining = (node_id for node_id, node in in_ray.items() if node.is_draining)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ray_slots.model.demand import Activity, Bundle, Kind, Request
+from ray_slots.model.demand import Activity, Bundle, Demand, DemandKind
 from ray_slots.policy.scheduling import fitting
 from ray_slots.policy.scheduling.fitting import Layout
-from ray_slots.policy.scheduling.observed import Memory, Waiting
+from ray_slots.policy.scheduling.observed import SchedulerMemory, Waiting
 from ray_slots.policy.scheduling.tenants import Tenant
 
 _GAP_S = 2.0  # Demand that is missing for less than this has gone on waiting.
@@ -18,7 +18,7 @@ _LONG_WAIT_S = 300.0  # Then the nodes that it has are taken to be at endless ta
 
 @dataclass
 class Waiter:
-    request: Request
+    request: Demand
     times: Waiting
     layouts: list[Layout]
     lacking: int
@@ -35,18 +35,22 @@ class Waiter:
     @property
     def order(self) -> tuple[int, int, float, float, str]:
         """Who has least goes first, so a GPU that was freed for it is not taken back."""
-        if self.request.kind is Kind.MINIMUM:  # The widest first, or the others could block it.
+        if (
+            self.request.kind is DemandKind.MINIMUM
+        ):  # The widest first, or the others could block it.
             return 0, 0, 0, -self.gpus, self.request.key
         return 1, self.served, self.times.served_at, -self.gpus, self.request.key
 
     @property
     def name(self) -> str:
         request = self.request
-        if request.kind is Kind.TASKS:
+        if request.kind is DemandKind.TASKS:
             return "waiting Ray work" + (f" for {self.gpus:g} GPUs" if self.gpus > 1 else "")
-        if request.kind in (Kind.STAGE, Kind.HOLDER):
+        if request.kind in (DemandKind.STAGE, DemandKind.HOLDER):
             return f"stage {request.name}" if request.name else "a stage"
-        return "a placement group" if request.kind is Kind.GROUP else f"`{request.kind.value}`"
+        return (
+            "a placement group" if request.kind is DemandKind.GROUP else f"`{request.kind.value}`"
+        )
 
 
 def _serves(node: Tenant, bundle: Bundle, rivals: Sequence[Bundle]) -> bool:
@@ -67,10 +71,10 @@ def _serves(node: Tenant, bundle: Bundle, rivals: Sequence[Bundle]) -> bool:
 
 
 def gather(
-    requests: Sequence[Request],
+    requests: Sequence[Demand],
     nodes: Sequence[Tenant],
     widths: Iterable[int],
-    memory: Memory,
+    memory: SchedulerMemory,
     now: float,
 ) -> list[Waiter]:
     memory.waiting = {k: t for k, t in memory.waiting.items() if now < t.seen_at + _GAP_S}
@@ -78,12 +82,12 @@ def gather(
         memory.waiting.setdefault(request.key, Waiting(now, now, now, now)).seen_at = now
     missing = (e for e in memory.waiting.values() if e.seen_at < now < e.seen_at + _BACKLOG_GAP_S)
     requests = [*requests, *(each.backlog for each in missing if each.backlog)]
-    rivals = [each.bundles[0] for each in requests if each.kind is Kind.TASKS]
+    rivals = [each.bundles[0] for each in requests if each.kind is DemandKind.TASKS]
     waiters = []
     for request in requests:
         times = memory.waiting[request.key]
         waiter = Waiter(request, times, fitting.layouts(request, widths), request.count)
-        if request.kind is Kind.TASKS:
+        if request.kind is DemandKind.TASKS:
             servers = [each for each in nodes if _serves(each, request.bundles[0], rivals)]
             waiter.servers = {each.id for each in servers}
             if servers and now < times.started_at + _LONG_WAIT_S:

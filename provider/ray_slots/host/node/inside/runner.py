@@ -114,5 +114,5 @@ class _Runner:
         self._work.autoscaler_failed(error_text)
         return Done()
 
-    def _temp_folder(self, place: str) -> control.Folder:
-        return control.Folder(self._work.temp_folder(self._temp_dir or place))
+    def _temp_folder(self, place: str) -> control.TempPath:
+        return control.TempPath(self._work.temp_folder(self._temp_dir or place))
