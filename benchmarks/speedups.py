@@ -19,7 +19,6 @@ FIGURES = {
         "lazy-arrow",
     ],
     "launch as the other type": ["retyping"],
-    "cold launch": ["lean-start"],
     "ray down": ["quick-teardown"],
 }
 
@@ -50,7 +49,6 @@ def measure(count):
     for figure, names in FIGURES.items():
         for name in [None, *names]:
             off = [name] if name else []
-            off += ["warm-nodes"] * (figure == "cold launch")
             rig.cluster.config["provider"]["speedups_off"] = off
             rig.cluster.save()
             if figure == "ray down":

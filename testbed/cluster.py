@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -158,6 +159,20 @@ class Cluster:
             ]
 
         return until(causes, what=self.story)[0]
+
+    def assert_every_worker_was_launched(self):
+        """By Ray's own account, each came from a launch of its autoscaler, and none was adopted."""
+        events = json.loads(self.cli("events", "--json"))["events"]
+        started = (e for e in events if e["target"] == "starting" and "/head" not in e["slot"])
+        workers = {each["node_id"] for each in started}
+
+        def allocated(how):
+            log = Path(self._heads_shell()[0], "session_latest/logs/monitor.log").read_text()
+            return workers.intersection(re.findall(rf"allocated {how} :?([\w.-]+)", log))
+
+        adopted = "unmanaged (?:worker )?cloud instance"
+        until(lambda: allocated(f"(?:unassigned cloud instance|{adopted})") == workers)
+        assert workers and allocated("unassigned cloud instance") == workers
 
     def story(self):
         return self.cli("status") + self.cli("events")[-3000:]

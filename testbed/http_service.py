@@ -26,6 +26,8 @@ def note(word):
 
 
 class Handler(BaseHTTPRequestHandler):
+    trailers = ()
+
     def __getattr__(self, name):
         if not name.startswith("do_"):
             raise AttributeError(name)
@@ -48,11 +50,12 @@ class Handler(BaseHTTPRequestHandler):
             return
         while size := int(self.rfile.readline(), 16):
             yield self.rfile.read(size + 2)[:-2]
-        self.rfile.readline()
+        self.trailers = list(iter(lambda: self.rfile.readline().decode().strip(), ""))
 
     def echo(self, status=200):
         body = hashlib.sha256(b"".join(self.chunks())).hexdigest()
         seen = {"method": self.command, "path": self.path, "headers": self.headers.items()}
+        seen["trailers"] = self.trailers
         seen["env"] = {k: v for k, v in os.environ.items() if k.startswith("RAY_SLOTS_")}
         text = json.dumps({**seen, "body": body, "slot": SLOT, "version": VERSION}).encode()
         cookies = ("Set-Cookie", "a=1"), ("Set-Cookie", "b=2")

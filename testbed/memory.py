@@ -1,6 +1,7 @@
 """A host that is short of memory. With a threshold of 1%, it always is."""
 
 import json
+import re
 
 from testbed.system import alive, until
 
@@ -27,15 +28,20 @@ def _kills(cluster):
 
 
 def check_only_the_greedy_lose(cluster):
-    spared, outcomes = cluster.drive(f"""{FILL}
+    script = f"""{FILL}
     on_head = {{"num_cpus": 0, "resources": {{"node:__internal_head__": 0.01}}}}
     actor = Holder.options(name="head", lifetime="detached", **on_head).remote()
     spared = [ray.get(actor.run.remote())["pid"], keep_busy("quiet", "quiet")["pid"]]
     LINGER_S = 200
     task = outcome(ray.remote(max_retries=0, **on("greedy"))(fill).remote())
     result([spared, [task, outcome(Holder.options(**on("greedy")).remote().run.remote(fill))]])
-    """)
-    assert outcomes == ["OutOfMemoryError"] * 2, cluster.cli("logs", "localhost")
+    """
+    spared, outcomes = cluster.drive_until_printed(script, "ray-slots: out of memory")
+    assert outcomes == ["WorkerCrashedError", "ActorDiedError"], cluster.cli("logs", "localhost")
     assert all(map(alive, spared))
     found = until(lambda: _kills(cluster))
-    assert {slot for slot, _ in found} == {"localhost/0"} and "of 0.68 GiB" in found[0][1]
+    assert {slot for slot, _ in found} == {"localhost/0"}
+    figures = re.search(r"(\S+) GiB of the host's (\S+) GiB .* with (\S+) GiB of 0.68", found[0][1])
+    hosts_use, hosts_size, slots_use = map(float, figures.groups())
+    assert 0.78 < slots_use < hosts_use < 0.9 * hosts_size
+    assert figures[0] in cluster.output

@@ -32,7 +32,7 @@ def app(folder):
     return str(folder)
 
 
-@pytest.mark.contract("quick-teardown", "warm-nodes", "preload", "private-cache")
+@pytest.mark.contract("quick-teardown", "warm-nodes", "preload")
 @pytest.mark.parametrize("way", ["usual", "no speed-ups", "oldest Ray"])
 def test_a_task_starts_just_its_slot_which_stops_when_idle_and_is_reused(bed, secret, way):
     is_plain, bed.hosts_have_code = way == "no speed-ups", way != "usual"
@@ -80,6 +80,8 @@ def test_a_task_starts_just_its_slot_which_stops_when_idle_and_is_reused(bed, se
     assert ("adopter" in seen["parent"]) != is_plain, cluster.cli("logs", "b/0")
     assert second != first["RAY_SLOTS_NODE_ID"] and (is_plain or second == warm["id"])
     assert started(cluster) == ["b/0", "b/0"]
+    cluster.assert_every_worker_was_launched()
+    assert f"terminate_node: {first['RAY_SLOTS_NODE_ID']}" in cluster.cli("logs", "head")
 
     assert (a.home / "ran").read_text() == "init\nsetup v1\nhead\n"
     assert (b.home / "ran").read_text() == "init\nsetup v1\nworker 0\n"

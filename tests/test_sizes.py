@@ -78,7 +78,7 @@ def two_and_two(cluster):
     return cluster
 
 
-@pytest.mark.contract("own-launches", "evacuation")
+@pytest.mark.contract("launch-policy", "evacuation")
 def test_nodes_join_and_split_and_results_outlive_their_nodes(cluster):
     parts, whole, gpus, after = drive(
         cluster,
@@ -101,6 +101,7 @@ def test_nodes_join_and_split_and_results_outlive_their_nodes(cluster):
     events = json.loads(cluster.cli("events", "--json"))["events"]
     assert any("gave way to waiting Ray work for 4 GPUs" in each["cause"] for each in events)
     assert not [each for each in events if each["target"] == "busy"]
+    cluster.assert_every_worker_was_launched()
 
 
 def test_results_are_still_found_when_another_node_has_just_ended(cluster):
@@ -118,13 +119,27 @@ def test_results_are_still_found_when_another_node_has_just_ended(cluster):
     assert drive(cluster, script)
 
 
-@pytest.mark.contract("lottery")
-def test_a_stream_of_small_tasks_and_wide_jobs_take_turns_and_nothing_is_lost(cluster):
+def test_a_wide_task_waits_behind_a_stream_of_small_ones_and_no_node_restarts(cluster):
+    wide, nodes = drive(
+        cluster,
+        """
+        fill()
+        def node(): return time.sleep(0.5) or os.environ["RAY_SLOTS_NODE_ID"]
+        small = [ray.remote(node).options(num_gpus=1, max_retries=0).remote() for _ in range(120)]
+        ray.get(small[:4])
+        wide = ray.get(task.options(num_gpus=4, max_retries=0).remote())
+        result([wide, len(set(ray.get(small)))])
+    """,
+    )
+    assert wide == WHOLE and nodes == 4
+
+
+def test_typed_small_tasks_take_turns_with_a_wide_one_and_nothing_is_lost(cluster):
     wide, is_running, done = drive(
         cluster,
         """
         def large(): return slot(0.5), bytes(2**17)
-        large = ray.remote(large).options(num_gpus=1, max_retries=0)
+        large = ray.remote(large).options(**on("w"), max_retries=0)
         small = [large.remote() for _ in range(2000)]
         ray.get(small[:4])
         wide = ray.get(task.options(num_gpus=4, max_retries=0).remote())
@@ -137,7 +152,7 @@ def test_a_stream_of_small_tasks_and_wide_jobs_take_turns_and_nothing_is_lost(cl
     assert "marked dead" not in cluster.output
 
 
-@pytest.mark.contract("group-barrier")
+@pytest.mark.contract
 def test_a_group_that_spans_hosts_loses_no_node_to_a_stream_of_small_tasks(two_and_two):
     two_and_two.slow.touch()  # So that the group's first node has seconds to wait for its last.
     assert drive(
@@ -197,7 +212,7 @@ def test_the_placement_group_that_vllm_makes_gets_one_node(cluster):
     assert slots == [WHOLE] * 4
 
 
-@pytest.mark.contract("cluster-state")
+@pytest.mark.contract("launch-policy")
 def test_a_placement_groups_label_selector_chooses_its_slot(cluster):
     script = """
         selector = {"ray-slots/slot": "localhost_3"}
@@ -216,7 +231,7 @@ def train(cluster, workers, before=""):
     return {each[0] for each in ranks}
 
 
-@pytest.mark.contract("train-ranks")
+@pytest.mark.contract
 def test_ray_train_works_on_narrow_nodes_that_are_already_up(cluster):
     assert len(train(cluster, 2, "fill(2)")) == 2
 

@@ -50,7 +50,7 @@ def cluster(running):
     return running
 
 
-@pytest.mark.contract("node-variables")
+@pytest.mark.contract
 def test_all_eight_start_at_once_without_disturbing_each_other(cluster):
     script = """
         kinds = ["encoder", "decoder"] + ["transformer"] * 6
@@ -103,7 +103,7 @@ def test_metrics_and_the_timeline(cluster):
     assert {*EVERY, "transformer", "cached"} <= {label.firstChild.data for label in labels}
 
 
-@pytest.mark.contract("launcher-arguments")
+@pytest.mark.contract
 def test_exec_submit_rsync_and_the_heads_address(cluster):
     (cluster.folder / "script.py").write_text("import sys; print('got', sys.argv[1])")
     assert "got it" in cluster.ray("submit", "script.py", "it")

@@ -13,8 +13,9 @@ from ray_slots.model.demand import Bundle, Demand, DemandKind, RayNode, RayState
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import Node, NodeView, SlotStatus
 from ray_slots.model.pool import Limits
+from ray_slots.policy.placement import SlotMap
 from ray_slots.policy.scheduling import scheduler
-from ray_slots.policy.scheduling.observed import Observation, SchedulerMemory
+from ray_slots.policy.scheduling.observation import Observation, SchedulerMemory
 from testbed.cluster import cluster_file
 
 _TASK_S = 6
@@ -80,10 +81,12 @@ def _full_fleet(widths):
         node = Node(slot.name, "w-1")
         statuses[slot.name] = SlotStatus(slot.name, State.RUNNING, node=node, usable=True)
         nodes[node.id] = NodeView(node, slot.host, slot.name, State.RUNNING)
-        in_ray[node.id] = RayNode("w-1", id=node.id, total=offers.of[slot.name, "w-1"])
+        in_ray[node.id] = RayNode("w-1", id=node.id, total=offers.capacities[slot.name, "w-1"])
     requests = (Demand(DemandKind.TASKS, (Bundle((("CPU", 1), ("GPU", n))),), 100) for n in widths)
     limits = Limits({}, {name: each["max_workers"] for name, each in types.items()})
-    return Observation(offers, statuses, nodes, RayState(in_ray, tuple(requests)), limits)
+    return Observation(
+        offers, SlotMap(offers.slots, statuses), nodes, RayState(in_ray, tuple(requests)), limits
+    )
 
 
 def rounds(count):

@@ -97,7 +97,11 @@ class StaticSlotNodeProvider(NodeProvider):
     def get_node_id(self, ip_address: str, use_internal_ip: bool = False) -> str:
         """Several nodes share a host's address: the head comes first, then the lowest slot."""
         address_of = self.internal_ip if use_internal_ip else self.external_ip
-        ids = [each for each in self.non_terminated_nodes({}) if address_of(each) == ip_address]
+        ids = [
+            node_id
+            for node_id in self.non_terminated_nodes({})
+            if address_of(node_id) == ip_address
+        ]
         if not ids:
             raise ValueError(f"no node has the address {ip_address}; see `ray-slots status`")
         views = map(self._nodes.require, ids)

@@ -1,9 +1,10 @@
 """One cluster: its plan, its Ray, and the tick of autoscaler v2 around the real provider.
 
-The tick follows `autoscaler/v2/instance_manager/reconciler.py`, with its order of reading and its
-choice of nodes to kill.
+The tick follows `autoscaler/v2/instance_manager/reconciler.py`, with its order of reading, and
+with the scheduler that `ray_compat.ray_autoscaler.follow` makes of Ray's.
 """
 
+import collections
 import contextlib
 import json
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ from pathlib import Path
 
 import yaml
 from ray.autoscaler import tags
+from ray.autoscaler.node_launch_exception import NodeLaunchException
 
 from ray_slots.config.reading import cluster
 from ray_slots.controllers.nodes import AutoscalerNodes
+from ray_slots.controllers.scheduling import SchedulingController
 from ray_slots.errors import SlotsError
 from ray_slots.fleet.connection import Access
 from ray_slots.fleet.fleet import Fleet
@@ -50,7 +53,7 @@ def launcher(config, hosts, clock):
 class SimulatedCluster:
     def __init__(self, config, hosts, clock, judge, idle_s=2, tick_s=1):
         self.config, self.hosts, self.clock, self.judge = config, hosts, clock, judge
-        self.idle_s, self.tick_s = idle_s, tick_s
+        self.idle_s, self.tick_s, self.longest_tick_s = idle_s, tick_s, 0.05
         with contextlib.closing(launcher(config, hosts, clock)) as nodes:
             judge.requested += 1
             (head,) = nodes.create({"ray-node-type": "head"}, 1)
@@ -91,9 +94,13 @@ class _Instance:
 
 class Autoscaler:
     def __init__(self, own):
-        self.process, self.provider, self.loop = Process(own.clock), None, None
+        self.process, self.provider = Process(own.clock), None
+        self.requested = collections.Counter()  # By type: the launches that have no node yet.
+        self.failed_launches = []
         self._own, self._gcs, self._judge, self._random = own, own.gcs, own.judge, own.clock.random
         self._instances, self._ever_managed = {}, set()
+        self._request_id = self.process.token(4)
+        self._failures, self._allocated = {}, collections.Counter()  # By launch.
         text = Path(own.folder, paths.AUTOSCALER_FILE).read_text()
         self._types = yaml.load(text, yaml.CSafeLoader)["available_node_types"]
         self.process.spawn("the autoscaler", self._run)
@@ -101,39 +108,55 @@ class Autoscaler:
     def _run(self):
         access = Access(True, runtime=self.process, dial=dialler(self._own.hosts, self.process))
         provider = AutoscalerNodes(Fleet(access), f"{self._own.folder}/{paths.PLAN_FILE}")
-        start = provider.claims.start
-
-        def counted(*arguments):
-            self._judge.requested += 1
-            return start(*arguments)
-
-        provider.claims.start = counted
-        self.loop = provider.start(self._gcs, self._gcs)
-        self.provider = provider
+        context = provider.context
+        provider.start(self._gcs, SchedulingController(context, self._gcs, self._gcs))
+        self.provider, self._launches = provider, context.launches
+        sleep = (
+            self._launches.sleep if "early-tick" in context.plan.speedups else self.process.sleep
+        )
         while True:
             if self.process.now() >= self._gcs.silent_until:
                 self._tick()
-            self.process.sleep(self._own.tick_s)
+            sleep(self._own.tick_s)
 
     def _tick(self):
         """What it reads first is a little old by the time that it decides."""
         seen = self._gcs.read().nodes
-        self.process.sleep(self._random.uniform(0, 0.4))
+        self.process.sleep(self._random.uniform(0, self._own.longest_tick_s))
         self._sync(self.provider.matching({}), {i: n for i, n in seen.items() if n.type != "head"})
+        for node_type, count in self._launches.to_launch(+self.requested).items():
+            self.requested[node_type] += count
+            self._judge.requested += count
+            self.process.spawn("launching", self._create_node, node_type, count)
         for node_type, entry in self._types.items():
-            self._scale(node_type, entry, seen)
+            self._end_idle_nodes(node_type, entry, seen)
+
+    def _create_node(self, node_type, count):
+        given = {
+            tags.TAG_RAY_NODE_KIND: tags.NODE_KIND_WORKER,
+            tags.TAG_RAY_USER_NODE_TYPE: node_type,
+            tags.TAG_RAY_LAUNCH_REQUEST: self._request_id,
+        }
+        given["launch"] = launch = self.process.token(4)
+        try:
+            self.provider.create(given, count)
+        except NodeLaunchException as error:
+            self.failed_launches.append(error.description)
+            self._failures[launch, node_type] = count
 
     def _sync(self, listed, seen):
         found = {node_id: self.provider.find(node_id).node.tags for node_id in listed}
-        types = {
-            node_id: each[tags.TAG_RAY_USER_NODE_TYPE]
+        workers = {
+            node_id: each
             for node_id, each in found.items()
             if each[tags.TAG_RAY_NODE_KIND] == tags.NODE_KIND_WORKER
         }
         self._instances = {
-            i: self._instances.get(i) or _Instance(kind, "allocated") for i, kind in types.items()
+            i: self._instances.get(i) or self._allocate(i, each) for i, each in workers.items()
         }
-        self._ever_managed.update(types)
+        for (launch, node_type), count in self._failures.items():
+            self.requested[node_type] -= count - self._allocated[launch]
+        self._failures.clear()
         for node_id in (each for each in seen if each not in self._ever_managed):
             self._ever_managed.add(node_id)
             self._instances[node_id] = _Instance(seen[node_id].type, "allocated")
@@ -143,23 +166,27 @@ class Autoscaler:
             elif node_id not in seen and instance.status in ("running", "stopping"):
                 self._terminate(node_id)
 
-    def _scale(self, node_type, entry, seen):
-        instances, most = self._instances, entry["max_workers"]
-        counted = [
-            i for i, e in instances.items() if e.type == node_type and e.status != "stopping"
+    def _allocate(self, node_id, given):
+        """Only a node of an earlier autoscaler is adopted."""
+        node_type = given[tags.TAG_RAY_USER_NODE_TYPE]
+        is_own = given.get(tags.TAG_RAY_LAUNCH_REQUEST) == self._request_id
+        if is_own and node_id not in self._ever_managed:
+            self.requested[node_type] -= 1
+            self._allocated[given["launch"]] += 1
+        self._ever_managed.add(node_id)
+        return _Instance(node_type, "allocated")
+
+    def _end_idle_nodes(self, node_type, entry, seen):
+        running = [
+            node_id
+            for node_id, instance in self._instances.items()
+            if (instance.type, instance.status) == (node_type, "running")
         ]
-        self._random.shuffle(counted)
-        counted.sort(key=lambda each: (each in seen, each in seen and not seen[each].is_idle))
-        for node_id in counted[: max(0, len(counted) - most)]:
-            if instances[node_id].status == "allocated":
-                self._terminate(node_id)
-            elif node := self._gcs.nodes.get(node_id):
-                node.supervisor.end(f"Ray had more than its limit of {most} {node_type} nodes")
-            instances[node_id].status = "stopping"
-        running = [each for each in counted if instances[each].status == "running"]
+        self._random.shuffle(running)
+        running.sort(key=lambda each: not seen[each].is_idle)
         for node_id in running[: max(0, len(running) - entry["min_workers"])]:
             is_due = seen[node_id].is_idle and seen[node_id].idle_s > self._own.idle_s
-            if is_due and not self.loop.scheduling.is_needed(node_id):
+            if is_due and not self._launches.is_needed(node_id):
                 with contextlib.suppress(ConnectionError):
                     self._gcs.release(node_id, "idle")
 

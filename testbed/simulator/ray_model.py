@@ -8,8 +8,6 @@ import functools
 from dataclasses import dataclass, field
 
 from ray_slots.model.demand import Activity, Bundle, Capacity, Demand, DemandKind, RayNode, RayState
-from ray_slots.ray_compat import evacuation
-from testbed.simulator.clock import Process
 
 _MISSED_HEARTBEATS_S = 430  # As `unreachable_timeout_s` has it by default.
 
@@ -55,13 +53,12 @@ class Raylet:
 
 
 class Gcs:
-    """With the methods of `ClusterState` and of `Helpers`."""
+    """With the methods of `ClusterState` and of `Evacuator`."""
 
     def __init__(self, clock, head):
         self.head, self.nodes, self.waiting = head, {}, []
         self.gpu_seconds = 0  # Of work that has begun.
         self.silent_until = 0
-        self._lots = {}  # By slot: what is set when its node has come.
         self._clock = clock
 
     def submit(self, node_type, seconds, gpus=0, **more):
@@ -74,11 +71,8 @@ class Gcs:
     def schedule(self, new=None):
         old = [each for each in self.nodes.values() if each is not new]
 
-        drawn = new and self._lots.pop(new.supervisor.slot, None)
-        is_lucky = drawn and (drawn.set() or self._clock.random.random() < 0.5)
-
         def order(work):
-            has_queue = is_lucky or any(e.room_for(work, e.total.resources) for e in old)
+            has_queue = any(e.room_for(work, e.total.resources) for e in old)
             is_late = new is not None and has_queue and work.resources.get("GPU", 0) <= 1
             return not (new and work.kind == "group"), is_late, work.resources.get("GPU", 0)
 
@@ -164,15 +158,10 @@ class Gcs:
     def evacuate(self, node_id, reason):
         node = self._reach(node_id)
         if not node or self._activity(node) is not Activity.STORING:
-            return ""
+            return False
         node.is_draining, node.stores_until = True, 0
         node.supervisor.host.judge.terminated.add(node_id)
-        return evacuation.MOVED
-
-    def draw_lots(self, slot, on_ready):
-        on_ready()
-        self._lots[slot.name] = has_come = Process(self._clock).event()
-        has_come.wait(120)
+        return True
 
     def mark_dead(self, node_ids):
         for node_id in sorted(self.read().nodes.keys() & self.nodes.keys() & node_ids):

@@ -144,7 +144,7 @@ class World:
             *(slot.name, dict.fromkeys(slot.types, None if is_free else "taken"), rank),
             *(slot.node, slot.node_type, slot.types if self.are_alike else ()),
             versions=dict.fromkeys(slot.types, self.version),
-            has_room=is_idle and not slot.drain_by,
+            fits_a_holder=is_idle and not slot.drain_by,
             is_idle=is_idle and not slot.drain_by,
             is_ending=slot.is_ending,
             is_unreachable=slot.name in self.unreachable,

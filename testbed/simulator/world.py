@@ -82,6 +82,7 @@ class World(Lab):
         self.own = self.cluster("sim", _SLOTS, top, **usual)
         self.peer = self.cluster("peer", _PEERS_SLOTS, warm_slots_per_host=0, **usual)
         self.gcs = self.own.gcs
+        self.own.longest_tick_s = self.peer.longest_tick_s = 0.4
         self.operators = {name: self._operator(name) for name in self.hosts}
         rivals = configured("rival", {"b": [{"gpus": "0-1", "types": "r"}]}, self.hosts)
         self.rival = launcher(rivals, self.hosts, self.clock)
@@ -308,6 +309,8 @@ class World(Lab):
                 return ["an autoscaler has not started"]
             left += [f"{each.spec.cluster} has {work} waiting" for work in each.gcs.waiting]
             left += [f"Ray waits for {i}" for i, node in each.gcs.nodes.items() if node.has_crashed]
+            open_launches = (kind for kind, count in each.autoscaler.requested.items() if count)
+            left += [f"Ray waits for its launch of a {kind}" for kind in open_launches]
             slots = [status for _, status in provider.cache.slots()]
             left += [f"{s.name} is {s.state}: {s.reason}" for s in slots if s.state not in READY]
         return left

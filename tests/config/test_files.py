@@ -87,7 +87,7 @@ def ray_up(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(("ending", "mistake"), ENDINGS.items())
-@pytest.mark.contract("cluster-schema", "launcher-arguments")
+@pytest.mark.contract
 def test_check_and_ray_up_agree(tmp_path, ray_up, ending, mistake):
     path = tmp_path / "c.yaml"
     path.write_text(FILE)

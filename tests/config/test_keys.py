@@ -244,7 +244,7 @@ def test_help_has_an_example_and_imports_nothing_heavy():
 @pytest.mark.parametrize(
     ("typed", "expected"),
     [
-        ("Spares, early_tick", ("preload-agents", "early-tick")),
+        ("Preload-Agents, early_tick", ("preload-agents", "early-tick")),
         (True, ("all",)),
         (False, ()),
         ([], ()),

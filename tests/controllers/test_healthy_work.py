@@ -58,7 +58,7 @@ def test_commands_from_a_sandbox_end_nothing(cluster, stays, monkeypatch, sandbo
     assert records(cluster) == before
 
 
-@pytest.mark.contract("cluster-state")
+@pytest.mark.contract("launch-policy")
 def test_a_new_autoscaler_spares_a_host_that_it_has_not_heard_from(cluster, stays):
     cluster.relay.freeze()
     try:
@@ -71,7 +71,7 @@ def test_a_new_autoscaler_spares_a_host_that_it_has_not_heard_from(cluster, stay
     cluster.await_slot("far/1", state="running")
 
 
-@pytest.mark.contract("session-folder")
+@pytest.mark.contract
 def test_each_end_has_its_cause(cluster):
     def start(name):
         return cluster.drive(f"result(keep_busy('spare', {name!r}))")
@@ -93,7 +93,7 @@ def test_each_end_has_its_cause(cluster):
 
 
 @pytest.mark.parametrize("broken", ["private/plan.json", "private/autoscaler.yaml"])
-@pytest.mark.contract("autoscaler-errors")
+@pytest.mark.contract
 def test_an_autoscaler_that_keeps_failing_is_shown_with_its_error(cluster, broken):
     (path,) = cluster.folder.glob(f"state/clusters/*/*/{broken}")
     text, dies = path.read_text(), broken.endswith("json")

@@ -80,7 +80,7 @@ def test_cpu_work_takes_no_gpu_and_spills_to_temp_dir_which_outlives_a_cleaning(
     assert not alive(seen["pid"]) and not find(cluster.scratch, "ray_spilled_objects*/*")
 
 
-@pytest.mark.contract("own-launches")
+@pytest.mark.contract("launch-policy")
 def test_a_reservation_that_cannot_be_met_in_full_starts_the_slots_that_there_are(cluster):
     seen = cluster.drive("""
         from ray.autoscaler.sdk import request_resources

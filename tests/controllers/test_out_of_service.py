@@ -44,7 +44,7 @@ def cluster(running):
     return running
 
 
-@pytest.mark.contract("live-limits", "quiet-warnings", "launcher-commands")
+@pytest.mark.contract
 def test_work_goes_to_another_type_or_waits_for_its_own(cluster):
     cluster.gpus.show(0, compute={1: 0})
     cluster.cli("cordon", SLOTS[1], "--reason", "fan <noise>")
@@ -75,7 +75,7 @@ def test_work_goes_to_another_type_or_waits_for_its_own(cluster):
     assert said and all(a != b or later - at > 50 for (a, at), (b, later) in pairwise(said))
 
 
-@pytest.mark.contract("drain-command")
+@pytest.mark.contract
 def test_a_drain_lets_work_finish_admits_none_and_keeps_its_deadline(cluster):
     script = """
         def wait():

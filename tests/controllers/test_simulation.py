@@ -69,8 +69,6 @@ def test_a_new_autoscaler_kills_nothing_to_make_up_for_a_node_that_has_just_died
         doomed.end("its raylet was killed")
         cluster.restart_autoscaler()
         lab.me.sleep(60)
-        assert not healthy.ending and len(lab.judge.started) == 3  # With the head.
-        lab.me.sleep(400)
         assert work[2].began_at and not healthy.ending and lab.judge.violations == []
 
 

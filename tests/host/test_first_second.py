@@ -60,7 +60,7 @@ def cluster(running, is_warm):
     return running
 
 
-@pytest.mark.contract("session-folder")
+@pytest.mark.contract
 def test_a_failed_job_says_so_and_its_output_outlives_its_node(cluster):
     job = "ray job submit --entrypoint-num-gpus 1 -- bash -c 'echo by-$((6 * 7)); sleep 8; exit 3'"
     output = cluster.ray("exec", job, code=1)

@@ -9,7 +9,6 @@ from testbed.system import kill, until
 pytestmark = pytest.mark.cluster
 
 
-@pytest.mark.contract("early-tick")
 def test_with_the_head_gone_for_good_running_and_warm_slots_free_themselves(bed):
     hosts = {"localhost": {"slots": [{"gpus": "0-1", "types": "t"}]}}
     # At this interval, only an early tick can start the node.

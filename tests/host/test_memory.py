@@ -26,8 +26,8 @@ def cluster(shared_bed):
     return cluster
 
 
-@pytest.mark.contract("slot-memory")
-def test_only_the_slot_over_its_share_loses_a_worker_with_rays_own_error(cluster):
+@pytest.mark.contract
+def test_only_the_slot_over_its_share_loses_a_worker_and_its_driver_is_told_why(cluster):
     memory.check_only_the_greedy_lose(cluster)
 
 

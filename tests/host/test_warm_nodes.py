@@ -170,7 +170,7 @@ def test_a_node_leaves_other_gpus_closed_and_goes_without_alarming_its_driver(cl
     assert seen and openers and not openers.intersection(seen)
 
 
-@pytest.mark.contract("work-ends-first")
+@pytest.mark.contract
 def test_work_gets_its_grace_period_when_its_node_is_ended(cluster):
     grace.check_a_drain_saves_work(cluster, SLOT, {"resources": {"small": 0.1}})
 

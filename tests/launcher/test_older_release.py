@@ -41,7 +41,7 @@ def test_it_is_shown_and_taken_down_and_all_else_is_refused(cluster):
     cluster.await_no_processes()
 
 
-@pytest.mark.contract("launcher-arguments")
+@pytest.mark.contract
 def test_a_plain_ray_up_replaces_it_and_keeps_a_top_level_min_workers(cluster):
     cluster.config.update(min_workers=1, idle_timeout_minutes=0.02)
     cluster.save()

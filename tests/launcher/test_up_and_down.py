@@ -50,7 +50,7 @@ def test_a_head_that_cannot_log_in_to_a_worker_is_not_left_behind(bed):
     assert not cluster.processes(RAY_SLOTS_SCOPE="") and not find(head.folder, "private")
 
 
-@pytest.mark.contract("launcher-commands")
+@pytest.mark.contract
 def test_an_interrupted_up_then_autoscalers_v1_and_v2_on_one_host_then_stop(bed):
     top = {"head_start_ray_commands": ["ray stop", *LEAN_HEAD]}
     slow = "test -e ~/again || { touch ~/again; sleep 600; }"

@@ -8,7 +8,7 @@ import pytest
 
 from ray_slots.model.sharing import GpuNote, Notice
 from ray_slots.policy.scheduling.fairness import Neighbours
-from ray_slots.policy.scheduling.observed import SchedulerMemory
+from ray_slots.policy.scheduling.observation import SchedulerMemory
 from ray_slots.protocol import calls, notices
 from testbed.simulator.cluster import configured, launcher
 from testbed.simulator.world import simulated
@@ -150,8 +150,10 @@ def test_two_clusters_that_claim_one_gpu_agree_on_who_is_first(stamps, first):
     claims = dict(zip("pq", stamps, strict=True))
     posted = [Notice(party, gpus=(GpuNote("0", claimed_ms=at),)) for party, at in claims.items()]
     for party, at in claims.items():
-        seen = SimpleNamespace(party=party, share=1, shared={"a": SimpleNamespace(notices=posted)})
-        ahead = Neighbours(seen, {}, SchedulerMemory(claims={"a/0": at}), 0).claims.values()
+        seen = SimpleNamespace(
+            party=party, share=1, shared_hosts={"a": SimpleNamespace(notices=posted)}
+        )
+        ahead = Neighbours(seen, {}, SchedulerMemory(claims={"a/0": at}), 0).claimants.values()
         assert [each.party for each in ahead] == ([] if party == first else [first])
 
 

@@ -19,7 +19,7 @@ def test_a_lost_instance_is_made_again_if_it_is_still_wanted(stage, by_hand, exp
 
 
 @pytest.mark.parametrize(
-    ("instances", "under_way", "has_room", "step"),
+    ("instances", "under_way", "has_a_slot", "step"),
     [
         (1, 0, True, Action.CREATE),
         (1, 0, False, Action.RETIRE),
@@ -30,10 +30,10 @@ def test_a_lost_instance_is_made_again_if_it_is_still_wanted(stage, by_hand, exp
     ],
 )
 def test_a_rollout_takes_a_few_at_a_time_and_prefers_free_slots(
-    instances, under_way, has_room, step
+    instances, under_way, has_a_slot, step
 ):
-    assert for_rollout(instances, under_way, has_room, expects_room=False) is step
+    assert for_rollout(instances, under_way, has_a_slot, expects_a_slot=False) is step
 
 
 def test_no_instance_gives_up_its_slot_while_another_slot_is_on_its_way_back():
-    assert for_rollout(2, 0, has_room=False, expects_room=True) is Action.WAIT
+    assert for_rollout(2, 0, has_a_slot=False, expects_a_slot=True) is Action.WAIT

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from ray_slots.config.reading.fleet import WRITTEN_KEY
 from ray_slots.protocol import paths
 from testbed.simulator.supervisor import SimulatedSupervisor
 from testbed.simulator.world import simulated
@@ -86,32 +87,41 @@ def test_idle_nodes_give_way_at_once_in_both_directions(make, stores_s):
     assert waited(wide) < 3 and waited(narrow) < 3 and len(nodes(cluster)) == 1
 
 
-@pytest.mark.parametrize("kind", ["task", "group"])
 @pytest.mark.parametrize("task_s", [2, 70])
-def test_a_stream_of_small_tasks_does_not_starve_a_wide_job(make, kind, task_s):
+@pytest.mark.parametrize(
+    ("stream", "work"),
+    [
+        ({}, {"gpus": 1, "kind": "group", "bundles": 4}),
+        ({"node_type": "w"}, {"gpus": 4}),  # These small tasks cannot run on the wide node.
+    ],
+)
+def test_a_stream_of_small_tasks_takes_turns_with_wide_work(make, stream, work, task_s):
     cluster = make(4, speedups_off=["early-tick"])
     for place in range(4):
-        submit(cluster, 1, task_s * (1 + place / 4))
-    small = submit(cluster, 1, task_s, 200)
+        submit(cluster, 1, task_s * (1 + place / 4), **stream)
+    small = submit(cluster, 1, task_s, 200, **stream)
     cluster.sleep(15)
-    (wide,) = submit(
-        cluster, 4 if kind == "task" else 1, 5, kind=kind, bundles=4 ** (kind != "task")
-    )
-    for _ in range(12):  # It wins each second draw.
-        cluster.sleep(0 if wide.is_done else 2 * task_s + 10)
+    (wide,) = submit(cluster, seconds=5, **work)
+    cluster.sleep(5 * task_s + 10)  # The first try runs out of patience, after a minute.
     assert wide.is_done and set(wide.slots) == {"a/0+1+2+3"}
     cluster.sleep(10)
     assert any((each.began_at or 0) > wide.began_at for each in small) and cluster.gcs.waiting
 
 
-def test_without_the_lottery_the_small_tasks_would_take_each_wide_node(make):
-    cluster = make(4)
-    cluster.gcs.draw_lots = lambda *_: None
-    submit(cluster, 1, 2, 400)
-    cluster.sleep(15)
+@pytest.mark.parametrize("gpus", [4, 8])
+@pytest.mark.parametrize("head_start_s", [0, 15])
+def test_a_wide_task_waits_behind_narrow_ones_and_no_node_restarts(make, gpus, head_start_s):
+    cluster = make(gpus, speedups_off=["early-tick"])
+    small = submit(cluster, 1, 2, 50 * gpus)
+    cluster.sleep(head_start_s)
     (wide,) = submit(cluster, 4, 5)
-    cluster.sleep(40)
-    assert wide.began_at is None
+    cluster.sleep(10)
+    launched = set(cluster.judge.started)
+    cluster.sleep(60)
+    assert set(cluster.judge.started) == launched == {cluster.gcs.head, *cluster.gcs.nodes}
+    assert wide.is_done or any("behind narrower tasks" in each for each in reasons(cluster))
+    cluster.sleep(50)
+    assert wide.is_done and all(each.is_done for each in small)
 
 
 @pytest.mark.parametrize("has_barrier", [True, False])
@@ -246,6 +256,23 @@ def test_max_workers_holds_for_a_type_and_for_all(make):
     cluster.sleep(5)
     assert nodes(cluster) == ["a/0", "a/1", "a/2+3"]
     assert all("max_workers" in each for each in reasons(cluster))
+
+
+@pytest.mark.parametrize("of_type", [True, False])
+def test_nodes_above_a_lowered_limit_finish_their_work_first(make, of_type):
+    cluster = make(4, ())
+    (actor,) = submit(cluster, 1, 9999, kind="actor")
+    work = submit(cluster, 1, 30, 9)
+    cluster.sleep(10)
+    limited = cluster.config["provider"][WRITTEN_KEY].setdefault("w", {}) if of_type else None
+    (cluster.config if limited is None else limited)["max_workers"] = 2
+    cluster.up_without_restart()
+    cluster.sleep(10)
+    assert len(nodes(cluster)) == 4
+    cluster.sleep(20)
+    assert len(nodes(cluster)) == 2 and actor.slots[0] in nodes(cluster)
+    cluster.sleep(200)
+    assert all(each.is_done for each in work) and len(cluster.judge.started) == 5  # With the head.
 
 
 def test_a_gpu_out_of_service_takes_out_just_the_slots_that_contain_it(make):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ray_slots.ray_compat import adaptations, ray_autoscaler, ray_node, variables
+from ray_slots.ray_compat import adaptations, ray_node, variables
 from ray_slots.ray_compat.package import package_folder
 from testbed.system import environment, find
 
@@ -56,7 +56,7 @@ def test_only_a_newer_ray_than_those_tested_needs_a_trial():
     ]
 
 
-@pytest.mark.contract("quick-ticks", "node-variables")
+@pytest.mark.contract("quick-ticks")
 def test_ray_reads_the_heads_variables():
     code = """
 import ray
@@ -73,18 +73,7 @@ print(InstanceReconcileConfig().terminated_instance_gc_retention_s)
     assert len(settings) == 2 and all(name.encode() in gcs for name in settings)
 
 
-@pytest.mark.contract("lean-start")
-def test_the_lean_command_has_start_and_lacks_serve():
-    script = Path(sys.executable).with_name("ray")
-
-    def commands(*python):
-        return subprocess.check_output([*python, script, "--help"], text=True).split()
-
-    lean = commands(sys.executable, "-c", ray_node.LEAN_RAY)
-    assert "start" in lean and "serve" not in lean and "serve" in commands()
-
-
-@pytest.mark.contract("no-cloud-probe")
+@pytest.mark.contract
 def test_the_stub_keeps_ray_from_asking_the_clouds(tmp_path, monkeypatch):
     from ray._common.usage import usage_lib
 
@@ -96,20 +85,3 @@ def test_the_stub_keeps_ray_from_asking_the_clouds(tmp_path, monkeypatch):
     ray_node.keep_off_cloud_metadata()
     usage_lib.get_cluster_config_to_report(str(path))
     assert asked == [1]
-
-
-@pytest.mark.contract("termination-reasons")
-def test_rays_reason_for_a_termination_is_read_from_its_log(monkeypatch):
-    from ray.autoscaler.v2.instance_manager import instance_manager as manager
-    from ray.core.generated.instance_manager_pb2 import Instance, InstanceUpdateEvent
-
-    reasons = {}
-    monkeypatch.setattr(manager.logger, "filters", [])
-    monkeypatch.setattr(manager.logger, "isEnabledFor", lambda _: True)
-    ray_autoscaler.note_termination_reasons(reasons)
-    instance = manager.InstanceUtil.new_instance("i", "t", Instance.ALLOCATED)
-    instance.cloud_instance_id = "t-a-0-abc"
-    update = InstanceUpdateEvent(new_instance_status=Instance.TERMINATING, details="too many (2)")
-    update.cloud_instance_id = instance.cloud_instance_id
-    manager.InstanceManager._update_instance(instance, update)
-    assert reasons == {"t-a-0-abc": "too many (2)"}

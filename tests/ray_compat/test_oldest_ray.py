@@ -44,7 +44,7 @@ def test_as_it_cannot_store_its_state_the_head_comes_back_empty_and_says_so(clus
     assert any("starts again empty" in each for each in cluster.status()["notices"])
 
 
-def test_only_the_slot_over_its_share_loses_a_worker_with_rays_own_error(cluster):
+def test_only_the_slot_over_its_share_loses_a_worker_and_its_driver_is_told_why(cluster):
     memory.check_only_the_greedy_lose(cluster)
 
 

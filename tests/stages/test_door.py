@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import http.client
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -52,10 +53,10 @@ def await_metric(door, line):
     until(lambda: line in door.text("private/stage-metrics.txt"))
 
 
-@pytest.mark.parametrize("method", ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "PROPFIND"])
+@pytest.mark.parametrize("method", ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "WAKE"])
 def test_a_request_arrives_as_it_was_sent(client, method):
     target, body = "/a%2Fb//../c%20d?x=%26+1&x=&%ff", bytes(range(256)) * 999
-    headers = {"X-Long": "a" * 20000, "Content-Encoding": "gzip", "Cookie": "c=3"}
+    headers = {"X-Long": "a" * 20000, "Content-Encoding": "gzip", "Cookie": "c=caf\xe9"}
     own = {"Connection": "close, X-Hop", "X-Hop": "1", "TE": "gzip", "X-Forwarded-Prefix": "/no"}
     seen = client.echo(f"/steady{target}", method, body, {**headers, **own})
     assert (seen["method"], seen["path"]) == (method, target)
@@ -135,8 +136,9 @@ POST = f"POST /steady HTTP/1.1\r\n{AUTH}"
         pytest.param(f"GET /{'a' * 2**17} HTTP/1.1\r\n", 414, id="a long target"),
         pytest.param(f"{POST}Name: {'a' * 2**17}", 431, id="a long header"),
         (f"OPTIONS * HTTP/1.1\r\n{AUTH}Connection: close\r\n\r\n", 204),
-        (f"OPTIONS /steady/drop HTTP/1.0\r\n{AUTH}Max-Forwards: 0\r\n\r\n", 204),
-        (f"\r\nGET http://x/steady/status/201 HTTP/1.0\n{AUTH}\n", 201),
+        (f"\r\nGET http://x/steady/status/201 HTTP/1.0\r\n{AUTH}\r\n", 201),
+        pytest.param(POST + f"Name: {'a' * 1020}\r\n" * 128, 431, id="many headers"),
+        (f"GET /steady HTTP/1.1\n{AUTH}\n", 400),
     ],
 )
 def test_the_rules_of_http_for_a_proxys_requests(door, text, status):
@@ -150,19 +152,55 @@ CHUNKS = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2;x\r\nab\r\n0\r\
     ("reply", "version", "beginning", "end"),
     [
         (CHUNKS, "1.1", "HTTP/1.1 200", "ab\r\n0\r\nSum: 1\r\n\r\n"),
-        (CHUNKS, "1.0", "HTTP/1.0 200", "close\r\n\r\nab"),
+        (CHUNKS, "1.0", "HTTP/1.0 200", "GMT\r\n\r\nab"),
         (f"HTTP/1.1 103 Hints\r\nLink: x\r\n\r\n{CHUNKS}", "1.1", "HTTP/1.1 103", "\r\n\r\n"),
         (f"HTTP/1.1 103 Hints\r\n\r\n{CHUNKS}", "1.0", "HTTP/1.0 200", "ab"),
         ("HTTP/1.1 304 Same\r\nContent-Length: 9\r\n\r\n", "1.1", "HTTP/1.1 304", "close\r\n\r\n"),
-        ("HTTP/1.1 200 OK\r\nContent-Length: 1, 2\r\n\r\nab", "1.1", "HTTP/1.1 502", "number\n"),
+        ("HTTP/1.1 200 OK\r\nContent-Length: 1, 2\r\n\r\nab", "1.1", "HTTP/1.1 502", "th'\n"),
         ("HTTP/1.1 101 Other\r\n\r\n", "1.1", "HTTP/1.1 502", "unasked\n"),
-        ("SSH-2.0\r\n\r\n", "1.1", "HTTP/1.1 502", "malformed\n"),
+        ("SSH-2.0\r\n\r\n", "1.1", "HTTP/1.1 502", "'SSH-2.0'\n"),
     ],
 )
 def test_the_rules_of_http_for_a_proxys_replies(door, reply, version, beginning, end):
     line = f"GET /steady/raw/{quote(reply)} HTTP/{version}"
     text = exchange(door, f"{line}\r\n{AUTH}Connection: close\r\n\r\n")
     assert text.startswith(beginning) and text.endswith(end) and "\r\nDate: " in text, text
+
+
+def test_a_reply_keeps_each_byte_of_its_headers_and_gains_only_a_date(door):
+    head = "HTTP/1.1 200 Fine\r\nName: caf\xe9\r\nContent-Length: 2\r\n"
+    line = "GET /steady/raw/" + quote(f"{head}\r\nab", encoding="latin-1") + " HTTP/1.1"
+    text = exchange(door, f"{line}\r\n{AUTH}Connection: close\r\n\r\n")
+    assert re.fullmatch(f"{head}Date: .*\r\nConnection: close\r\n\r\nab", text)
+
+
+CHUNKED = f"{AUTH}Transfer-Encoding: chunked\r\nConnection: close\r\n\r\n"
+
+
+def test_a_requests_trailers_arrive(door):
+    body = "2\r\nab\r\n0\r\nSum: 1\r\nAuthorization: late\r\n\r\n"
+    text = exchange(door, f"POST /steady HTTP/1.1\r\n{CHUNKED}{body}")
+    assert json.loads(text.partition("\r\n\r\n")[2])["trailers"] == ["Sum: 1"]
+
+
+def test_a_malformed_chunk_in_the_middle_of_an_upload_is_refused(door):
+    with socket.create_connection(door.client.address, PATIENCE_S) as line:
+        line.sendall(f"POST /steady/upload HTTP/1.1\r\n{CHUNKED}1\r\na\r\n".encode())
+        until(lambda: "upload began" in door.text("notes"))
+        line.sendall(b"no size\r\n")
+        assert line.makefile("rb").read().startswith(b"HTTP/1.1 400")
+
+
+def test_an_upload_goes_on_after_a_chunk_that_has_filled_the_doors_buffer(door):
+    door.serve(DoorStage("late", "/late"))
+    with socket.create_connection(door.client.address, PATIENCE_S) as line:
+        line.sendall(f"POST /late/upload HTTP/1.1\r\n{CHUNKED}".encode())
+        line.sendall(b"%x\r\n%s\r\n" % (2**17 + 1, bytes(2**17 + 1)))
+        until(lambda: door.counts("late").held)
+        door.serve(DoorStage("late", "/late", backends=door.steady.backends))
+        until(lambda: "upload began" in door.text("notes"))
+        line.sendall(b"1\r\na\r\n0\r\n\r\n")
+        assert b"%d" % (2**17 + 2) in line.makefile("rb").read()
 
 
 def test_a_connection_is_kept_and_its_requests_are_answered_in_order(door):

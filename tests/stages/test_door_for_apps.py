@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from ray_slots.model.door import DoorStage
-from ray_slots.stages.door.clients import MOST_BODY
+from ray_slots.stages.door.answering import MOST_BODY
 from ray_slots.system import envvars
 from testbed.door import Door
 

@@ -36,7 +36,7 @@ def test_no_request_is_lost_or_sent_twice_none_starves_and_no_slot_is_promised_t
     ("owner", "name", "fault", "said"),
     [
         (instances, "_has_finished", lambda *_: True, "with a request on it"),
-        (giving_way, "_WHOLE", 2, "promised twice"),
+        (giving_way, "_ROUNDING", 1, "promised twice"),
     ],
 )
 def test_the_simulator_finds_a_fault_that_is_put_in(monkeypatch, owner, name, fault, said):

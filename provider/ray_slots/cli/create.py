@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 import shlex
 import sys
@@ -35,7 +36,7 @@ def _wanted(text: str) -> list[tuple[str, int, int]]:
         try:
             if not match:
                 raise ValueError(f"{item!r} is not TYPE=SLOTS or TYPE=SLOTSxGPUS, as in wide=2x4")
-            if (name := values.types(match[1])[0]) in [each[0] for each in wanted]:
+            if (name := values.types(match[1])[0]) in [slot_type[0] for slot_type in wanted]:
                 raise ValueError(f"{name} is given twice")
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="--types") from None
@@ -72,7 +73,11 @@ def _survey(hosts: dict[str, dict[str, Any]], notes: list[str]) -> dict[str, Fac
     ):
         fleet.configure(fleet_config.parse({"hosts": trial}, "init"))
         failures = {name: error.message for name, error in fleet.reach_all().items()}
-        facts = {name: each.facts for name, each in fleet.connections.items() if each.facts}
+        facts = {
+            name: connection.facts
+            for name, connection in fleet.connections.items()
+            if connection.facts
+        }
         for name, found in facts.items():
             broken = None if found.driver_absent else found.driver_error
             if problem := broken or visibility.problem(found):
@@ -121,8 +126,9 @@ def init(addresses: tuple[str, ...], types: str) -> None:
         _warn(notes, "No GPU was found, so the slots are logical ones.")
         provider["check_gpus"] = False
         widest = max((width for _, _, width in wanted), default=1)
-        each = -(-sum(n * width for _, n, width in wanted) // (len(facts) * widest)) * widest
-        logical = tuple(map(Gpu, range(each or _LOGICAL_SLOTS)))
+        gpus = sum(count * width for _, count, width in wanted)
+        gpus_a_host = math.ceil(gpus / (len(facts) * widest)) * widest
+        logical = tuple(map(Gpu, range(gpus_a_host or _LOGICAL_SLOTS)))
         facts = {
             n: replace(found, gpus=logical, visible_devices=None) for n, found in facts.items()
         }

@@ -38,7 +38,7 @@ def events(path: str, target: str | None, as_json: bool, drawing: str | None) ->
     found.sort(key=lambda event: event.time)
     if drawing:
         unused = joined - {event.slot for event in found if event.node_id}
-        slots = [each for each in slots if each not in unused]
+        slots = [slot for slot in slots if slot not in unused]
         try:
             with open(drawing, "w", encoding="utf-8") as out:
                 out.write(timeline.draw(slots, found, time.time()))
@@ -78,13 +78,13 @@ def logs(path: str, target: str, follow: bool) -> None:
             wanted.append(calls.SlotLog(slots[0], None))
         else:
             click.echo(f"Its slots have logs of their own: {', '.join(slots) or HEAD}", err=True)
-        _show_logs([(fleet.connections[host], each) for each in wanted], follow)
+        _show_logs([(fleet.connections[host], names_wanted) for names_wanted in wanted], follow)
 
 
 def _show_logs(wanted: list[tuple[Connection, _LogRequest]], follow: bool) -> None:
     with contextlib.suppress(KeyboardInterrupt):  # How following ends.
         while True:
-            wanted = [(host, _show_log(host, each)) for host, each in wanted]
+            wanted = [(host, _show_log(host, names_wanted)) for host, names_wanted in wanted]
             if not follow:
                 break
             time.sleep(0.5)
@@ -102,12 +102,12 @@ def _show_log(host: Connection, request: _LogRequest) -> _LogRequest:
 def job_output(path: str, job: str) -> None:
     with connected(file.load(path).fleet) as fleet:
         results = fleet.each(fleet.reachable(), lambda host: host.call(calls.JobLog(job)))
-    found = [each for each in results.values() if isinstance(each, calls.JobOutput)]
+    found = [outcome for outcome in results.values() if isinstance(outcome, calls.JobOutput)]
     if not found:
-        asked = [name for name, each in results.items() if each is None]
+        asked = [name for name, outcome in results.items() if outcome is None]
         missed = ", ".join(name for name in fleet.spec.hosts if name not in asked)
         hint = f"it may be on {missed}, which did not answer" if missed else "check its id"
         raise SlotsError(f"no host has the output of job {job!r}; {hint}")
-    newest = max(found, key=lambda each: each.changed_at)
+    newest = max(found, key=lambda output: output.changed_at)
     click.echo(f"It ran on {newest.slot}.", err=True)
     click.echo(newest.text, nl=False)

@@ -49,10 +49,12 @@ def drain(path: str, target: str, reason: str, deadline_s: float, wait: bool) ->
     why, who = reason or _NO_REASON, signature()
     cause = f"drained by {who}, with a deadline of {deadline_s:g} s ({why})"
     with _changing(path, target) as (fleet, host, slots):
-        for node in filter(None, (each.node for each in _on_their_gpus(fleet, host, slots))):
+        for node in filter(
+            None, (slot_status.node for slot_status in _on_their_gpus(fleet, host, slots))
+        ):
             releases.require_ours(node)
         host.insist(calls.Cordon(slots, why, who))
-        emptied = tuple(each.name for each in _on_their_gpus(fleet, host, slots))
+        emptied = tuple(slot_status.name for slot_status in _on_their_gpus(fleet, host, slots))
         host.insist(calls.DrainSlots(emptied, deadline_s, cause))
         if wait:
             _await_empty(fleet, host, slots, deadline_s)
@@ -70,7 +72,11 @@ def _on_their_gpus(fleet: Fleet, host: Connection, slots: tuple[str, ...]) -> li
 def _await_empty(fleet: Fleet, host: Connection, slots: tuple[str, ...], deadline_s: float) -> None:
     def left() -> list[SlotStatus]:
         statuses = _on_their_gpus(fleet, host, slots)
-        return [each for each in statuses if each.node or each.occupant or not each.is_known]
+        return [
+            slot_status
+            for slot_status in statuses
+            if slot_status.node or slot_status.occupant or not slot_status.is_known
+        ]
 
     deadline = time.monotonic() + deadline_s
     ours_end_by = deadline + host.host.settings.timing.grace_s + _BEYOND_GRACE_S
@@ -82,12 +88,19 @@ def _await_empty(fleet: Fleet, host: Connection, slots: tuple[str, ...], deadlin
                 host.insist(calls.Refresh(gpus_of=slots))  # A cordoned GPU is not read routinely.
             if not (stuck := left()):
                 return
-            for occupant in {each.occupant for each in stuck if each.occupant} - told:
+            for occupant in {
+                slot_status.occupant for slot_status in stuck if slot_status.occupant
+            } - told:
                 click.echo(output.printable(f"Waiting, as {occupant}."), err=True)
                 told.add(occupant)
-            are_others = all(each.occupant for each in stuck)  # Only their owners can end those.
+            are_others = all(
+                slot_status.occupant for slot_status in stuck
+            )  # Only their owners can end those.
             if time.monotonic() > (deadline if are_others else ours_end_by):
-                reasons = (f"{each.name} is {each.state.value}: {each.reason}" for each in stuck)
+                reasons = (
+                    f"{slot_status.name} is {slot_status.state.value}: {slot_status.reason}"
+                    for slot_status in stuck
+                )
                 text = f"the deadline has passed, but {'; '.join(reasons)}"
                 raise SlotsError(output.printable(text))
 
@@ -112,11 +125,11 @@ def instance(path: str, as_json: bool, operation: str, *arguments: str | None) -
     elif operation == "list":
         rows = [
             [
-                *(each[key] for key in ("type", "address", "slot", "rank")),
-                *output.vitals(each),
-                output.how_started(each),
+                *(instance[key] for key in ("type", "address", "slot", "rank")),
+                *output.vitals(instance),
+                output.how_started(instance),
             ]
-            for each in value
+            for instance in value
         ]
         headings = ["TYPE", "ADDRESS", "SLOT", "RANK", *output.VITALS, "START"]
         output.show(output.table(headings, rows))

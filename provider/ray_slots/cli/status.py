@@ -46,7 +46,7 @@ class _View:
     def read_hosts(self) -> None:
         self._readings, self._preloads = self._ask(calls.Readings()), self._ask(calls.Preloads())
         by_host = self._ask(calls.Starts()).values()
-        self._starts = {each.node_id: each.starts for nodes in by_host for each in nodes}
+        self._starts = {node.node_id: node.starts for nodes in by_host for node in nodes}
         self._stages = stages.read(self._from_head(paths.STAGES_FILE))
         self._waiting = waiting.read(self._from_head(paths.WAITING_FILE))
 
@@ -57,8 +57,12 @@ class _View:
         return ""
 
     def _ask(self, request: Request[R]) -> dict[str, R]:
-        found = self._fleet.each(self._fleet.reachable(), lambda each: each.call(request))
-        return {name: each for name, each in found.items() if not isinstance(each, SlotsError)}
+        found = self._fleet.each(
+            self._fleet.reachable(), lambda connection: connection.call(request)
+        )
+        return {
+            name: answer for name, answer in found.items() if not isinstance(answer, SlotsError)
+        }
 
     def _slot(self, slot: Slot, status: SlotStatus) -> dict[str, Any]:
         gpus = [health.find_gpu(self._readings.get(slot.host, ()), ref) for ref in slot.gpus]
@@ -87,8 +91,12 @@ class _View:
             "memory_used": total("memory_used"),
             "memory_total": total("memory_total"),
             "starts": [
-                {"program": each.program, "forked": not each.why_fresh, "why_fresh": each.why_fresh}
-                for each in self._starts.get(status.node.id if status.node else "", ())
+                {
+                    "program": start.program,
+                    "forked": not start.why_fresh,
+                    "why_fresh": start.why_fresh,
+                }
+                for start in self._starts.get(status.node.id if status.node else "", ())
             ],
         }
 
@@ -131,10 +139,12 @@ class _View:
             "waiting": self._waiting,
             "queue": waiting.queue(fleet),
             "preloads": [
-                _preload(host, each) for host, every in self._preloads.items() for each in every
+                _preload(host, slot_entry)
+                for host, every in self._preloads.items()
+                for slot_entry in every
             ],
-            "instances": [_instance(each) for each in self._stages.instances],
-            "stages": [encode(each) for each in self._stages.stages],
+            "instances": [_instance(instance) for instance in self._stages.instances],
+            "stages": [encode(stage) for stage in self._stages.stages],
             "notices": [*notices, *self._stages.notices],
         }
 
@@ -153,7 +163,7 @@ def _instance_detail(instance: dict[str, Any]) -> str:
 
 
 def _slot_detail(slot: dict[str, Any]) -> str:
-    work = [each for each in slot["starts"] if each["program"] != "agent"]
+    work = [start for start in slot["starts"] if start["program"] != "agent"]
     last = f", its last {work[-1]['program']} {output.how_started(work[-1])}" if work else ""
     node = slot["node_id"] and slot["node_id"] + last
     return str(slot["reason"] or node or ("warm" if slot["warm"] else ""))
@@ -162,13 +172,13 @@ def _slot_detail(slot: dict[str, Any]) -> str:
 def _instances_table(instances: list[dict[str, Any]]) -> list[RenderableType]:
     rows = [
         [
-            each["slot"],
-            each["type"],
-            each["address"],
-            *output.vitals(each),
-            _instance_detail(each),
+            instance["slot"],
+            instance["type"],
+            instance["address"],
+            *output.vitals(instance),
+            _instance_detail(instance),
         ]
-        for each in instances
+        for instance in instances
     ]
     headings = ["INSTANCE ON", "TYPE", "ADDRESS", *output.VITALS, "DETAIL"]
     return ["", output.table(headings, rows)] if rows else []
@@ -190,16 +200,18 @@ def _preload(host: str, status: PreloadStatus) -> dict[str, Any]:
 def _preloads_table(preloads: list[dict[str, Any]]) -> list[RenderableType]:
     rows = [
         [
-            each["host"],
-            each["type"]
-            or ("Ray's agents" if each["kind"] == PreloadKind.AGENTS.value else "Ray alone"),
-            each["state"],
-            f"{output.gibibytes(each['memory'])} GiB",
-            each["reason"]
-            or (each["started_fresh"] and f"the last start was fresh: {each['started_fresh']}")
-            or ", ".join(each["modules"]),
+            preload["host"],
+            preload["type"]
+            or ("Ray's agents" if preload["kind"] == PreloadKind.AGENTS.value else "Ray alone"),
+            preload["state"],
+            f"{output.gibibytes(preload['memory'])} GiB",
+            preload["reason"]
+            or (
+                preload["started_fresh"] and f"the last start was fresh: {preload['started_fresh']}"
+            )
+            or ", ".join(preload["modules"]),
         ]
-        for each in preloads
+        for preload in preloads
     ]
     return ["", output.table(["HOST", "PRELOAD", "STATE", "SIZE", "DETAIL"], rows)] if rows else []
 
@@ -207,17 +219,17 @@ def _preloads_table(preloads: list[dict[str, Any]]) -> list[RenderableType]:
 def _shown(slots: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Each GPU once: with its node, or else in its narrowest slot."""
     names, covered = set(), set[tuple[str, object]]()
-    for slot in sorted(slots, key=lambda each: (not each["node_id"], len(each["gpus"]))):
-        gpus = {(slot["host"], each) for each in slot["gpus"]}
+    for slot in sorted(slots, key=lambda row: (not row["node_id"], len(row["gpus"]))):
+        gpus = {(slot["host"], gpu) for gpu in slot["gpus"]}
         if slot["node_id"] or slot["failed_starts"] or not gpus or gpus - covered:
             names.add(slot["name"])
             covered |= gpus
-    return [each for each in slots if each["name"] in names]
+    return [row for row in slots if row["name"] in names]
 
 
 def _slots_table(report: dict[str, Any], every: bool) -> RenderableType:
-    holders = {(each["host"], each["gpu"]): each for each in report["holders"]}
-    is_shared = report["queue"] or not all(each["ours"] for each in holders.values())
+    holders = {(holding["host"], holding["gpu"]): holding for holding in report["holders"]}
+    is_shared = report["queue"] or not all(holding["ours"] for holding in holders.values())
 
     def holder(slot: dict[str, Any]) -> list[str]:
         found = next(filter(None, (holders.get((slot["host"], e)) for e in slot["gpus"])), None)
@@ -280,7 +292,7 @@ def show(path: str, as_json: bool, watch: bool, every: bool) -> None:
 
 
 def _ageless(report: dict[str, Any]) -> dict[str, Any]:
-    return {**report, "instances": [{**each, "age_s": 0} for each in report["instances"]]}
+    return {**report, "instances": [{**instance, "age_s": 0} for instance in report["instances"]]}
 
 
 def _watch(view: _View, as_json: bool, every: bool) -> None:

@@ -46,7 +46,7 @@ def draw(slots: Sequence[str], events: Sequence[Event], now: float) -> str:
     types = dict.fromkeys(event.node_type for event in events if event.target in _STRENGTH)
     colours = dict(zip(types, itertools.cycle(_TYPE_COLOURS)))
     bottom = _MARGIN + _ROW * len(slots)
-    step = next((each for each in _STEPS if span / each <= 10), span / 10)
+    step = next((step for step in _STEPS if span / step <= 10), span / 10)
     unit, size = next(
         (u, s) for u, s in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)) if step >= s
     )
@@ -59,7 +59,9 @@ def draw(slots: Sequence[str], events: Sequence[Event], now: float) -> str:
         y = _MARGIN + row * _ROW
         parts.append(_text(_MARGIN, y + 12, slot))
         own = [event for event in events if event.slot == slot]
-        for event, end in zip(own, [*(each.time for each in own[1:]), first + span], strict=False):
+        for event, end in zip(
+            own, [*(later.time for later in own[1:]), first + span], strict=False
+        ):
             live = event.target in _STRENGTH
             colour = colours[event.node_type] if live else _IDLE_COLOURS.get(event.target)
             if colour:

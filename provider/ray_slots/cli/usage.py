@@ -41,9 +41,9 @@ def show(path: str, since: str, as_json: bool) -> None:
         if isinstance(result, SlotsError):
             missing[name] = result.message
             continue
-        for each in result:
-            key, seconds = (each.user, each.cluster, each.type), (each.held_s, each.idle_s)
-            parts = zip(sums[key], (*seconds, each.waited_s), strict=True)
+        for spent in result:
+            key, seconds = (spent.user, spent.cluster, spent.type), (spent.held_s, spent.idle_s)
+            parts = zip(sums[key], (*seconds, spent.waited_s), strict=True)
             sums[key] = [total + more / _HOUR_S for total, more in parts]
     for name, why in missing.items():
         click.echo(output.printable(f"Warning: host {name} is left out: {why}"), err=True)
@@ -53,7 +53,7 @@ def show(path: str, since: str, as_json: bool) -> None:
         listed = [dict(zip(keys, (*key, *hours), strict=True)) for key, hours in rows]
         since_s = first_hour * _HOUR_S
         return output.show_json({"since": since_s, "usage": listed, "left_out": sorted(missing)})
-    cells = [[*key, *(f"{each:.3f}" for each in hours)] for key, hours in rows]
+    cells = [[*key, *(f"{amount:.3f}" for amount in hours)] for key, hours in rows]
     output.show(
         f"Since {output.moment(first_hour * _HOUR_S)}, on the GPUs of {path}:",
         output.table(["USER", "CLUSTER", "TYPE", *_COLUMNS.values()], cells),

@@ -15,7 +15,7 @@ from ray_slots.protocol.codec import decode
 
 def read(text: str) -> list[dict[str, Any]]:
     try:
-        return [vars(decode(Wait, each)) for each in json.loads(text)]
+        return [vars(decode(Wait, wait)) for wait in json.loads(text)]
     except (ValueError, TypeError):  # It has yet to be written, or is damaged.
         return []
 
@@ -24,14 +24,14 @@ def holders(fleet: Fleet) -> list[dict[str, Any]]:
     return [
         {
             "host": host,
-            "gpu": gpu_list((each.gpu,))[0],
-            "user": each.user,
-            "cluster": each.cluster,
-            "since": each.since or None,
-            "ours": each.is_ours,
+            "gpu": gpu_list((holding.gpu,))[0],
+            "user": holding.user,
+            "cluster": holding.cluster,
+            "since": holding.since or None,
+            "ours": holding.is_ours,
         }
         for host in fleet.reachable()
-        for each in fleet.cache.snapshot(host).holdings
+        for holding in fleet.cache.snapshot(host).holdings
     ]
 
 
@@ -39,22 +39,22 @@ def queue(fleet: Fleet) -> list[dict[str, Any]]:
     """The clusters that wait on a host which they share, the longest first."""
     found: dict[str, dict[str, Any]] = {}
     for host, snapshot in fleet.cache.shared_hosts().items():
-        for each in (each for each in snapshot.notices if each.wanted):
-            entry = {"user": each.user, "cluster": each.cluster, "share": each.share}
-            entry.update(gpus=each.wanted, since=each.waiting_since, next_for=[])
-            claimed = (f"{host}/{note.gpu}" for note in each.gpus if note.claimed_ms)
-            found.setdefault(each.party, entry)["next_for"] += claimed
-    return sorted(found.values(), key=lambda each: each["since"])
+        for notice in (notice for notice in snapshot.notices if notice.wanted):
+            entry = {"user": notice.user, "cluster": notice.cluster, "share": notice.share}
+            entry.update(gpus=notice.wanted, since=notice.waiting_since, next_for=[])
+            claimed = (f"{host}/{note.gpu}" for note in notice.gpus if note.claimed_ms)
+            found.setdefault(notice.party, entry)["next_for"] += claimed
+    return sorted(found.values(), key=lambda entry: entry["since"])
 
 
 def lines(report: dict[str, Any]) -> list[str]:
     said = [
-        f"Waiting: {Wait(**each).what} since {output.moment(each['since'])}: {each['why']}"
-        for each in report["waiting"]
+        f"Waiting: {Wait(**wait).what} since {output.moment(wait['since'])}: {wait['why']}"
+        for wait in report["waiting"]
     ]
-    for each in report["queue"]:
-        gpus = f"{each['gpus']} GPU{'' if each['gpus'] == 1 else 's'}"
-        wait = f"waits for {gpus} since {output.moment(each['since'])}"
-        turn = f", and is next for {', '.join(each['next_for'])}" if each["next_for"] else ""
-        said.append(f"Queue: {who(each['cluster'], each['user'])} {wait}{turn}")
+    for entry in report["queue"]:
+        gpus = f"{entry['gpus']} GPU{'' if entry['gpus'] == 1 else 's'}"
+        wait = f"waits for {gpus} since {output.moment(entry['since'])}"
+        turn = f", and is next for {', '.join(entry['next_for'])}" if entry["next_for"] else ""
+        said.append(f"Queue: {who(entry['cluster'], entry['user'])} {wait}{turn}")
     return said

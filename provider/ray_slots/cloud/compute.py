@@ -131,7 +131,9 @@ class Compute:
             time.sleep(_POLL_S)
             operation = self._call("zoneOperations", "get", operation=operation["name"])
         if errors := operation.get("error", {}).get("errors"):
-            causes = "; ".join(f"{each.get('code')}: {each.get('message')}" for each in errors)
+            causes = "; ".join(
+                f"{failure.get('code')}: {failure.get('message')}" for failure in errors
+            )
             raise SlotsError(f"{method} of {self._vm} failed: {causes}")
 
     def get(self) -> dict[str, Any]:
@@ -160,6 +162,6 @@ class Compute:
     def set_label(self, key: str, value: str | None) -> None:
         instance = self.get()
         labels = {**instance.get("labels", {}), key: value}
-        labels = {name: each for name, each in labels.items() if each is not None}
+        labels = {name: label for name, label in labels.items() if label is not None}
         body = {"labels": labels, "labelFingerprint": instance["labelFingerprint"]}
         self._change("setLabels", body=body)

@@ -29,8 +29,8 @@ def _stamp(instance: dict[str, Any]) -> str:
 
 def _gpu_model(instance: dict[str, Any]) -> str | None:
     """Much as the driver would name it: `nvidia-tesla-t4` is an `NVIDIA T4`."""
-    for each in instance.get("guestAccelerators", ()):
-        words = each["acceleratorType"].rpartition("/")[2].upper().split("-")
+    for accelerator in instance.get("guestAccelerators", ()):
+        words = accelerator["acceleratorType"].rpartition("/")[2].upper().split("-")
         return " ".join(word for word in words if word != "TESLA")
     return None
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from ray_slots.config.generating.recipes import Recipes
+from ray_slots.controllers.launches import Launches
 from ray_slots.errors import SlotsError
 from ray_slots.fleet.claims import Claims
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.model.nodes import host_of
 from ray_slots.policy.actions import DrainNode, StopNode, Warn
-from ray_slots.policy.scheduling.observed import GpuHold
 from ray_slots.protocol import calls, paths
 from ray_slots.protocol import plan as plans
 from ray_slots.protocol.messages import name_of
@@ -33,8 +33,9 @@ class Context:
         self.claims = claims
         self.plan_path = plan_path
         self.cleaned: set[str] = set()  # Hosts that have left the file, and have nothing of ours.
-        self.holds: Mapping[str, GpuHold] = {}  # By GPU, as the scheduler last decided.
+        self.launches = Launches(fleet.runtime)
         self._plan_stamp = 0, 0
+        self._asking = fleet.runtime.lock()
         self._asked_at: dict[tuple[str, str], float] = {}
         self.load()
 
@@ -45,7 +46,8 @@ class Context:
         if stamp == self._plan_stamp:
             return
         self.plan = plan = plans.read(self.plan_path)
-        self._plan_stamp, self.cleaned = stamp, set()
+        self._plan_stamp = stamp
+        self.cleaned = set()
         token = store.tail(self.path(paths.TOKEN_FILE), 2**16).decode().strip()
         self.recipes = self.claims.recipes = Recipes(plan, token if plan.token_auth else None)
         self.fleet.configure(plan.fleet, plan.facts, plan.routes, plan.retired)
@@ -76,11 +78,8 @@ class Context:
         self, host: str, request: calls.Change[None], then: Callable[[], None] = lambda: None
     ) -> None:
         """Tell a host something in the background, and not again for a while."""
-        now, key = self.runtime.now(), (host, repr(request))
-        self._asked_at = {each: at for each, at in self._asked_at.items() if now - at < _REPEAT_S}
-        if key in self._asked_at:
+        if not self._is_due(host, request):
             return
-        self._asked_at[key] = now
 
         def work() -> None:
             try:
@@ -92,3 +91,13 @@ class Context:
                 then()
 
         self.runtime.spawn(f"a call to host {host}", work)
+
+    def _is_due(self, host: str, request: calls.Change[None]) -> bool:
+        """It then counts as asked. The controllers, the scheduler and their calls all come here."""
+        now = self.runtime.now()
+        with self._asking:
+            self._asked_at = {key: at for key, at in self._asked_at.items() if now < at + _REPEAT_S}
+            if (host, repr(request)) in self._asked_at:
+                return False
+            self._asked_at[host, repr(request)] = now
+            return True

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable, Collection
 
 from ray_slots.controllers.context import Context
+from ray_slots.system.errors import describe
 
 logger = logging.getLogger(__name__)
 _RETRY_S = 1.0
@@ -22,7 +23,10 @@ class DeadNodesController:
         self._is_telling = False
 
     def step(self) -> None:
-        if not self._is_telling and (ended := self._context.cache.confirmed_ends()) - self._told:
+        if self._is_telling:
+            return
+        ended = self._context.cache.confirmed_ends()
+        if ended - self._told:
             self._is_telling = True
             self._context.runtime.spawn("telling Ray of ended nodes", self._tell, ended)
 
@@ -31,7 +35,7 @@ class DeadNodesController:
             self._mark_dead(ended - self._told)
             self._told = ended
         except Exception as error:
-            logger.warning("Ray will be told again of nodes that have ended: %r", error)
+            logger.warning("Ray will be told again of nodes that have ended: %s", describe(error))
             self._context.runtime.sleep(_RETRY_S)
         finally:
             self._is_telling = False

@@ -13,9 +13,13 @@ class EvictionController:
 
     def step(self) -> None:
         context = self._context
-        all_tried = all(each.attempts for each in context.fleet.connections.values())
-        pairs, now = context.cache.slots(), context.runtime.now()
-        slots, joined = [each for _, each in pairs], {s.name for s, _ in pairs if s.is_joined}
-        actions, self._memory = eviction.decide(slots, all_tried, self._memory, now, joined)
+        pairs = context.cache.slots()
+        actions, self._memory = eviction.decide(
+            slots=[status for _, status in pairs],
+            all_hosts_tried=all(link.attempts for link in context.fleet.connections.values()),
+            memory=self._memory,
+            now=context.runtime.now(),
+            joined={slot.name for slot, _ in pairs if slot.is_joined},
+        )
         for action in actions:
             context.act(action)

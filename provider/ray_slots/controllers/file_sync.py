@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 
 from ray_slots.controllers.context import Context
 from ray_slots.errors import SlotsError
@@ -16,7 +15,7 @@ _INTERVAL_S = 5.0
 class FileSyncController:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._next_at = -math.inf
+        self._next_at = context.runtime.now()
 
     def step(self) -> None:
         context, now = self._context, self._context.runtime.now()

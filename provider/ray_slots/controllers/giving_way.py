@@ -6,125 +6,92 @@ import logging
 import os
 import subprocess
 import sys
-from collections.abc import Callable
 
 from ray_slots import metrics
-from ray_slots.config.reading import node_types
 from ray_slots.controllers.context import Context
 from ray_slots.model.demand import Activity, RayNode
 from ray_slots.model.lifecycle import State
-from ray_slots.model.nodes import NodeView, Slot
-from ray_slots.policy.scheduling.observed import Decision, Observation
+from ray_slots.model.nodes import NodeView
+from ray_slots.policy.scheduling.decision import Decision
+from ray_slots.policy.scheduling.observation import Observation
 from ray_slots.protocol import calls
-from ray_slots.ray_compat import adaptations, evacuation, lottery
+from ray_slots.ray_compat import adaptations, evacuation
 from ray_slots.ray_compat.cluster_state import ClusterState
+from ray_slots.system.errors import describe
 from ray_slots.system.programs import Program
 from ray_slots.system.runtime import REAL
 
 logger = logging.getLogger(__name__)
 _UNMOVABLE_S = 30.0  # Then it is tried again.
 _REPORTED_S = 0.15  # Until Ray's state shows what was done.
-_LOTTERY_OPENS_S = 15.0  # At the latest.
-_EVACUATIONS = 4  # At once. Each is a driver on the head.
-Driver = subprocess.Popen[str]
+_MOST_EVACUATIONS = 4  # At once. Each is a driver on the head.
 
 
-class Helpers:
-    """The two short-lived drivers that this takes. A simulator has its own."""
+class Unmovable(Exception):
+    """Why a node's objects cannot be moved."""
 
-    def __init__(self, ray: ClusterState) -> None:
-        self._address = ray.address
 
-    def _run_until(self, word: str, program: Program, *arguments: str) -> tuple[Driver, str]:
-        """The last line that it has printed is that word, unless it has ended without it."""
-        process = subprocess.Popen(
-            [sys.executable, *program.arguments, *arguments],
-            env={**os.environ, "RAY_ADDRESS": self._address},
+class Evacuator:
+    """Runs the driver that copies a node's objects to the head. A simulator has its own."""
+
+    def __init__(self, ray_address: str) -> None:
+        self._ray_address = ray_address
+
+    def evacuate(self, ray_id: str, reason: str) -> bool:
+        """Whether they have been moved. False if the node turns out to have work."""
+        if obstacle := adaptations.EVACUATION.obstacle():
+            raise Unmovable(obstacle)
+        driver = subprocess.Popen(
+            [sys.executable, *Program.EVACUATION.arguments, ray_id, reason],
+            env={**os.environ, "RAY_ADDRESS": self._ray_address},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
         )
-        line = ""
-        for line in map(str.strip, process.stdout or ()):
-            if line == word:
-                break
-        return process, line
-
-    def draw_lots(self, slot: Slot, on_ready: Callable[[], None]) -> None:
-        if not adaptations.LOTTERY.applies():
-            return
-        label = node_types.labels(slot, "")[node_types.SLOT_LABEL]
-        arguments = str(len(slot.gpus)), node_types.SLOT_LABEL, label
-        process, line = self._run_until(lottery.READY, Program.LOTTERY, *arguments)
-        if line == lottery.READY:
-            on_ready()
-        rest = process.communicate()[0].strip()
-        if process.returncode:
-            logger.warning("Narrow work may take the node on %s: %s", slot.name, rest or line)
-
-    def evacuate(self, ray_id: str, reason: str) -> str:
-        """`evacuation.MOVED`, or why not. Nothing, if the node turns out to have work."""
-        if obstacle := adaptations.EVACUATION.obstacle():
-            return obstacle
-        process, line = self._run_until(evacuation.MOVED, Program.EVACUATION, ray_id, reason)
-        if line == evacuation.MOVED:
-            REAL.spawn("keeping copies", process.communicate)
-            return line
-        return line or "it was killed" if process.wait() else ""
+        last_line = ""
+        for last_line in map(str.strip, driver.stdout or ()):
+            if last_line == evacuation.MOVED:
+                REAL.spawn("keeping copies", driver.communicate)
+                return True
+        if driver.wait():
+            raise Unmovable(last_line or "the driver that moves them was killed")
+        return False
 
 
 class GivingWay:
-    def __init__(self, context: Context, ray: ClusterState, helpers: Helpers) -> None:
-        self._context, self._ray, self._helpers = context, ray, helpers
+    def __init__(self, context: Context, ray: ClusterState, evacuator: Evacuator) -> None:
+        self._context = context
         self._runtime = context.runtime
-        self._under_way: set[str] = set()  # Nodes.
+        self._ray = ray
+        self._evacuator = evacuator
+        # These three are by node id.
+        self._under_way: set[str] = set()
         self._evacuating: set[str] = set()
-        self._refused_at: dict[str, float] = {}
-        self._lotteries: dict[str, float] = {}  # By slot: when its node may start.
+        self._unmovable_until: dict[str, float] = {}
 
     @property
-    def unmovable(self) -> set[str]:
+    def unmovable_nodes(self) -> set[str]:
         now = self._runtime.now()
-        return {each for each, at in self._refused_at.copy().items() if now < at + _UNMOVABLE_S}
+        return {node_id for node_id, until in self._unmovable_until.copy().items() if now < until}
 
     def follow(self, decision: Decision, observed: Observation) -> None:
         for node_id, to in decision.give_way:
-            view, node = observed.nodes.get(node_id), observed.ray.nodes.get(node_id)
+            view = observed.nodes.get(node_id)
+            node = observed.ray.nodes.get(node_id)
+            if not (view and node) or node_id in self._under_way:
+                continue
             # The stage controller ends a stage's instances, and then gives their node back.
-            is_ours = view and view.slot not in observed.idle_stages
-            if view and node and is_ours and node_id not in self._under_way:
+            if view.slot not in observed.idle_stage_slots:
                 self._under_way.add(node_id)
-                self._runtime.spawn("giving way", self._give_way, view, node, to)
-        for node_id in self._refused_at.keys() - observed.nodes.keys():
-            del self._refused_at[node_id]
+                self._runtime.spawn(
+                    "giving way", self._give_way, view, node, f"it gave way to {to}"
+                )
+        for node_id in self._unmovable_until.copy().keys() - observed.nodes.keys():
+            del self._unmovable_until[node_id]
 
-    @property
-    def in_lottery(self) -> set[str]:
-        return set(self._lotteries.copy())
-
-    def enter_lottery(self, slot: Slot) -> bool:
-        """Whether the slot's node may start now."""
-        start_at = self._lotteries.get(slot.name)
-        if start_at is None:
-            self._lotteries[slot.name] = self._runtime.now() + _LOTTERY_OPENS_S
-            self._runtime.spawn("drawing lots", self._draw_lots, slot)
-        return start_at is not None and self._runtime.now() >= start_at
-
-    def _draw_lots(self, slot: Slot) -> None:
-        def open_up() -> None:
-            self._lotteries[slot.name] = self._runtime.now()
-
-        try:
-            self._helpers.draw_lots(slot, open_up)
-        finally:
-            is_unopened = self._lotteries[slot.name] > self._runtime.now()
-            open_up()  # If it has failed, the node starts without it.
-            self._runtime.sleep(_LOTTERY_OPENS_S if is_unopened else _REPORTED_S)
-            del self._lotteries[slot.name]
-
-    def _give_way(self, view: NodeView, node: RayNode, to: str) -> None:
-        reason = f"it gave way to {to}"
+    def _give_way(self, view: NodeView, node: RayNode, reason: str) -> None:
+        node_id = view.node.id
         try:
             if node.activity is Activity.STORING:
                 self._evacuate(view, node, reason)
@@ -136,17 +103,21 @@ class GivingWay:
             elif self._has_only_tasks(view, node) and self._ray.drain(node.id, reason):
                 self._count(view, "busy", reason)
                 self._record(view, reason)
+        except Unmovable as cause:
+            logger.warning("The objects of node %s cannot be moved: %s", node_id, cause)
+            self._unmovable_until[node_id] = self._runtime.now() + _UNMOVABLE_S
         except Exception as error:
-            logger.warning("Node %s will be asked again to give way: %r", view.node.id, error)
+            logger.warning("Node %s will be asked again to give way: %s", node_id, describe(error))
         finally:
             self._runtime.sleep(_REPORTED_S)
-            self._under_way.discard(view.node.id)
+            self._under_way.discard(node_id)
 
     def _has_only_tasks(self, view: NodeView, node: RayNode) -> bool:
         """An actor or a group on a draining node could be moved, or never start."""
-        now = self._ray.read().nodes.get(view.node.id)
-        is_open = now is not None and not (now.has_group or now.is_draining)
-        return is_open and node.id not in self._ray.nodes_with_actors()
+        latest = self._ray.read().nodes.get(view.node.id)
+        if latest is None or latest.has_group or latest.is_draining:
+            return False
+        return node.id not in self._ray.nodes_with_actors()
 
     def _record(self, view: NodeView, reason: str) -> None:
         if view.state is not State.DRAINING:
@@ -157,17 +128,15 @@ class GivingWay:
         metrics.GAVE_WAY.labels(view.node.type, state).inc()
 
     def _evacuate(self, view: NodeView, node: RayNode, reason: str) -> None:
-        if len(self._evacuating) >= _EVACUATIONS:
+        if len(self._evacuating) >= _MOST_EVACUATIONS:
             return
-        self._evacuating.add(node_id := view.node.id)
+        node_id = view.node.id
+        self._evacuating.add(node_id)
         try:
-            outcome = self._helpers.evacuate(node.id, reason)
+            is_moved = self._evacuator.evacuate(node.id, reason)
         finally:
             self._evacuating.discard(node_id)
-        if outcome == evacuation.MOVED:
+        if is_moved:
             if not node.is_draining:
                 self._count(view, "idle", reason)
             self._context.fleet.terminate([node_id], f"{reason}, and its objects are on the head")
-        elif outcome:
-            logger.warning("The objects of node %s cannot be moved: %s", node_id, outcome)
-            self._refused_at[node_id] = self._runtime.now()

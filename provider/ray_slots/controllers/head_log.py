@@ -8,7 +8,7 @@ import logging
 from ray_slots.protocol import control
 from ray_slots.protocol.node_shell import NodeSpec, own_spec
 from ray_slots.ray_compat import ray_autoscaler
-from ray_slots.system.errors import HostError
+from ray_slots.system.errors import HostError, describe
 from ray_slots.system.log import Log
 
 # An exception that one of these logs has cost a whole round.
@@ -24,9 +24,9 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.ERROR or record.name.startswith("ray_slots"):
             self._log.note(self.format(record))
-        if record.name in _LOOPS and record.exc_info:
+        if record.name in _LOOPS and record.exc_info and record.exc_info[1]:
             with contextlib.suppress(OSError, HostError):  # The log has it all the same.
-                error = repr(record.exc_info[1])
+                error = describe(record.exc_info[1])
                 control.ask(self._scope, control.AutoscalerFailed(error), 0.5)
 
 

@@ -17,7 +17,9 @@ class LeftoversController:
         context, plan = self._context, self._context.plan
         for host in context.fleet.reachable():
             reported = context.cache.snapshot(host).slots
-            for status in (each for each in reported if each.name != plan.fleet.head_slot):
+            for status in reported:
+                if status.name == plan.fleet.head_slot:
+                    continue
                 for action in leftovers.decide(status, context.cache.slot(status.name), plan.epoch):
                     context.act(action)
             if not (reported or host in plan.fleet.hosts or host in context.cleaned):

@@ -10,7 +10,6 @@ from ray_slots.controllers.context import Context
 from ray_slots.controllers.dead_nodes import DeadNodesController
 from ray_slots.controllers.eviction import EvictionController
 from ray_slots.controllers.file_sync import FileSyncController
-from ray_slots.controllers.giving_way import Helpers
 from ray_slots.controllers.leftovers import LeftoversController
 from ray_slots.controllers.measures import MetricsController
 from ray_slots.controllers.power import PowerController
@@ -22,15 +21,18 @@ from ray_slots.ray_compat.cluster_state import ClusterState
 
 logger = logging.getLogger(__name__)
 _ROUND_S = 1.0
-_SHORTEST_ROUND_S, _SHORTEST_PAUSE_S = 0.05, 0.02
+_SHORTEST_ROUND_S = 0.05
+_SHORTEST_PAUSE_S = 0.02
 _REPEAT_S = 10.0
 
 
 class ControlLoop:
-    def __init__(self, context: Context, ray: ClusterState, helpers: Helpers) -> None:
+    def __init__(
+        self, context: Context, ray: ClusterState, scheduling: SchedulingController | None
+    ) -> None:
         self._context = context
         self._runtime = context.runtime
-        self.scheduling = SchedulingController(context, ray, helpers)
+        self._scheduling = scheduling
         self._steps: dict[str, Callable[[], None]] = {
             "plan": self._reload,
             "unreported nodes": UnreportedNodes(context, ray).update,
@@ -50,7 +52,8 @@ class ControlLoop:
         """Ray's first tick follows, so all nodes are listed when this returns."""
         self._step("unreported nodes", self._steps["unreported nodes"])
         self._runtime.spawn("the controllers", self._run)
-        self._runtime.spawn("the scheduler", self._schedule)
+        if self._scheduling:
+            self._runtime.spawn("the scheduler", self._schedule, self._scheduling)
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -63,18 +66,22 @@ class ControlLoop:
         while not self._is_stopped:
             self._round()
 
-    def _schedule(self) -> None:
-        cache, runtime = self._context.cache, self._runtime
+    def _schedule(self, scheduling: SchedulingController) -> None:
+        cache = self._context.cache
+        launches = self._context.launches
         while not self._is_stopped:
-            version, began, holds = cache.version, runtime.cpu_time(), self._context.holds
-            self._step("scheduling", self.scheduling.step)
-            if holds != self._context.holds:
+            version = cache.version
+            holds = launches.holds
+            began = self._runtime.cpu_time()
+            self._step("scheduling", scheduling.step)
+            cost_s = self._runtime.cpu_time() - began
+            if holds != launches.holds:
                 cache.touch()  # The stage controller's view shows them.
             # A round's cost grows with the fleet. Unless a host has news, it must stay small.
-            cost_s = runtime.cpu_time() - began
-            runtime.sleep(least_s := max(_SHORTEST_PAUSE_S, 4 * cost_s))
-            pause_s = max(self.scheduling.round_s, min(50 * cost_s, _ROUND_S))
-            cache.await_change(version, pause_s - least_s)
+            shortest_s = max(_SHORTEST_PAUSE_S, 4 * cost_s)
+            longest_s = max(scheduling.round_s, min(50 * cost_s, _ROUND_S))
+            self._runtime.sleep(shortest_s)
+            cache.await_change(version, longest_s - shortest_s)
 
     def _round(self) -> None:
         cache = self._context.cache
@@ -90,7 +97,8 @@ class ControlLoop:
         try:
             step()
         except Exception as error:
-            now, (trouble, said_at) = self._runtime.now(), self._troubles.get(name, ("", 0.0))
+            now = self._runtime.now()
+            trouble, said_at = self._troubles.get(name, ("", 0.0))
             if repr(error) != trouble or now > said_at + _REPEAT_S:
                 logger.exception("The %s controller failed, and will be run again.", name)
                 self._troubles[name] = repr(error), now

@@ -27,18 +27,18 @@ class MetricsController:
 
     def _count_slots(self, slots: list[tuple[Slot, SlotStatus]]) -> None:
         counts = collections.Counter(
-            (status.state, each)
+            (status.state, node_type)
             for slot, status in slots
-            for each in ([status.node.type] if status.node else slot.types)
+            for node_type in ([status.node.type] if status.node else slot.types)
         )
         for node_type in self._context.plan.types:
             for state in State:
                 metrics.SLOTS.labels(state.value, node_type).set(counts[state, node_type])
 
     def _count_quarantines(self, slots: list[SlotStatus]) -> None:
-        present = {each.name for each in slots if each.fault or each.state is State.QUARANTINED}
+        present = {slot.name for slot in slots if slot.fault or slot.state is State.QUARANTINED}
         metrics.QUARANTINES.inc(len(present - self._quarantined))
-        unseen = {each.name for each in slots if each.state is State.UNREACHABLE}
+        unseen = {slot.name for slot in slots if slot.state is State.UNREACHABLE}
         self._quarantined = present | (unseen & self._quarantined)
 
     def _time_launches(self) -> None:

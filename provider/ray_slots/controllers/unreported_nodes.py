@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 
 from ray.autoscaler import tags
 
@@ -11,6 +10,7 @@ from ray_slots.controllers.context import Context
 from ray_slots.model.nodes import Node, node_id_stem
 from ray_slots.protocol.plan import Plan
 from ray_slots.ray_compat.cluster_state import ClusterState
+from ray_slots.system.errors import describe
 
 logger = logging.getLogger(__name__)
 _ASK_S = 1.0
@@ -21,7 +21,7 @@ class UnreportedNodes:
         self._is_blind = False
         self._context = context
         self._ray = ray
-        self._next_at = -math.inf
+        self._next_at = context.runtime.now()
 
     def update(self) -> None:
         cache, plan, now = self._context.cache, self._context.plan, self._context.runtime.now()
@@ -32,13 +32,15 @@ class UnreportedNodes:
             in_ray = self._ray.read().nodes
         except Exception as error:
             if not self._is_blind:
-                logger.warning("Ray cannot say which nodes it has: %r", error)
+                logger.warning("Ray cannot say which nodes it has: %s", describe(error))
             self._is_blind = True
             return
         self._is_blind = False
-        places = {node_id_stem(slot, each): slot for slot in slots for each in slot.types}
+        by_stem = {
+            node_id_stem(slot, node_type): slot for slot in slots for node_type in slot.types
+        }
         for node_id, node in in_ray.items():
-            if slot := places.get(node_id.rpartition("-")[0]):
+            if slot := by_stem.get(node_id.rpartition("-")[0]):
                 cache.assume_running(slot, _node(node_id, node.type, plan))
 
 

@@ -3,20 +3,42 @@
 from __future__ import annotations
 
 import collections
+import enum
 import logging
+from typing import NamedTuple
 
 from ray_slots import metrics
 from ray_slots.controllers.context import Context
 from ray_slots.errors import SlotsError
 from ray_slots.model.sharing import Spent
-from ray_slots.policy.scheduling.observed import Decision, Observation
+from ray_slots.policy.scheduling.decision import Decision
+from ray_slots.policy.scheduling.observation import Observation
 from ray_slots.protocol import calls
 
 logger = logging.getLogger(__name__)
-_SEND_S, _SEND_S_A_HOST = 5.0, 0.05
-_SOON_S = 0.5  # After a node or a wait has ended, which may be the cluster's last.
+_SEND_S = 5.0
+_SEND_S_A_HOST = 0.05  # In a large fleet, sending is spread out.
+_LEAST_PAUSE_S = 0.5
 _HOUR_S = 3600
-_Key = tuple[int, str, str]  # The hour, the GPU and the type.
+
+
+class _Measure(enum.Enum):
+    HELD = enum.auto()
+    IDLE = enum.auto()  # A part of the time held.
+    WAITED = enum.auto()
+
+
+class _GpuUse(NamedTuple):
+    host: str
+    gpu: str
+    type: str
+    measure: _Measure
+
+
+class _Row(NamedTuple):
+    hour: int
+    gpu: str
+    type: str
 
 
 class UsageController:
@@ -24,46 +46,83 @@ class UsageController:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._run = context.runtime.token(6)
-        self._sums: dict[str, dict[_Key, list[float]]] = collections.defaultdict(dict)  # By host.
-        self._due: dict[str, float] = {}
+        self._runtime = context.runtime
+        self._run = self._runtime.token(6)
+        self._uses: list[_GpuUse] = []  # As of the last round.
+        self._counted_at = self._runtime.now()
+        # These three are by host.
+        self._seconds: dict[str, dict[_Row, dict[_Measure, float]]] = collections.defaultdict(dict)
+        self._due_at: dict[str, float] = {}
         self._sending: set[str] = set()
-        self._last: tuple[float, list[tuple[str, str, int]]] = context.runtime.now(), []
 
     def count(self, decision: Decision, observed: Observation) -> None:
-        runtime, keys = self._context.runtime, observed.offers.keys
-        now, hour = runtime.now(), int(runtime.wall_time()) // _HOUR_S
-        uses = [(gpu, node_type, 2) for gpu, node_type in decision.wanted]
-        for node_id, view in observed.nodes.items():
-            if not view.pending and view.slot in keys and observed.offers.slots[view.slot].gpus:
-                columns = (0, 1) if node_id in decision.idle else (0,)
-                uses += [(gpu, view.node.type, c) for gpu in keys[view.slot] for c in columns]
-        (since, before), self._last = self._last, (now, uses)
-        for gpu, node_type, column in before:
-            host, _, ref = gpu.partition("/")
-            self._sums[host].setdefault((hour, ref, node_type), [0, 0, 0])[column] += now - since
-            self._due.setdefault(host, now + max(_SEND_S, _SEND_S_A_HOST * len(self._sums)))
-        metrics.WAITED.inc((now - since) * sum(column == 2 for _, _, column in before))
-        for gpu, _, _ in {each for each in before if each[2] != 1} - set(uses):
-            host = gpu.partition("/")[0]
-            self._due[host] = min(self._due[host], now)
-        for host, at in list(self._due.items()):
-            connection = self._context.fleet.connections.get(host)
-            if at <= now and connection and connection.up and host not in self._sending:
-                self._sending.add(host)
-                del self._due[host]
-                spent = tuple(Spent(*key, a, b, c) for key, (a, b, c) in self._sums[host].items())
-                runtime.spawn("recording usage", self._send, host, spent, hour)
+        now = self._runtime.now()
+        hour = int(self._runtime.wall_time()) // _HOUR_S
+        for use in self._uses:
+            self._add(use, hour, now - self._counted_at)
+            pause_s = max(_SEND_S, _SEND_S_A_HOST * len(self._seconds))
+            self._due_at.setdefault(use.host, now + pause_s)
+        uses = _uses(decision, observed)
+        for ended in set(self._uses) - set(uses):
+            if ended.measure is not _Measure.IDLE:  # It may be the cluster's last node or wait.
+                self._due_at[ended.host] = now
+        self._uses = uses
+        self._counted_at = now
+        for host, due_at in self._due_at.copy().items():
+            if due_at <= now:
+                self._send_soon(host, hour)
+
+    def _add(self, use: _GpuUse, hour: int, seconds: float) -> None:
+        row = _Row(hour, use.gpu, use.type)
+        sums = self._seconds[use.host].setdefault(row, dict.fromkeys(_Measure, 0.0))
+        sums[use.measure] += seconds
+        if use.measure is _Measure.WAITED:
+            metrics.WAITED.inc(seconds)
+
+    def _send_soon(self, host: str, hour: int) -> None:
+        connection = self._context.fleet.connections.get(host)
+        if not (connection and connection.up) or host in self._sending:
+            return
+        self._sending.add(host)
+        del self._due_at[host]
+        spent = tuple(
+            Spent(
+                hour=row.hour,
+                gpu=row.gpu,
+                type=row.type,
+                held_s=sums[_Measure.HELD],
+                idle_s=sums[_Measure.IDLE],
+                waited_s=sums[_Measure.WAITED],
+            )
+            for row, sums in self._seconds[host].items()
+        )
+        self._runtime.spawn("recording usage", self._send, host, spent, hour)
 
     def _send(self, host: str, spent: tuple[Spent, ...], hour: int) -> None:
-        runtime = self._context.runtime
         try:
             self._context.fleet.connections[host].call(calls.RecordUsage(self._run, spent))
-            for key in ((each.hour, each.gpu, each.type) for each in spent if each.hour < hour):
-                del self._sums[host][key]
+            for entry in spent:
+                if entry.hour < hour:
+                    del self._seconds[host][_Row(entry.hour, entry.gpu, entry.type)]
         except SlotsError as error:
             logger.info("Host %s will be asked again to record usage: %s", host, error)
-            self._due.setdefault(host, runtime.now() + _SEND_S)
+            self._due_at.setdefault(host, self._runtime.now() + _SEND_S)
         finally:
-            runtime.sleep(_SOON_S)
+            self._runtime.sleep(_LEAST_PAUSE_S)
             self._sending.discard(host)
+
+
+def _uses(decision: Decision, observed: Observation) -> list[_GpuUse]:
+    uses = []
+    for key, node_type in decision.wanted_gpus.items():
+        host, _, gpu = key.partition("/")
+        uses.append(_GpuUse(host, gpu, node_type, _Measure.WAITED))
+    for node_id, view in observed.nodes.items():
+        slot = observed.offers.slots.get(view.slot)
+        if view.pending or slot is None:
+            continue
+        for gpu in slot.gpus:
+            uses.append(_GpuUse(view.host, gpu, view.node.type, _Measure.HELD))
+            if node_id in decision.idle_nodes:
+                uses.append(_GpuUse(view.host, gpu, view.node.type, _Measure.IDLE))
+    return uses

@@ -2,40 +2,59 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import logging
-import math
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from ray_slots import metrics
 from ray_slots.controllers.context import Context
-from ray_slots.model.demand import Demand, Wait
+from ray_slots.model.demand import Wait
+from ray_slots.policy.scheduling.decision import Decision
 from ray_slots.protocol import paths
 from ray_slots.protocol.codec import encode
 
 logger = logging.getLogger(__name__)
 _WRITE_S = 0.5
-_WORTH_A_LINE_S, _LOG_S = 1.0, 10.0
-_LISTED = 200
+_WORTH_A_LINE_S = 1.0
+_LOG_S = 10.0  # Between two lines about one wait.
+_MOST_LISTED = 200
+
+
+class _Logged(NamedTuple):
+    why: str
+    at: float
 
 
 class Waits:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._written: tuple[list[Wait] | None, float] = None, -math.inf
-        self._logged: dict[str, tuple[str, float]] = {}  # By a request's key.
+        self._runtime = context.runtime
+        self._written: list[Wait] | None = None
+        self._write_at = self._runtime.now()
+        self._logged: dict[str, _Logged] = {}  # By a demand's key.
 
-    def show(self, found: Sequence[tuple[Demand, Wait]], gpus: int) -> None:
-        runtime, waits = self._context.runtime, [wait for _, wait in found[:_LISTED]]
-        now, wall = runtime.now(), runtime.wall_time()
-        if waits != self._written[0] and now > self._written[1] + _WRITE_S:
-            self._written = waits, now
+    def show(self, decision: Decision) -> None:
+        waits = dict(itertools.islice(decision.waits.items(), _MOST_LISTED))
+        self._write(list(waits.values()))
+        self._log(waits)
+        wall_time = self._runtime.wall_time()
+        metrics.WAITING_GPUS.set(len(decision.wanted_gpus))
+        metrics.LONGEST_WAIT.set(max([0, *(wall_time - wait.since for wait in waits.values())]))
+
+    def _write(self, waits: list[Wait]) -> None:
+        now = self._runtime.now()
+        if waits != self._written and now >= self._write_at:
             self._context.write(paths.WAITING_FILE, json.dumps(encode(waits)))
-        metrics.WAITING_GPUS.set(gpus)
-        metrics.LONGEST_WAIT.set(max((max(0, wall - each.since) for each in waits), default=0))
-        before, self._logged = self._logged, {}
-        for request, wait in found[:_LISTED]:
-            why, at = self._logged[request.key] = before.get(request.key, ("", -math.inf))
-            if wait.why != why and now > at + _LOG_S and wall > wait.since + _WORTH_A_LINE_S:
+            self._written = waits
+            self._write_at = now + _WRITE_S
+
+    def _log(self, waits: dict[str, Wait]) -> None:
+        now = self._runtime.now()
+        self._logged = {key: logged for key, logged in self._logged.items() if key in waits}
+        for key, wait in waits.items():
+            last = self._logged.get(key)
+            is_news = last is None or (wait.why != last.why and now > last.at + _LOG_S)
+            if is_news and self._runtime.wall_time() > wait.since + _WORTH_A_LINE_S:
                 logger.info("Waiting: %s: %s", wait.what, wait.why)
-                self._logged[request.key] = wait.why, now
+                self._logged[key] = _Logged(wait.why, now)

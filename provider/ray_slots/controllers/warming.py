@@ -56,8 +56,10 @@ class WarmingController:
             if status.warm
             and (status.warm.id in known or context.claims.is_fresh(slot, status.warm))
         }
-        types = {each for slot, _ in slots for each in slot.types} if self._limit else set()
-        set_up = {each for each in types if self._is_set_up(host, each)}
+        types = (
+            {node_type for slot, _ in slots for node_type in slot.types} if self._limit else set()
+        )
+        set_up = {node_type for node_type in types if self._is_set_up(host, node_type)}
         return warming.HostSlots(slots, self._limit, fresh, set_up)
 
     def _is_set_up(self, host: str, node_type: str) -> bool:

@@ -7,6 +7,7 @@ import ipaddress
 import socket
 
 from ray_slots.fleet.fleet import Fleet
+from ray_slots.system import ports
 
 # Ray swaps 127.0.0.1 for the machine's outward address. It leaves the rest of loopback alone.
 LOOPBACK = "127.0.0.2"
@@ -44,7 +45,5 @@ def _is_loopback(ip: str) -> bool:
 
 @functools.cache
 def _facing(remote: str) -> str | None:
-    with socket.socket(
-        socket.AF_INET6 if ":" in remote else socket.AF_INET, socket.SOCK_DGRAM
-    ) as s:
+    with socket.socket(ports.family(remote), socket.SOCK_DGRAM) as s:
         return None if s.connect_ex((remote, 9)) else str(s.getsockname()[0])  # Sends nothing.

@@ -6,13 +6,12 @@ Nothing here waits for a host. Readers take no lock, so a tick costs a few looku
 from __future__ import annotations
 
 import collections
-import heapq
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from ray_slots.model.lifecycle import LIVE, State
 from ray_slots.model.nodes import Node, NodeView, Slot, SlotStatus, Snapshot, host_of
-from ray_slots.policy import placement
+from ray_slots.policy.placement import SlotMap
 from ray_slots.system.runtime import Runtime
 
 # A node that has ended is forgotten once it is beyond both.
@@ -41,6 +40,10 @@ class _HostView:
     statuses: dict[str, SlotStatus] = field(default_factory=dict)
     node_ids: set[str] = field(default_factory=set)
 
+    @property
+    def is_off(self) -> bool:
+        return self.unseen is not None and self.unseen[0] is State.OFF
+
 
 class FleetCache:
     def __init__(self, runtime: Runtime) -> None:
@@ -51,7 +54,6 @@ class FleetCache:
         self._ended: dict[str, NodeView] = {}  # Ray asks about a node just after it has gone.
         self._endings: collections.deque[tuple[float, str]] = collections.deque()
         self._hosts: dict[str, _HostView] = {}
-        self._candidates: dict[str, dict[str, placement.Preference]] = {}
 
     def node(self, node_id: str) -> NodeView | None:
         return self.live.get(node_id) or self._ended.get(node_id)
@@ -68,6 +70,14 @@ class FleetCache:
             views = [self._hosts[host]] if host else sorted(self._hosts.values(), key=_place)
             return [(slot, v.statuses[slot.name]) for v in views for slot in v.slots.values()]
 
+    def slot_map(self) -> SlotMap:
+        with self.changed:
+            pairs = self.slots()
+            vm_hosts = {name for name, view in self._hosts.items() if view.cloud}
+        slots = {slot.name: slot for slot, _ in pairs}
+        statuses = {slot.name: status for slot, status in pairs}
+        return SlotMap(slots, statuses, vm_hosts)
+
     def snapshot(self, host: str) -> Snapshot:
         return self._hosts[host].snapshot
 
@@ -78,7 +88,7 @@ class FleetCache:
             return {
                 name: snapshot
                 for name, snapshot in seen
-                if snapshot.notices or not all(each.is_ours for each in snapshot.holdings)
+                if snapshot.notices or not all(holding.is_ours for holding in snapshot.holdings)
             }
 
     def unseen(self, host: str) -> tuple[State, str] | None:
@@ -90,9 +100,6 @@ class FleetCache:
     def unconfirmed_stops(self, host: str) -> dict[str, StopOrder]:
         with self.changed:
             return dict(self._hosts[host].stopping)
-
-    def knows(self, node_type: str) -> bool:
-        return node_type in self._candidates
 
     def wait(self, condition: Callable[[], object], timeout_s: float) -> bool:
         with self.changed:
@@ -109,9 +116,6 @@ class FleetCache:
     def set_slots(self, host: str, slots: Iterable[Slot], place: int, cloud: bool) -> None:
         with self.changed:
             view = self._hosts.setdefault(host, _HostView())
-            for candidates in self._candidates.values():
-                for name in view.slots:
-                    candidates.pop(name, None)
             view.slots, view.place, view.cloud = {slot.name: slot for slot in slots}, place, cloud
             self._rebuild(host)
 
@@ -127,10 +131,14 @@ class FleetCache:
     def confirmed_ends(self) -> set[str]:
         """The ids of recent nodes that have no process left, or whose VM is off."""
         with self.changed:
-            statuses = (each for view in self._hosts.values() for each in view.snapshot.slots)
-            off = {name for name, v in self._hosts.items() if v.unseen and v.unseen[0] is State.OFF}
-            with_vm = (node_id for node_id, each in self._ended.items() if each.host in off)
-            return {node_id for each in statuses for node_id in each.ended}.union(with_vm)
+            ended = {
+                node_id
+                for view in self._hosts.values()
+                for status in view.snapshot.slots
+                for node_id in status.ended
+            }
+            off = {name for name, view in self._hosts.items() if view.is_off}
+            return ended | {node_id for node_id, node in self._ended.items() if node.host in off}
 
     def unknown_slots(self) -> list[Slot]:
         """Those that may have a node which their host has not reported."""
@@ -167,23 +175,6 @@ class FleetCache:
     def _refresh(self, host: str) -> None:
         with self.changed:
             self._rebuild(host)
-
-    def place(
-        self,
-        node_type: str,
-        count: int,
-        make: Callable[[Slot, SlotStatus], Node],
-        skip: set[str],
-    ) -> list[NodeView]:
-        """Reserve the best slots for pending nodes."""
-        with self.changed:
-            ranked, placed = self._candidates.get(node_type, {}), []
-            best = heapq.nsmallest(count + len(skip), ranked, key=ranked.__getitem__)
-            for name in [name for name in best if name not in skip][:count]:
-                if name in ranked:  # Or it shares a GPU with one that has just been taken.
-                    view = self._hosts[host_of(name)]
-                    placed.append(self.reserve(name, make(view.slots[name], view.statuses[name])))
-            return placed
 
     def reserve(self, slot: str, node: Node) -> NodeView:
         with self.changed:
@@ -229,8 +220,10 @@ class FleetCache:
     def _rebuild(self, host: str) -> None:
         view, now = self._hosts[host], self._runtime.now()
         reported = {status.name: status for status in view.snapshot.slots}
-        nodes = {i: each for i, each in view.presumed.items() if i not in view.stopping}
-        presumed = {each.slot: each.node for each in nodes.values()}
+        nodes = {
+            node_id: node for node_id, node in view.presumed.items() if node_id not in view.stopping
+        }
+        presumed = {node.slot: node.node for node in nodes.values()}
         view.statuses = {}
         for name in {**view.slots, **reported, **view.pending, **presumed}:
             status = reported.get(name) or SlotStatus(name, State.FREE)
@@ -249,10 +242,9 @@ class FleetCache:
             view.statuses[name] = status
         active = {name for name, status in view.statuses.items() if _is_active(status)}
         for name, slot in view.slots.items():
-            behind = tuple(each for each in slot.overlaps if each in active)
+            behind = tuple(other for other in slot.overlaps if other in active)
             if behind and view.statuses[name].available:
                 view.statuses[name] = replace(view.statuses[name], available=False, behind=behind)
-            self._rank(slot, view.statuses[name], view)
         for node_id in sorted(view.node_ids - nodes.keys()):
             self._ended[node_id] = replace(self.live[node_id], ended=True)
             self._endings.append((now, node_id))
@@ -262,15 +254,6 @@ class FleetCache:
         self.live.update(nodes)
         view.node_ids = set(nodes)
         self.touch()
-
-    def _rank(self, slot: Slot, status: SlotStatus, view: _HostView) -> None:
-        for node_type in slot.types:
-            candidates = self._candidates.setdefault(node_type, {})
-            if placement.serves(status, node_type):
-                rank = placement.preference(slot, status, node_type, view.place, view.cloud)
-                candidates[slot.name] = rank
-            else:
-                candidates.pop(slot.name, None)
 
 
 def _place(view: _HostView) -> int:
@@ -285,7 +268,7 @@ def _is_active(status: SlotStatus) -> bool:
 
 def _unknown_slots(view: _HostView) -> list[Slot]:
     if view.unseen:
-        return [] if view.unseen[0] is State.OFF else list(view.slots.values())
+        return [] if view.is_off else list(view.slots.values())
     unknown = (status.name for status in view.snapshot.slots if not status.is_known)
     return [view.slots[name] for name in unknown if name in view.slots]
 

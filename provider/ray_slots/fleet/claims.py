@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import threading
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from ray_slots import metrics
@@ -15,19 +15,21 @@ from ray_slots.fleet.fleet import Fleet
 from ray_slots.model.lifecycle import READY, State
 from ray_slots.model.nodes import Launch, Node, NodeView, Slot, SlotStatus, make_node_id, token_of
 from ray_slots.policy import placement
+from ray_slots.policy.scheduling.decision import Promise
 from ray_slots.protocol import calls
 from ray_slots.protocol.codec import digest
 
 logger = logging.getLogger(__name__)
 _REASONS_SHOWN = 32
-_PATIENCE_S = 60.0  # For a host's answer to a claim. After that the node stays pending.
 _REST_S = 3.0
 
 
 @dataclass
-class _Attempt:
+class Attempt:
+    """One new node, from when it has its slot until its host has answered."""
+
     view: NodeView
-    decided: threading.Event
+    decided: threading.Event  # Also set if only a wait is left, as for a VM to boot.
     refusal: str = ""
 
 
@@ -40,81 +42,86 @@ class Claims:
         self._cache = fleet.cache
         self._runtime = fleet.runtime
 
+    def begin(
+        self,
+        node_type: str,
+        count: int,
+        tags: dict[str, str],
+        promises: Sequence[Promise] = (),
+        held_gpus: Collection[str] = (),
+    ) -> list[Attempt]:
+        """Give slots to as many new nodes as fit. Their hosts are asked in the background."""
+        promised = [promise.slot for promise in promises]
+        behind_barrier = {promise.slot for promise in promises if promise.has_barrier}
+        attempts = []
+        with self._cache.changed:
+            slot_map = self._cache.slot_map()
+            for slot in placement.choose_slots(slot_map, node_type, count, promised, held_gpus):
+                warm_id = self._from_warm(slot, slot_map.statuses[slot.name], node_type)
+                node = Node(
+                    id=warm_id or self.new_node(slot, node_type).id,
+                    type=node_type,
+                    claim=self._runtime.token(8),
+                    tags=dict(tags),
+                    is_behind_barrier=slot.name in behind_barrier,
+                )
+                view = self._cache.reserve(slot.name, node)
+                attempts.append(Attempt(view, decided=self._runtime.event()))
+        for attempt in attempts:
+            self._runtime.spawn("claiming a slot", self._launch, attempt)
+        return attempts
+
+    def await_answers(self, attempts: Sequence[Attempt], deadline: float) -> None:
+        """A node whose host has not answered by then stays pending."""
+        for attempt in attempts:
+            attempt.decided.wait(max(0, deadline - self._runtime.now()))
+
+    def why_too_few(self, node_type: str, attempts: Sequence[Attempt]) -> str:
+        """The reason of each slot of the type that has not taken one of these nodes."""
+        refusals = {attempt.view.slot: attempt.refusal for attempt in attempts}
+        reasons = []
+        for slot, status in self._cache.slots():
+            if node_type not in slot.types:
+                continue
+            if slot.name not in refusals:
+                is_free = placement.serves(status, node_type)
+                why = "kept for other work" if is_free else placement.refusal(status, node_type)
+                reasons.append(f"{slot.name}: {why}")
+            elif refusals[slot.name]:
+                reasons.append(f"{slot.name}: {refusals[slot.name]}")
+        for host in self._fleet.spec.hosts:
+            if (unseen := self._cache.unseen(host)) and not self._cache.slots(host):
+                reasons.append(f"{host}: {unseen[1]}")
+        if (more := len(reasons) - _REASONS_SHOWN) > 0:
+            reasons[_REASONS_SHOWN:] = [f"and {more} more"]
+        return "; ".join(reasons) or "the type has no other slot; add some"
+
     def new_node(self, slot: Slot, node_type: str) -> Node:
         return Node(make_node_id(slot, node_type, self._runtime.token(5)), node_type)
-
-    def _make(self, node_type: str, tags: dict[str, str], slot: Slot, status: SlotStatus) -> Node:
-        node_id = self._from_warm(slot, status, node_type) or self.new_node(slot, node_type).id
-        return Node(node_id, node_type, claim=self._runtime.token(8), tags=dict(tags))
-
-    def start(self, name: str, node_type: str, tags: dict[str, str], barrier: bool) -> str | None:
-        """On that slot, if it is still to be had. The host is asked in the background."""
-        with self._cache.changed:
-            slot, status = self._cache.slot(name), self._cache.status(name)
-            if not (slot and status and placement.serves(status, node_type)):
-                return None
-            node = self._make(node_type, tags, slot, status)
-            view = self._cache.reserve(name, replace(node, is_behind_barrier=barrier))
-        self._runtime.spawn("launching a node", self._start, _Attempt(view, self._runtime.event()))
-        return view.node.id
-
-    def _start(self, attempt: _Attempt) -> None:
-        view = attempt.view
-        self._launch(attempt)
-        status = self._cache.status(view.slot)
-        if attempt.refusal and status and placement.serves(status, view.node.type):
-            # Its host gives no reason against the slot, so it would be chosen again at once.
-            self._cache.rest(view.host, f"a launch has failed: {attempt.refusal}", _REST_S)
-
-    def create(self, node_type: str, count: int, tags: dict[str, str]) -> tuple[list[str], str]:
-        """The ids of the nodes that fit and, if some did not, each slot's reason."""
-        # Ray's autoscaler comes here only if `own-launches` does not apply, and must not wait.
-        deadline = self._runtime.now() + (1 if self.recipes else _PATIENCE_S)
-        started: list[str] = []
-        refusals: dict[str, str] = {}
-        make = functools.partial(self._make, node_type, tags)
-        while placed := self._cache.place(node_type, count - len(started), make, set(refusals)):
-            attempts = [_Attempt(view, self._runtime.event()) for view in placed]
-            for attempt in attempts:
-                self._runtime.spawn("launching a node", self._launch, attempt)
-            for attempt in attempts:
-                attempt.decided.wait(max(0, deadline - self._runtime.now()))
-                if attempt.refusal:
-                    refusals[attempt.view.slot] = attempt.refusal
-                else:
-                    started.append(attempt.view.node.id)
-        return started, "" if len(started) >= count else self._reasons(node_type, refusals, started)
 
     def _from_warm(self, slot: Slot, status: SlotStatus, node_type: str) -> str | None:
         """The id under which the slot's warm node can serve this type."""
         if not ((warm := status.warm) and self.recipes and self.is_fresh(slot, warm)):
             return None
+        token = token_of(warm.id)
         ids = {
-            t: make_node_id(slot, t, token_of(warm.id)) for t in self.recipes.alike(slot, warm.type)
+            kind: make_node_id(slot, kind, token) for kind in self.recipes.alike(slot, warm.type)
         }
         # A warm node is offered once: if that launch was called off, it goes unused.
         is_spent = any(map(self._cache.node, ids.values()))
         return None if is_spent else ids.get(node_type)
 
-    def _reasons(self, node_type: str, refusals: dict[str, str], started: list[str]) -> str:
-        reasons = [
-            f"{slot.name}: {refusals.get(slot.name) or placement.refusal(status, node_type)}"
-            for slot, status in self._cache.slots()
-            if node_type in slot.types and not (status.node and status.node.id in started)
-        ]
-        reasons += [
-            f"{name}: {unseen[1]}"
-            for name in self._fleet.spec.hosts
-            if (unseen := self._cache.unseen(name)) and not self._cache.slots(name)
-        ]
-        if (more := len(reasons) - _REASONS_SHOWN) > 0:
-            reasons[_REASONS_SHOWN:] = [f"and {more} more"]
-        return "; ".join(reasons) or "the type has no other slot; add some"
-
     def request(self, slot: Slot, node: Node) -> Launch:
         ip = addresses.node_ip(self._fleet, slot.host)
-        launch = Launch(node.id, slot, node.type, ip, node.claim, node.tags)
-        launch = replace(launch, has_barrier=node.is_behind_barrier)
+        launch = Launch(
+            node_id=node.id,
+            slot=slot,
+            type=node.type,
+            node_ip=ip,
+            claim=node.claim,
+            tags=node.tags,
+            has_barrier=node.is_behind_barrier,
+        )
         if not (recipes := self.recipes):
             return launch
         recipe = recipes.recipe(slot, node.type, node.id)
@@ -138,7 +145,7 @@ class Claims:
             return False
         return self.request(slot, warm).fingerprint == warm.fingerprint
 
-    def _launch(self, attempt: _Attempt) -> None:
+    def _launch(self, attempt: Attempt) -> None:
         view = attempt.view
         self.requested_at[view.node.id] = self._runtime.now()
         try:
@@ -155,8 +162,17 @@ class Claims:
             attempt.decided.set()
             if not self.recipes or attempt.refusal:
                 self.requested_at.pop(view.node.id, None)
+        if self.recipes and attempt.refusal:
+            self._rest_if_unexplained(attempt)
 
-    def _claim(self, attempt: _Attempt) -> None:
+    def _rest_if_unexplained(self, attempt: Attempt) -> None:
+        """If its host gives no reason against the slot, it would be chosen again at once."""
+        view = attempt.view
+        status = self._cache.status(view.slot)
+        if status and placement.serves(status, view.node.type):
+            self._cache.rest(view.host, f"a launch has failed: {attempt.refusal}", _REST_S)
+
+    def _claim(self, attempt: Attempt) -> None:
         view = attempt.view
         connection = self._fleet.connections[view.host]
         timing = connection.host.settings.timing
@@ -194,8 +210,6 @@ class Claims:
             connection.insist(calls.SetTags(view.slot, view.node.id, late))
 
     def _host_reports_ready(self, view: NodeView) -> bool:
-        reported = (
-            each for each in self._cache.snapshot(view.host).slots if each.name == view.slot
-        )
-        state = next((each.state for each in reported), State.FREE)
+        states = {status.name: status.state for status in self._cache.snapshot(view.host).slots}
+        state = states.get(view.slot, State.FREE)
         return not self._cache.unseen(view.host) and state in READY

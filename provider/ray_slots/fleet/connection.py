@@ -18,6 +18,7 @@ from ray_slots.model.spec import HostSpec
 from ray_slots.protocol import calls
 from ray_slots.protocol.messages import Request
 from ray_slots.retry import _retry, pause_s
+from ray_slots.system.errors import describe
 from ray_slots.system.runtime import REAL, Runtime
 from ray_slots.transport.dial import Dial, dial
 from ray_slots.transport.hops import resolve
@@ -94,7 +95,7 @@ class Connection:
                 link = self._connect()
             except Exception as error:
                 failures += 1
-                self._note(error if isinstance(error, SlotsError) else TransientError(repr(error)))
+                self._note(_as_ours(error))
                 healable = isinstance(self.error, TransientError) and not self.is_off
                 pause = pause_s(failures, self.runtime) if healable else _PERMANENT_PAUSE_S
                 self._nudge.wait(pause)
@@ -208,3 +209,12 @@ class Connection:
         if self.vm:
             self.vm.abandoned.set()
         self.drop_link("the link was closed")
+
+
+def _as_ours(error: Exception) -> SlotsError:
+    """A program or a file that cannot be opened here will not heal, and is no fault of the host."""
+    if isinstance(error, SlotsError):
+        return error
+    if isinstance(error, PermissionError | FileNotFoundError) and error.filename:
+        return SlotsError(describe(error))
+    return TransientError(describe(error))

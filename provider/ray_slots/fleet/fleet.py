@@ -72,7 +72,7 @@ class Fleet:
         vm = VirtualMachine(host.vm, self.spec.cloud) if host.vm else None
         new = Connection(host, hops, vm, self.cache, self._slots_for, self.access)
         # Replaced, not changed: other threads are reading these.
-        power = {name: each for name, each in self.power.items() if name != host.name}
+        power = {name: switch for name, switch in self.power.items() if name != host.name}
         self.power = {**power, host.name: HostPower(vm, new, self.cache)} if vm else power
         self.connections = {**self.connections, host.name: new}
         new.start()
@@ -100,7 +100,7 @@ class Fleet:
             return not waiting
 
         if not self.cache.wait(all_tried, timeout_s or CONTACT_S) and not timeout_s:
-            self.cache.wait(all_tried, max(each.connect_s for each in waiting))
+            self.cache.wait(all_tried, max(connection.connect_s for connection in waiting))
 
     def is_off(self, host: str) -> bool:
         return (self.cache.unseen(host) or [None])[0] is State.OFF
@@ -111,14 +111,14 @@ class Fleet:
         # A host that timed out has had its chance: more tries would take minutes.
         quick = [
             name
-            for name, each in self.connections.items()
-            if not (each.up or self.is_off(name) or isinstance(each.error, TimedOut))
+            for name, connection in self.connections.items()
+            if not (connection.up or self.is_off(name) or isinstance(connection.error, TimedOut))
         ]
         self.each(quick, lambda connection: _retry(connection.link)())
         return {
-            name: each.error or TransientError("no answer")
-            for name, each in self.connections.items()
-            if not (each.up or self.is_off(name))
+            name: connection.error or TransientError("no answer")
+            for name, connection in self.connections.items()
+            if not (connection.up or self.is_off(name))
         }
 
     def each(

@@ -11,11 +11,13 @@ from ray.autoscaler.tags import TAG_RAY_USER_NODE_TYPE
 
 from ray_slots.errors import SlotsError
 from ray_slots.fleet import addresses
-from ray_slots.fleet.claims import Claims
+from ray_slots.fleet.claims import Attempt, Claims
 from ray_slots.fleet.fleet import Fleet
-from ray_slots.model.nodes import NodeView
+from ray_slots.model.nodes import NodeView, gpu_keys
 from ray_slots.protocol import calls
 from ray_slots.system.users import caller
+
+_PATIENCE_S = 60.0  # For a host's answer to a claim. After that the node stays pending.
 
 
 class Nodes:
@@ -36,7 +38,8 @@ class Nodes:
 
     def matching(self, tag_filters: dict[str, str]) -> list[str]:
         live = self.cache.live.copy()
-        return [i for i, view in live.items() if tag_filters.items() <= view.node.tags.items()]
+        wanted = tag_filters.items()
+        return [node_id for node_id, view in live.items() if wanted <= view.node.tags.items()]
 
     def tags(self, view: NodeView) -> dict[str, str]:
         return view.node.tags.copy()
@@ -55,15 +58,32 @@ class Nodes:
     def create(self, tags: dict[str, str], count: int) -> list[str]:
         """Start those that fit. If some do not, the error has each slot's reason."""
         node_type = tags.get(TAG_RAY_USER_NODE_TYPE, "")
-        if not self.cache.knows(node_type) and node_type not in self.fleet.spec.types:
+        if node_type not in self.fleet.spec.types:
             types = ", ".join(self.fleet.spec.types)
             reason = f"no slot has the type {node_type!r}; the types are {types}"
             raise NodeLaunchException("UnknownNodeType", reason, None)
-        started, reasons = self.claims.create(node_type, count, tags)
-        if reasons:
+        attempts = self.launch(node_type, count, tags)
+        started = [attempt.view.node.id for attempt in attempts if not attempt.refusal]
+        if len(started) < count:
+            reasons = self.claims.why_too_few(node_type, attempts)
             summary = f"started {len(started)} of {count} {node_type} nodes. {reasons}"
             raise NodeLaunchException("NoFreeSlot", summary, None)
         return started
+
+    def launch(self, node_type: str, count: int, tags: dict[str, str]) -> list[Attempt]:
+        """Where a host refuses, the next best slot is tried."""
+        deadline = self.fleet.runtime.now() + _PATIENCE_S
+        attempts: list[Attempt] = []
+        refused_gpus: set[str] = set()
+        while count and (new := self.claims.begin(node_type, count, tags, held_gpus=refused_gpus)):
+            self.claims.await_answers(new, deadline)
+            attempts += new
+            for attempt in new:
+                if not attempt.refusal:
+                    count -= 1
+                elif slot := self.cache.slot(attempt.view.slot):
+                    refused_gpus.update(gpu_keys(slot))
+        return attempts
 
     def set_tags(self, view: NodeView, tags: dict[str, str]) -> None:
         if not self.cache.tag_pending(view, tags):

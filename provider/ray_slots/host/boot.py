@@ -103,7 +103,7 @@ def main(state_dir: str, version: str) -> None:
     except Unsafe as error:
         return _say(error=str(error))
     except OSError as error:
-        return _say(error=f"cannot write {state_dir}: {error.strerror}; mend it or set `state_dir`")
+        return _say(error=f"cannot write {state_dir}: {error.strerror}; fix it or set `state_dir`")
     os.umask(umask)
     sys.path.insert(0, code_dir)
     _say(ready=True)

@@ -43,7 +43,7 @@ def _moved_hosts(previous: Plan, fleet: FleetSpec, facts: dict[str, Facts]) -> I
             continue
         if host.settings.state_dir != before.settings.state_dir:
             yield f"it changes `state_dir` of host {name}, where its nodes are recorded"
-        machines = {each[name].machine for each in (facts, previous.facts) if name in each}
+        machines = {known[name].machine for known in (facts, previous.facts) if name in known}
         if len(machines) > 1 and _where(host) != _where(before):
             yield f"it gives host {name} another address; give the new machine a new name"
 

@@ -26,7 +26,8 @@ def stored_plan(fleet: Fleet) -> plans.Plan | None:
         return records.loads(plans.Plan, text.encode(), paths.PLAN_FILE) if text else None
     except (SlotsError, records.Damaged) as error:
         logger.warning(
-            "The head's plan cannot be read, so hosts that left it are unknown: %r", error
+            "The head's plan cannot be read, so hosts that left it are unknown: %s",
+            error,
         )
         return None
 
@@ -45,7 +46,9 @@ class Teardown:
     def remaining(self, host: str) -> dict[str, SlotStatus]:
         """By id: every node that still has a process, warm and stopping ones too."""
         reported = self._fleet.cache.snapshot(host).slots
-        return {node.id: each for each in reported for node in (each.node, each.warm) if node}
+        return {
+            node.id: status for status in reported for node in (status.node, status.warm) if node
+        }
 
     def stop(self, node_ids: Collection[str]) -> None:
         """Stop these nodes and wait for them. With the head among them, the whole cluster ends."""
@@ -113,7 +116,7 @@ class Teardown:
             connection.insist(calls.StopNodes(nodes, f"taken down by {caller()}"))
         wait_s = connection.host.settings.timing.grace_s + _BEYOND_GRACE_S
         if not self._fleet.cache.wait(lambda: not left(), wait_s):
-            stuck = "; ".join(f"{each.name}: {each.reason}" for each in left().values())
+            stuck = "; ".join(f"{status.name}: {status.reason}" for status in left().values())
             raise connection.error or SlotsError(f"nodes have not ended ({stuck})")
 
     def _raise(self, results: dict[str, SlotsError | None]) -> None:

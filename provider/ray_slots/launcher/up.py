@@ -69,7 +69,7 @@ class Up:
                 live_change.require_possible(delivery.previous, fleet.spec, facts, types)
             report(checks.images())
             if fleet.spec.containers and not self.new_head:  # A move to another ends its work.
-                report([each for each in checks.software() if each.level == "failure"])
+                report([finding for finding in checks.software() if finding.level == "failure"])
 
     def enter_container(self, head: NodeView, files_are_synced: bool) -> bool:
         """Whether the head is now in one that has yet to be set up."""

@@ -48,6 +48,11 @@ class Demand:
     def key(self) -> str:
         return f"{self.kind.name} {self.name or self.bundles}"
 
+    @property
+    def needs_new_node(self) -> bool:
+        """These two have been counted against the running nodes already."""
+        return self.kind in (DemandKind.MINIMUM, DemandKind.STAGE)
+
 
 class Capacity(NamedTuple):
     resources: Mapping[str, float]
@@ -81,12 +86,12 @@ class RayNode:
 @dataclass(frozen=True)
 class RayState:
     nodes: Mapping[str, RayNode] = field(default_factory=dict)  # The live ones, by our id.
-    requests: tuple[Demand, ...] = ()
+    demands: tuple[Demand, ...] = ()
 
 
 @dataclass(frozen=True)
 class Wait:
-    """A request, as `status` shows it."""
+    """A demand, as `status` shows it."""
 
     kind: str
     count: int

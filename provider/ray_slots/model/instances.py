@@ -23,21 +23,21 @@ RUNNING = (Step.READY, Step.SILENT)
 COMING = (Step.PLANNED, Step.STARTING, Step.CRASHED)
 GOING = (Step.LEAVING, Step.STOPPING)
 TRANSITIONS: dict[tuple[Step, Step], str] = {
-    (Step.PLANNED, Step.STARTING): "its slot has a node, and room",
+    (Step.PLANNED, Step.STARTING): "its slot has a node, and its share is free",
     (Step.STARTING, Step.READY): "its service answers",
     (Step.READY, Step.SILENT): "`ready_path` has not answered for a while",
     (Step.SILENT, Step.READY): "it answers again",
-    **{(each, Step.CRASHED): "it has exited or hung, for the first time" for each in RUNNING},
+    **{(step, Step.CRASHED): "it has exited or hung, for the first time" for step in RUNNING},
     (Step.CRASHED, Step.STARTING): "it is started again",
     **{
-        (each, Step.LEAVING): "it has failed, or is to take no more requests"
-        for each in (Step.STARTING, *RUNNING, Step.CRASHED)
+        (step, Step.LEAVING): "it has failed, or is to take no more requests"
+        for step in (Step.STARTING, *RUNNING, Step.CRASHED)
     },
     (Step.LEAVING, Step.STOPPING): "the door has nothing left on it",
     **{
-        (each, Step.GONE): "nothing of it is left, or its node has died"
-        for each in Step
-        if each is not Step.GONE
+        (step, Step.GONE): "nothing of it is left, or its node has died"
+        for step in Step
+        if step is not Step.GONE
     },
 }
 

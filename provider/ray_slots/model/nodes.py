@@ -179,6 +179,16 @@ class Snapshot:
     notices: tuple[Notice, ...] = ()  # and about them.
 
 
+def gpu_key(host: str, gpu: str) -> str:
+    """Names a GPU within the whole fleet."""
+    return f"{host}/{gpu}"
+
+
+def gpu_keys(slot: Slot) -> tuple[str, ...]:
+    """What only one node can have. A slot without a GPU goes by its own name."""
+    return tuple(gpu_key(slot.host, gpu) for gpu in slot.gpus) or (slot.name,)
+
+
 def is_head(slot_name: str) -> bool:
     return slot_name.rpartition("/")[2] == HEAD
 

@@ -21,7 +21,7 @@ class SlotFacts:
     alike: tuple[str, ...] = ()  # The types whose services its node can run.
     versions: dict[str, str] = field(default_factory=dict)  # By type: what a new node would have.
     memory: int = 0  # Of its GPUs, if that is known.
-    has_room: bool = False  # Its node could take a holder.
+    fits_a_holder: bool = False
     is_idle: bool = False
     is_ending: bool = False
     is_unreachable: bool = False
@@ -34,6 +34,9 @@ class Limits:
     least: dict[str, int] = field(default_factory=dict)  # Nodes, by type.
     most: dict[str, int] = field(default_factory=dict)
     total: int = 2**16
+
+    def of(self, node_type: str) -> int:
+        return self.most.get(node_type, self.total)
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Setback:
 @dataclass
 class StageRecord:
     changed_at: float | None = None
-    waiting_since: float | None = None  # For its first instance, or for room for a rollout.
+    waiting_since: float | None = None  # For its first instance, or for a slot for a rollout.
     setback: Setback | None = None
     slot_setbacks: dict[str, Setback] = field(default_factory=dict)
     rollout_failure: str = ""

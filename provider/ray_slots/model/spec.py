@@ -229,4 +229,4 @@ class FleetSpec:
     @property
     def types(self) -> list[str]:
         groups = (group for host in self.hosts.values() for group in host.groups)
-        return list(dict.fromkeys(each for group in groups for each in group.types))
+        return list(dict.fromkeys(node_type for group in groups for node_type in group.types))

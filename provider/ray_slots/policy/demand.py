@@ -17,17 +17,19 @@ class Sample(NamedTuple):
 
 def remembered(samples: list[Sample], latest: Sample, cooldown_s: float) -> list[Sample]:
     """Of the older ones, only those matter that no later one has reached."""
-    kept, highest = [latest], latest.peak
-    for each in reversed(samples):
-        age_s = latest.at - each.at
-        if age_s <= _RECENT_S or (age_s <= cooldown_s and each.peak > highest):
-            kept.append(each)
-            highest = max(highest, each.peak)
+    kept = [latest]
+    highest = latest.peak
+    for sample in reversed(samples):
+        age_s = latest.at - sample.at
+        if age_s <= _RECENT_S or (age_s <= cooldown_s and sample.peak > highest):
+            kept.append(sample)
+            highest = max(highest, sample.peak)
     return kept[::-1]
 
 
 def summary(samples: list[Sample]) -> RequestCounts:
     latest = samples[-1]
-    steady = min(each.now for each in samples if latest.at - each.at <= _STEADY_S)
-    recent = max(each.peak for each in samples if latest.at - each.at <= _RECENT_S)
-    return RequestCounts(latest.now, steady, recent, max(each.peak for each in samples))
+    steady = min(sample.now for sample in samples if latest.at - sample.at <= _STEADY_S)
+    recent = max(sample.peak for sample in samples if latest.at - sample.at <= _RECENT_S)
+    lasting = max(sample.peak for sample in samples)
+    return RequestCounts(now=latest.now, steady=steady, recent=recent, lasting=lasting)

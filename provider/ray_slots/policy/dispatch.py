@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -33,11 +32,11 @@ class Lane:
         self._polled_until: dict[str, float] = {}
         self._shunned_until: dict[str, float] = {}
         self._used: set[str] = set()
-        self._served_at = -math.inf
+        self._served_at = 0.0
 
     @property
     def is_open(self) -> bool:
-        return any(each.is_open for each in self.stage.backends)
+        return any(backend.is_open for backend in self.stage.backends)
 
     def note_job(self, job: str, backend: Backend, now: float) -> None:
         self._jobs[job] = backend.id
@@ -54,31 +53,40 @@ class Lane:
 
     def _choose(self, job: str, now: float) -> Backend | None:
         """The job's own, or else the least busy. Those that are equally busy take turns."""
-        stage, limit = self.stage, self.stage.max_requests or math.inf
-        # One that is closed and has been reported idle may be stopped at any moment.
-        own = [
-            each
-            for each in (stage.backends if job else ())
-            if each.id == self._jobs.get(job) and (each.is_open or self._is_busy(each.id, now))
-        ]
-        if not own:
-            limit = min(limit, stage.queue_above or math.inf)
-        choices = [
-            each
-            for each in own or stage.backends
-            if (own or each.is_open) and self._shunned_until.get(each.id, 0) <= now
-            if self.in_flight.get(each.id, 0) < limit
-        ]
+        owner = self._owner(job, now)
+        if owner:
+            candidates = [owner]
+            limits = [self.stage.max_requests]
+        else:
+            candidates = [backend for backend in self.stage.backends if backend.is_open]
+            limits = [self.stage.max_requests, self.stage.queue_above]
+        choices = [backend for backend in candidates if self._takes_one(backend, limits, now)]
         if not choices:
             return None
         self._turn += 1
         first = self._turn % len(choices)
-        best = min(choices[first:] + choices[:first], key=lambda b: self.in_flight.get(b.id, 0))
-        self.in_flight[best.id] = self.in_flight.get(best.id, 0) + 1
+        best = min(choices[first:] + choices[:first], key=self._load)
+        self.in_flight[best.id] = self._load(best) + 1
         self._used.add(best.id)
-        if own:
-            self.note_job(job, best, now)
+        if owner:
+            self.note_job(job, owner, now)
         return best
+
+    def _owner(self, job: str, now: float) -> Backend | None:
+        """One that is closed and has been reported idle may be stopped at any moment."""
+        owner_id = self._jobs.get(job)
+        for backend in self.stage.backends if owner_id else ():
+            if backend.id == owner_id and (backend.is_open or self._is_busy(backend.id, now)):
+                return backend
+        return None
+
+    def _load(self, backend: Backend) -> int:
+        return self.in_flight.get(backend.id, 0)
+
+    def _takes_one(self, backend: Backend, limits: list[int], now: float) -> bool:
+        """A limit of 0 is none."""
+        is_shunned = now < self._shunned_until.get(backend.id, 0)
+        return not is_shunned and all(self._load(backend) < limit for limit in limits if limit)
 
     def arrive(self, ticket: Hashable, job: str, since: float, now: float) -> Backend | None:
         """None if it is held, until `advance` gives its ticket or it is withdrawn."""
@@ -94,7 +102,8 @@ class Lane:
         return backend
 
     def withdraw(self, ticket: Hashable) -> None:
-        self.requests -= self.held.pop(ticket, None) is not None
+        if self.held.pop(ticket, None):
+            self.requests -= 1
 
     def release(self, backend: Backend, now: float, was_refused: bool = False) -> None:
         self.requests -= 1
@@ -134,6 +143,13 @@ class Lane:
         self._polled_until = {key: at for key, at in self._polled_until.items() if at > now}
         self._shunned_until = {key: at for key, at in self._shunned_until.items() if at > now}
         busy = {**dict.fromkeys(self._polled_until, 0), **self.in_flight}
-        used, peak = tuple(sorted(self._used)), self._peak
-        self._used, self._peak = set(), self.requests
-        return LaneCounts(len(self.held), self.requests, peak, busy, used)
+        counts = LaneCounts(
+            held=len(self.held),
+            requests=self.requests,
+            peak=self._peak,
+            busy=busy,
+            used=tuple(sorted(self._used)),
+        )
+        self._used = set()
+        self._peak = self.requests
+        return counts

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-_WHOLE = 1 + 1e-9
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
 class Occupant:
+    """A node or a stage's instance, as it stands to one waiter."""
+
     id: str
-    share: float
+    share: float  # Of the slot.
     used_at: float = 0
     is_going: bool = False
-    is_in_the_way: bool = False  # Of this waiter, whatever their shares.
+    is_in_the_way: bool = False  # It has to go, whatever their shares.
     is_idle: bool = False
-    gives_way_at: float = math.inf  # Never, for a minimum. Once its turn is over, if it is busy.
+    gives_way_at: float | None = None  # None if it stays, as a minimum does.
 
 
 @dataclass(frozen=True)
@@ -28,49 +29,87 @@ class Option:
     slot: str
     share: float  # What the waiter would need of it.
     occupants: Sequence[Occupant] = ()
-    preference: tuple[float, ...] = field(default=())  # Among equals, the lowest is taken.
+    penalty: float = 0  # Outweighs who was used last.
+    rank: tuple[float, ...] = ()  # Among equals, the lowest is taken.
+
+
+class Cost(NamedTuple):
+    """Options are compared by these, in this order. Lower is better."""
+
+    free_at: float  # When the last victim gives way.
+    has_busy_victims: bool
+    has_victims: bool
+    penalty: float
+    victims_used_at: float
+    awaits_a_leaver: bool
+    unused_share: float  # Packing keeps whole slots free.
+    rank: tuple[float, ...]
 
 
 class Choice(NamedTuple):
+    cost: Cost
     slot: str
-    victims: tuple[str, ...]  # Those that have to give way,
-    at: float  # and when the last of them will.
+    victims: tuple[str, ...]  # The ids of those that have to give way.
 
 
-def room_on(option: Option, now: float) -> tuple[tuple[float, ...], Choice] | None:
-    staying = [each for each in option.occupants if not each.is_going]
-    victims = [each for each in staying if each.is_in_the_way]
-    others = [each for each in staying if not each.is_in_the_way]
-    others.sort(key=lambda each: (max(now, each.gives_way_at), not each.is_idle, each.used_at))
-    taken = []
-    while others and option.share + sum(each.share for each in others) > _WHOLE:
-        taken.append(others.pop(0))
-    for each in reversed(taken):  # A large one may have made room enough for a small one to stay.
-        fits = option.share + each.share + sum(other.share for other in others) <= _WHOLE
-        (others if fits else victims).append(each)
-    at = max([now, *(each.gives_way_at for each in victims)])
-    if at == math.inf or option.share > _WHOLE:
-        return None
-    going = [each for each in option.occupants if each.is_going]
-    left = 1 - option.share - sum(each.share for each in others)
-    has_to_wait = any(each.is_in_the_way for each in going) or (
-        sum(each.share for each in going) > left + 1e-9
-    )
-    cost = (
-        at,
-        any(not each.is_idle for each in victims),
-        bool(victims),
-        *option.preference[:1],
-        max((each.used_at for each in victims), default=0),
-        has_to_wait,
-        left,  # Packing keeps whole slots free.
-        *option.preference[1:],
-    )
-    return cost, Choice(option.slot, tuple(each.id for each in victims), at)
+def fits_one_slot(shares: Iterable[float]) -> bool:
+    return sum(shares) <= 1 + _ROUNDING
 
 
 def choose(options: Iterable[Option], now: float) -> Choice | None:
-    """Free room, or else that of the idle who were used least recently, or else the next turn."""
-    found = filter(None, (room_on(option, now) for option in options))
-    best = min(found, default=None)
-    return best and best[1]
+    """A free slot, or else that of the idle who were used least recently, or else the next turn."""
+    choices = (evaluate(option, now) for option in options)
+    return min(filter(None, choices), default=None)
+
+
+def evaluate(option: Option, now: float) -> Choice | None:
+    """What it takes to put the waiter there. None if somebody who stays is in the way."""
+    victims = _victims(option, now)
+    remaining = [occupant for occupant in option.occupants if occupant not in victims]
+    staying = [occupant for occupant in remaining if not occupant.is_going]
+    if not _fits_beside(option, staying) or any(occupant.is_in_the_way for occupant in staying):
+        return None
+    is_blocked = any(occupant.is_in_the_way for occupant in remaining)
+    cost = Cost(
+        free_at=max((_leaves_at(victim, now) for victim in victims), default=now),
+        has_busy_victims=any(not victim.is_idle for victim in victims),
+        has_victims=bool(victims),
+        penalty=option.penalty,
+        victims_used_at=max((victim.used_at for victim in victims), default=0),
+        awaits_a_leaver=is_blocked or not _fits_beside(option, remaining),
+        unused_share=1 - option.share - sum(occupant.share for occupant in staying),
+        rank=option.rank,
+    )
+    return Choice(cost, option.slot, tuple(victim.id for victim in victims))
+
+
+def _victims(option: Option, now: float) -> list[Occupant]:
+    """As few as will do: the soonest to leave first, and then the least recently used."""
+    present = [occupant for occupant in option.occupants if not occupant.is_going]
+    movable = [occupant for occupant in present if occupant.gives_way_at is not None]
+    victims = [occupant for occupant in movable if occupant.is_in_the_way]
+    staying = [occupant for occupant in present if occupant not in victims]
+
+    def eagerness(occupant: Occupant) -> tuple[float, bool, float]:
+        return _leaves_at(occupant, now), not occupant.is_idle, occupant.used_at
+
+    removed = []
+    for occupant in sorted(movable, key=eagerness):
+        if occupant in staying and not _fits_beside(option, staying):
+            staying.remove(occupant)
+            removed.append(occupant)
+    for occupant in reversed(removed):  # A large one may have freed enough for a small one to stay.
+        if _fits_beside(option, [*staying, occupant]):
+            staying.append(occupant)
+        else:
+            victims.append(occupant)
+    return victims
+
+
+def _leaves_at(occupant: Occupant, now: float) -> float:
+    assert occupant.gives_way_at is not None
+    return max(now, occupant.gives_way_at)
+
+
+def _fits_beside(option: Option, occupants: Sequence[Occupant]) -> bool:
+    return fits_one_slot([option.share, *(occupant.share for occupant in occupants)])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import math
 from dataclasses import dataclass
 
 _LONGEST_PAUSE_S = 30.0
@@ -27,14 +26,14 @@ class FailureRun:
     """Of one run of failures."""
 
     failures: int = 0
-    first_at: float = -math.inf
-    last_at: float = -math.inf
+    first_at: float = 0
+    last_at: float = 0
 
 
 def decide(
     only_gcs: bool, is_stored: bool, unreachable_s: float, memory: FailureRun, now: float
 ) -> tuple[Restart, FailureRun]:
-    if now > memory.last_at + _RECOVERED_S:
+    if not memory.failures or now > memory.last_at + _RECOVERED_S:
         memory = FailureRun(first_at=now)
     pause_s = min(2.0 ** min(memory.failures, 8) - 1, _LONGEST_PAUSE_S)
     scope = Scope.GCS if only_gcs else Scope.HEAD

@@ -57,10 +57,10 @@ def unusable(gpus: Sequence[Gpu], ref: str) -> str | None:
     """Why a listed GPU can never serve a slot as the host stands."""
     gpu = find_gpu(gpus, ref)
     if gpu is None:
-        present = ", ".join(str(each.index) for each in gpus) or "none"
+        present = ", ".join(str(present_gpu.index) for present_gpu in gpus) or "none"
         return f"GPU {ref} is not on this host, whose GPUs are: {present}; correct `gpus`"
     if gpu.instances:
-        uuids = ", ".join(str(each.uuid) for each in gpu.instances)
+        uuids = ", ".join(str(instance.uuid) for instance in gpu.instances)
         return f"GPU {ref} is split by MIG; list its instances in `gpus` instead: {uuids}"
     if gpu.mig_mode:
         return (
@@ -116,7 +116,9 @@ def strangers(gpu: Gpu, tolerance: Tolerance) -> list[GpuProcess]:
     return [
         process
         for process in gpu.processes
-        if not any(fnmatch.fnmatchcase(name, each) for name in process.names for each in patterns)
+        if not any(
+            fnmatch.fnmatchcase(name, pattern) for name in process.names for pattern in patterns
+        )
     ]
 
 
@@ -145,8 +147,9 @@ def occupant(gpu: Gpu, tolerance: Tolerance) -> str | None:
 
 def _named(processes: Sequence[GpuProcess]) -> str:
     return ", ".join(
-        f"process {each.pid}" + (f" ({each.names[0]}, user {each.user})" if each.names else "")
-        for each in sorted(processes, key=lambda each: -(each.memory or 0))[:8]
+        f"process {process.pid}"
+        + (f" ({process.names[0]}, user {process.user})" if process.names else "")
+        for process in sorted(processes, key=lambda process: -(process.memory or 0))[:8]
     )
 
 

@@ -7,15 +7,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ray_slots.model.instances import GOING, RUNNING, HolderReport, Instance, Step
-from ray_slots.model.pool import PoolState, SlotFacts, Surroundings
+from ray_slots.model.pool import PoolState, Setback, SlotFacts, Surroundings
 from ray_slots.model.spec import Stage
+from ray_slots.policy import giving_way
 
 LONGEST_REQUEST_S = 3600.0
-STEADY_S = 60.0  # A crash after this long is not one of a row.
+_STEADY_S = 60.0  # A crash after this long is not one of a row.
 PICKERS_CACHE_S = 0.25
 _RESTART_S = 1.0
+_LONGEST_PAUSE_S = 60.0
 _RETURN_S = 3.0  # For a node that was given back to be seen ending. Ray declines if it has work.
-_NO_ROOM_S = 2.0  # The autoscaler's view runs a moment behind.
+_VIEW_LAGS_S = 2.0  # The autoscaler's view runs a moment behind.
 _PLACEMENT_S = 3600.0 + 600.0  # A first launch may boot a VM and run setup commands.
 _OLD_NODES = 4
 
@@ -25,8 +27,11 @@ class Move(NamedTuple):
     failure: str = ""
 
 
-def backoff_s(count: int) -> float:
-    return min(60.0, 2.0 ** min(count - 1, 6))
+def next_setback(last: Setback | None, cause: str, now: float) -> Setback:
+    """The pause doubles with each failure in a row."""
+    count = last.count + 1 if last and now < last.until + 2 * _STEADY_S else 1
+    pause_s = min(_LONGEST_PAUSE_S, 2.0 ** min(count - 1, 6))
+    return Setback(cause, until=now + pause_s, count=count)
 
 
 def start_timeout_s(stage: Stage, world: Surroundings) -> float:
@@ -50,7 +55,8 @@ def clash(one: Stage | None, other: Stage | None) -> bool:
 
 def works_unasked(instance: Instance, is_alone: bool) -> bool:
     """Whether it shows work that no open request waits for, as with a queue of jobs."""
-    service, policy = instance.service, instance.wish and instance.wish.stage.policy
+    service = instance.service
+    policy = instance.wish.stage.policy if instance.wish else None
     if not (service and policy) or service.failure:
         return False
     uses_gpu = is_alone and (service.utilisation_now or 0) >= policy.down_utilisation
@@ -61,16 +67,11 @@ def next_move(
     instance: Instance, beside: Sequence[Instance], pool: PoolState, world: Surroundings, now: float
 ) -> Move | None:
     """`beside` are the others on its slot."""
-    holder, step, service = pool.holders.get(instance.slot), instance.step, instance.service
+    holder = pool.holders.get(instance.slot)
+    step = instance.step
+    service = instance.service
     if step is Step.PLANNED:
-        present = [each for each in beside if each.step is not Step.PLANNED]
-        stage = world.stages.get(instance.stage)
-        fits = instance.share + sum(each.share for each in present) <= 1 + 1e-9 and not any(
-            each.stage == instance.stage or clash(stage, each.wish.stage if each.wish else None)
-            for each in present
-        )
-        hosts = holder and can_host(holder, world.slots.get(instance.slot), instance.slot_type)
-        return Move(Step.STARTING) if stage and fits and hosts else None
+        return Move(Step.STARTING) if _may_start(instance, beside, holder, world) else None
     assert holder and instance.wish
     if step is Step.STOPPING:
         return Move(Step.GONE) if holder.serial >= instance.serial and not service else None
@@ -82,10 +83,24 @@ def next_move(
     if not service:
         return None
     if failure := service.failure or _hang(instance, world, now):
-        is_first = instance.crashed_at is None or now - instance.crashed_at > STEADY_S
+        is_first = instance.crashed_at is None or now - instance.crashed_at > _STEADY_S
         return Move(Step.CRASHED if step in RUNNING and is_first else Step.LEAVING, failure)
     target = Step.SILENT if service.silence and step in RUNNING else Step.READY
     return Move(target) if service.address and target is not step else None
+
+
+def _may_start(
+    instance: Instance, beside: Sequence[Instance], holder: HolderReport | None, world: Surroundings
+) -> bool:
+    stage = world.stages.get(instance.stage)
+    slot = world.slots.get(instance.slot)
+    if not (stage and holder and can_host(holder, slot, instance.slot_type)):
+        return False
+    present = [other for other in beside if other.step is not Step.PLANNED]
+    for other in present:
+        if other.stage == instance.stage or clash(stage, other.wish.stage if other.wish else None):
+            return False
+    return giving_way.fits_one_slot([instance.share, *(other.share for other in present)])
 
 
 def _hang(instance: Instance, world: Surroundings, now: float) -> str:
@@ -129,17 +144,18 @@ def is_returning(slot: SlotFacts, pool: PoolState, now: float) -> bool:
 
 
 def takes_holder(slot: SlotFacts, slot_type: str) -> bool:
-    has_node = slot.node_type == slot_type and slot.has_room
+    has_node = slot.node_type == slot_type and slot.fits_a_holder
     return has_node or slot.refusals.get(slot_type, "") is None
 
 
 def need(
     name: str, occupants: Sequence[Instance], pool: PoolState, world: Surroundings, now: float
 ) -> Need:
-    holder, slot = pool.holders.get(name), world.slots.get(name)
+    holder = pool.holders.get(name)
+    slot = world.slots.get(name)
     if holder:
-        waiting = [each for each in occupants if each.step is Step.PLANNED]
-        is_of_use = any(can_host(holder, slot, each.slot_type) for each in waiting)
+        waiting = [instance for instance in occupants if instance.step is Step.PLANNED]
+        is_of_use = any(can_host(holder, slot, instance.slot_type) for instance in waiting)
         is_empty = len(waiting) == len(occupants) and not holder.services
         if waiting and holder.drain_s is not None:
             return Need.ANOTHER_SLOT
@@ -154,8 +170,8 @@ def need(
     if slot.is_idle:
         return Need.END_OF_NODE
     # A holder is asked for by type. Ours may have taken a node, on this slot or on another.
-    unheld = (each.node_type for each in world.slots.values() if each.name not in pool.holders)
-    patience_s = world.timing.start_timeout_s if first.slot_type in unheld else _NO_ROOM_S
+    unheld = (other.node_type for other in world.slots.values() if other.name not in pool.holders)
+    patience_s = world.timing.start_timeout_s if first.slot_type in unheld else _VIEW_LAGS_S
     is_late = first.blocked_since is not None and now > first.blocked_since + patience_s
     return Need.ANOTHER_SLOT if is_late else Need.HOLDER
 
@@ -172,4 +188,4 @@ def why_not(slot: SlotFacts | None, first: Instance) -> str:
 
 
 def staying(instances: Sequence[Instance]) -> list[Instance]:
-    return [each for each in instances if each.step not in GOING]
+    return [instance for instance in instances if instance.step not in GOING]

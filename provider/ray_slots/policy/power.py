@@ -36,7 +36,7 @@ def decide(
 
 def is_in_use(snapshot: Snapshot, is_wanted: bool) -> bool:
     """A slot whose state cannot be told may have a node."""
-    return is_wanted or any(each.node or not each.is_known for each in snapshot.slots)
+    return is_wanted or any(status.node or not status.is_known for status in snapshot.slots)
 
 
 def reason_to_stay_on(snapshot: Snapshot, is_ours: bool) -> str | None:

@@ -12,14 +12,14 @@ _CLAIMS = Phase.READY, Phase.LOADING, Phase.DROPPED  # Among those that were nev
 
 def kept(preloads: Iterable[PreloadStatus], allowance: int) -> set[str]:
     """The names of those that fit, taking the most recently used first."""
-    wanting = (each for each in preloads if each.phase in _CLAIMS)
+    wanting = (preload for preload in preloads if preload.phase in _CLAIMS)
     names = set()
-    for each in sorted(wanting, key=lambda p: (-p.used_at, _CLAIMS.index(p.phase), p.name)):
-        if each.kind is not PreloadKind.MODULES:  # It saves each node more than its own size.
-            names.add(each.name)
-        elif each.size <= allowance:
-            allowance -= each.size
-            names.add(each.name)
+    for preload in sorted(wanting, key=lambda p: (-p.used_at, _CLAIMS.index(p.phase), p.name)):
+        if preload.kind is not PreloadKind.MODULES:  # It saves each node more than its own size.
+            names.add(preload.name)
+        elif preload.size <= allowance:
+            allowance -= preload.size
+            names.add(preload.name)
     return names
 
 

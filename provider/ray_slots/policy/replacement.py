@@ -30,10 +30,10 @@ def is_made_again(stage: Stage | None, by_hand: bool, instances: int) -> bool:
     return not (stage.is_served or (stage.policy and instances >= stage.policy.max))
 
 
-def for_rollout(instances: int, under_way: int, has_room: bool, expects_room: bool) -> Action:
+def for_rollout(instances: int, under_way: int, has_a_slot: bool, expects_a_slot: bool) -> Action:
     """For an instance that is out of date. Without a free slot, it has to give up its own."""
     if under_way >= max(1, instances // 4):
         return Action.WAIT
-    if has_room:
+    if has_a_slot:
         return Action.CREATE
-    return Action.WAIT if under_way or expects_room else Action.RETIRE
+    return Action.WAIT if under_way or expects_a_slot else Action.RETIRE

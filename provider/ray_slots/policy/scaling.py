@@ -40,7 +40,7 @@ class StageState:
     policy: Policy
     loads: tuple[Load, ...]
     coming: int  # Instances that are starting or restarting.
-    since_change_s: float
+    since_change_s: float | None  # None if it has never changed.
     has_queue: bool
     backlog: float | None = None  # Its queue as read from the head, while it has no instance.
     demand: RequestCounts | None = None  # Only a stage behind the door has one.
@@ -59,6 +59,10 @@ def _is_complete(load: Load, has_queue: bool) -> bool:
     return not (lacks_utilisation or lacks_queue)
 
 
+def _busyness(load: Load) -> tuple[float, ...]:
+    return load.requests, load.queue or 0, load.utilisation or 0, load.age_s
+
+
 class Reading:
     """`change` is how many instances the stage lacks or, below zero, has too many."""
 
@@ -69,9 +73,8 @@ class Reading:
         self.utilisation = _mean([load.utilisation for load in loads])
         self.queue = _mean([load.queue for load in loads]) if loads else stage.backlog
         self.is_warm = all(load.age_s >= policy.warmup_s for load in loads)
-        self.is_settled = (
-            self.is_warm and not stage.coming and stage.since_change_s >= policy.cooldown_s
-        )
+        is_cooling = stage.since_change_s is not None and stage.since_change_s < policy.cooldown_s
+        self.is_settled = self.is_warm and not (stage.coming or is_cooling)
         self.is_queued = (self.queue or 0) > (policy.up_queue if loads else 0)
         is_known = all(
             _is_complete(load, stage.has_queue) and (load.has_utilisation or stage.has_queue)
@@ -82,24 +85,23 @@ class Reading:
         own = [load for load in loads if not load.by_hand]
         self._own = {load.id for load in own}
         self.above_min = max(0, len(own) - policy.min)
-        self.spare = sorted(
-            own, key=lambda x: (x.requests, x.queue or 0, x.utilisation or 0, x.age_s)
-        )
+        self.spare = sorted(own, key=_busyness)  # Those that could go, the least busy first.
         self.wanted = 0.0  # Instances' worth of requests.
         change = self._by_requests(stage.demand) if stage.demand else self._by_signals()
         self.change = max(change, -self.above_min)
         if len(own) > policy.max:
             self.change = min(self.change, -1)
         elif change > 0 or self.count < policy.min:
-            room = policy.max - self.count - stage.silent
-            self.change = max(0, min(max(change, policy.min - self.count), room))
+            lacking = max(change, policy.min - self.count)
+            allowed = policy.max - self.count - stage.silent
+            self.change = max(0, min(lacking, allowed))
 
     def _by_signals(self) -> int:
         if not self.is_settled:
             return 0
         if (self.utilisation or 0) > self.stage.policy.up_utilisation or self.is_queued:
             return 1
-        return -self.is_quiet
+        return -1 if self.is_quiet else 0
 
     def _by_requests(self, demand: RequestCounts) -> int:
         stage, target = self.stage, self.stage.policy.target_requests
@@ -123,7 +125,8 @@ class Reading:
             return True
         if not (self.stage.demand and self.above_min and self.is_warm):
             return False
-        wanted, left = self.stage.demand.recent / self.stage.policy.target_requests, self.count - 1
+        wanted = self.stage.demand.recent / self.stage.policy.target_requests
+        left = self.count - 1
         if math.ceil(wanted) <= left:
             return True
         return left > 0 and (not taker.count or wanted / left < taker.wanted / (taker.count + 1))
@@ -131,7 +134,8 @@ class Reading:
     def give_up(self, instance: str) -> None:
         self.spare = [load for load in self.spare if load.id != instance]
         if instance in self._own:
-            self.count, self.above_min = self.count - 1, max(0, self.above_min - 1)
+            self.count -= 1
+            self.above_min = max(0, self.above_min - 1)
             self.change = min(0, self.change + 1)
 
     def __str__(self) -> str:

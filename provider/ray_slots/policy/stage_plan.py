@@ -1,36 +1,20 @@
-"""Which instances the stages should have, and on which slots."""
+"""Which instances the stages should have. `stage_layout` finds each its slot."""
 
 from __future__ import annotations
 
-import collections
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ray_slots.model.instances import COMING, GOING, RUNNING, Instance, Step
 from ray_slots.model.pool import PoolState, SlotFacts, Surroundings
-from ray_slots.model.spec import Policy, Stage
+from ray_slots.model.spec import Policy
 from ray_slots.policy import giving_way, instances, replacement, scaling
-from ray_slots.policy.giving_way import Choice, Occupant, Option
+from ray_slots.policy.giving_way import Choice
 from ray_slots.policy.replacement import Action
+from ray_slots.policy.stage_layout import StageLayout, Want, share_of
 
-_LEAST_TURN_S = 10.0
 _PASSING_S = 20.0  # A rollout waits this long for a slot that may only have a short task.
-_REASONS_SHOWN = 8
-
-
-@dataclass(frozen=True)
-class Want:
-    stage: str
-    since: float
-    why: str
-    request: str = ""  # The id of the `Request`, if there is one.
-    by_hand: bool = False
-    replaces: str = ""
-    is_rollout: bool = False
-    takes_idle: bool = True  # Whether an idle instance gives way to it at once,
-    takes_turn: bool = False  # and a busy one after its turn.
 
 
 class Placement(NamedTuple):
@@ -41,16 +25,12 @@ class Placement(NamedTuple):
 
 @dataclass
 class StagePlan:
-    places: list[Placement] = field(default_factory=list)
+    placements: list[Placement] = field(default_factory=list)
     retire: dict[str, str] = field(default_factory=dict)  # By instance: why.
     still_wanted: set[str] = field(default_factory=set)  # Of those, the ones with no successor yet.
     idle_slots: list[str] = field(default_factory=list)  # Their instances would all give way.
     unmet: list[tuple[Want, str]] = field(default_factory=list)  # Each with its reason.
     queueing: set[str] = field(default_factory=set)  # Stages whose requests wait at the door.
-
-
-def share_of(stage: Stage, slot: SlotFacts) -> float:
-    return stage.gpu_bytes / slot.memory if stage.gpu_bytes and slot.memory else stage.gpu_share
 
 
 def decide(
@@ -64,8 +44,6 @@ def decide(
 
 
 class _Planner:
-    """It works on its own copy of who is where, so that no room is promised twice."""
-
     def __init__(
         self,
         pool: PoolState,
@@ -74,77 +52,67 @@ class _Planner:
         outdated: set[str],
         now: float,
     ) -> None:
-        self._pool, self._world, self._outdated, self._now = pool, world, outdated, now
+        self._pool = pool
+        self._world = world
+        self._outdated = outdated
+        self._now = now
         self._plan = StagePlan()
-        self._all = {each.id: each for each in pool.instances.values()}
-        self._on: dict[str, list[str]] = collections.defaultdict(list)
-        for each in self._all.values():
-            self._on[each.slot].append(each.id)
-        self._awaited: dict[str, str] = {}  # By slot: the stage for which nobody new may come.
-        self._nodes = {name: slot.node_type for name, slot in world.slots.items() if slot.node_type}
-        for each in self._all.values():
-            if each.slot not in pool.holders:
-                self._nodes[each.slot] = each.slot_type
-        self._counts = collections.Counter(self._nodes.values())
-        self._readings = {
-            name: scaling.Reading(self._state(name, stage.policy, demands.get(name)))
-            for name, stage in world.stages.items()
-            if stage.policy
-        }
+        self._layout = StageLayout(pool, world, now)
+        self._readings = self._layout.readings
+        for name, stage in world.stages.items():
+            if stage.policy:
+                state = self._stage_state(name, stage.policy, demands.get(name))
+                self._readings[name] = scaling.Reading(state)
 
-    def _members(self, stage: str) -> list[Instance]:
-        return [
-            each for each in self._all.values() if each.stage == stage and each.step not in GOING
-        ]
-
-    def _state(
+    def _stage_state(
         self, name: str, policy: Policy, demand: scaling.RequestCounts | None
     ) -> scaling.StageState:
-        pool, members = self._pool, self._members(name)
-        replaced, busy = {each.replaces for each in members}, pool.lane(name).busy
-        members = [each for each in members if each.id not in replaced]
-        serving = [
-            e for e in members if e.step is Step.READY or (e.step in RUNNING and e.id in busy)
-        ]
-        coming = sum(each.step in COMING for each in members)
-        coming += sum(each.stage == name and not each.by_hand for each in pool.requests)
-        changed_at = pool.record(name).changed_at
+        replaced = self._successors(name).keys()
+        members = [member for member in self._layout.members(name) if member.id not in replaced]
+        running = [member for member in members if member.step in RUNNING]
+        busy = self._pool.lane(name).busy
+        serving = [member for member in running if member.step is Step.READY or member.id in busy]
+        requested = [request for request in self._pool.requests if request.stage == name]
+        coming = sum(member.step in COMING for member in members)
+        coming += sum(not request.by_hand for request in requested)
+        changed_at = self._pool.record(name).changed_at
         return scaling.StageState(
-            name,
-            policy,
-            tuple(map(self._load, serving)),
-            coming,
-            math.inf if changed_at is None else self._now - changed_at,
-            self._world.stages[name].has_queue,
-            self._world.backlogs.get(name),
-            demand,
-            silent=sum(each.step in RUNNING for each in members) - len(serving),
+            name=name,
+            policy=policy,
+            loads=tuple(map(self._load, serving)),
+            coming=coming,
+            since_change_s=None if changed_at is None else self._now - changed_at,
+            has_queue=self._world.stages[name].has_queue,
+            backlog=self._world.backlogs.get(name),
+            demand=demand,
+            silent=len(running) - len(serving),
         )
 
     def _load(self, instance: Instance) -> scaling.Load:
-        service, busy = instance.service, self._pool.lane(instance.stage).busy
+        service = instance.service
         assert service and instance.ready_at is not None
+        in_flight = self._pool.lane(instance.stage).busy.get(instance.id)
         # On a shared slot, it cannot be told whose the GPU's work is.
-        is_shared = len(self._on[instance.slot]) > 1 and service.wish.stage.is_served
-        is_known = self._pool.holders[instance.slot].has_utilisation and not is_shared
+        is_shared = len(self._layout.on(instance.slot)) > 1 and service.wish.stage.is_served
+        has_utilisation = self._pool.holders[instance.slot].has_utilisation and not is_shared
         return scaling.Load(
-            instance.id,
-            self._now - instance.ready_at,
-            service.utilisation if is_known else None,
-            service.queue,
-            is_known,
-            instance.by_hand,
-            busy.get(instance.id, 0),
-            is_polled=busy.get(instance.id) == 0,
+            id=instance.id,
+            age_s=self._now - instance.ready_at,
+            utilisation=service.utilisation if has_utilisation else None,
+            queue=service.queue,
+            has_utilisation=has_utilisation,
+            by_hand=instance.by_hand,
+            requests=in_flight or 0,
+            is_polled=in_flight == 0,
         )
 
     def run(self) -> StagePlan:
-        for each in self._all.values():
-            if each.stage not in self._world.stages:
-                self._retire(each, "its stage has left the cluster file")
+        for instance in self._pool.instances.values():
+            if instance.stage not in self._world.stages:
+                self._retire(instance.id, "its stage has left the cluster file")
         for slot in self._world.slots.values():
-            self._offer(slot)
-        for want in sorted(self._first_wants(), key=lambda each: each.since):
+            self._offer_to_others(slot)
+        for want in sorted(self._first_wants(), key=lambda want: want.since):
             self._place(want)
         for name in self._world.stages:
             self._replace_draining(name)
@@ -153,236 +121,165 @@ class _Planner:
             self._grow(reading)
         for reading in self._readings.values():
             while reading.change < 0 and reading.spare:
-                self._retire(self._all[reading.spare[0].id], f"because {reading}")
+                self._retire(reading.spare[0].id, f"because {reading}")
         return self._plan
+
+    def _offer_to_others(self, slot: SlotFacts) -> None:
+        """To Ray's work and to other clusters."""
+        if slot.wanted_by:
+            self._layout.promised_to[slot.name] = slot.wanted_by
+        is_ours = slot.name in self._pool.holders or self._layout.on(slot.name)
+        if slot.is_unreachable or not is_ours:
+            return
+        if choice := self._layout.vacate(slot.name):
+            self._plan.idle_slots.append(slot.name)
+            if slot.wanted_by:
+                self._give_way(choice, to=slot.wanted_by)
 
     def _first_wants(self) -> Iterator[Want]:
         """Those that take turns: of a stage that has no instance, or fewer than its `min`."""
-        for each in self._pool.requests:
-            why = "it was asked for" if each.is_awaited else "it has lost one"
-            turns = not each.is_awaited
-            yield Want(each.stage, each.since, why, each.id, each.by_hand, takes_turn=turns)
+        for request in self._pool.requests:
+            yield Want(
+                stage=request.stage,
+                since=request.since,
+                why="it was asked for" if request.is_awaited else "it has lost one",
+                request=request.id,
+                by_hand=request.by_hand,
+                takes_turn=not request.is_awaited,
+            )
         for name, reading in self._readings.items():
-            since = self._pool.record(name).waiting_since
-            for _ in range(min(reading.change, max(1, reading.stage.policy.min) - reading.count)):
-                yield Want(
-                    name, self._now if since is None else since, str(reading), takes_turn=True
-                )
+            waiting_since = self._pool.record(name).waiting_since
+            since = self._now if waiting_since is None else waiting_since
+            below_minimum = max(1, reading.stage.policy.min) - reading.count
+            for _ in range(min(reading.change, below_minimum)):
+                yield Want(stage=name, since=since, why=str(reading), takes_turn=True)
 
     def _grow(self, reading: scaling.Reading) -> None:
         name = reading.stage.name
-        want = Want(name, self._now, str(reading), takes_idle=False)
+        want = Want(stage=name, since=self._now, why=str(reading), takes_idle=False)
         while reading.change > 0 and reading.count and self._place(want):
             continue
-        has_room = reading.count + reading.stage.silent < reading.stage.policy.max
-        if any(each.step in COMING for each in self._members(name)) or (
-            has_room and self._choose(want)
-        ):
+        is_growing = any(member.step in COMING for member in self._layout.members(name))
+        is_below_max = reading.count + reading.stage.silent < reading.stage.policy.max
+        if is_growing or (is_below_max and self._layout.choose(want)):
             self._plan.queueing.add(name)
 
     def _successors(self, name: str) -> dict[str, Instance]:
-        return {each.replaces: each for each in self._members(name) if each.replaces}
+        """By the id of the instance that each replaces."""
+        return {member.replaces: member for member in self._layout.members(name) if member.replaces}
 
     def _replace_draining(self, name: str) -> None:
         successors = self._successors(name)
-        for each in self._members(name):
-            holder, successor = self._pool.holders.get(each.slot), successors.get(each.id)
+        for member in self._layout.members(name):
+            holder = self._pool.holders.get(member.slot)
+            successor = successors.get(member.id)
             if successor and successor.step in RUNNING:
-                self._retire(each, "its replacement is ready")
-            elif holder and holder.drain_s is not None and each.step is not Step.PLANNED:
-                why = f"{each.slot} is draining"
+                self._retire(member.id, "its replacement is ready")
+            elif holder and holder.drain_s is not None and member.step is not Step.PLANNED:
+                why = f"{member.slot} is draining"
                 if replacement.is_last_call(holder.drain_s):
-                    self._retire(each, why)
-                    self._plan.still_wanted.add(each.id)
+                    self._retire(member.id, why)
+                    self._plan.still_wanted.add(member.id)
                 elif not successor:
-                    self._place(Want(name, self._now, why, "", each.by_hand, each.id))
+                    self._place(self._successor_of(member, why))
+
+    def _successor_of(self, member: Instance, why: str) -> Want:
+        return Want(member.stage, self._now, why, by_hand=member.by_hand, replaces=member.id)
 
     def _roll_out(self, name: str) -> None:
-        record, members, busy = self._pool.record(name), self._members(name), self._pool.lane(name)
+        members = self._layout.members(name)
         successors = self._successors(name)
-        old = [each for each in members if each.id in self._outdated and each.id not in successors]
+        unreplaced = [member for member in members if member.id not in successors]
+        old = [member for member in unreplaced if member.id in self._outdated]
         # Another start may be about to show that the new version cannot start.
-        is_unsure = any(each.step in COMING and not each.replaces for each in members)
-        if not old or is_unsure or record.rollout_failure:
+        is_unsure = any(member.step in COMING and not member.replaces for member in members)
+        if not old or is_unsure or self._pool.record(name).rollout_failure:
             return
-        member = min(old, key=lambda each: (each.step is Step.READY, busy.busy.get(each.id, 0)))
-        why = f"replacing the {name} on {member.slot}, from a free slot"
-        want = Want(name, self._now, why, "", member.by_hand, member.id, True, takes_idle=False)
-        under_way = sum(each.step in COMING for each in successors.values())
-        slot_type, since = self._world.stages[name].slot_type, record.waiting_since
-        may_pass = (since is None or self._now < since + _PASSING_S) and any(
-            slot.refusals.get(slot_type) and slot.may_come_free and not self._on[slot.name]
-            for slot in self._world.slots.values()
+        busy = self._pool.lane(name).busy
+        first = min(old, key=lambda member: (member.step is Step.READY, busy.get(member.id, 0)))
+        want = self._successor_of(first, f"replacing the {name} on {first.slot}, from a free slot")
+        want = replace(want, is_rollout=True, takes_idle=False)
+        under_way = sum(successor.step in COMING for successor in successors.values())
+        action = replacement.for_rollout(
+            instances=len(members) - len(successors.keys() & self._layout.instances.keys()),
+            under_way=under_way,
+            has_a_slot=bool(self._layout.choose(want)),
+            expects_a_slot=self._expects_a_slot(name),
         )
-        count = len(members) - sum(each in self._all for each in successors)
-        action = replacement.for_rollout(count, under_way, bool(self._choose(want)), may_pass)
         if action is Action.CREATE:
             self._place(want)
         elif action is Action.RETIRE:
-            why = f"replacing the {name} on {member.slot}, as no slot is free"
-            self._retire(member, "it is out of date")
-            share = share_of(self._world.stages[name], self._world.slots[member.slot])
-            beside = instances.staying([self._all[each] for each in self._on[member.slot]])
-            if share + sum(each.share for each in beside) <= 1 + 1e-9:
-                self._put(replace(want, why=why), member.slot)
-            else:  # Its share has grown, so it has to wait for room like any other.
-                self._plan.still_wanted.add(member.id)
+            self._replace_in_place(first, want)
         elif not under_way:
             self._plan.unmet.append((want, "a slot may be about to come free"))
 
-    def _offer(self, slot: SlotFacts) -> None:
-        """To Ray's work and to other clusters. Those may stay for days, so only the idle go."""
-        present = [self._all[each] for each in self._on.get(slot.name, ())]
-        if slot.wanted_by:
-            self._awaited[slot.name] = slot.wanted_by
-        if slot.is_unreachable or not (present or slot.name in self._pool.holders):
-            return
-        occupants = [self._occupant(each, None, True) for each in present]
-        if choice := giving_way.choose([Option(slot.name, 1, occupants)], self._now):
-            self._plan.idle_slots.append(slot.name)
-            if slot.wanted_by:
-                self._give_way(choice, slot.wanted_by)
-
-    def _may_start(self, slot: SlotFacts, slot_type: str) -> bool:
-        limits, own = self._world.limits, self._nodes.get(slot.name)
-        fits = own == slot_type or self._counts[slot_type] < limits.most.get(slot_type, math.inf)
-        return fits and (own is not None or len(self._nodes) < limits.total)
-
-    def _refusal(self, want: Want, slot: SlotFacts) -> str | None:
-        """Why it cannot go there, whoever gives way."""
-        pool, stage = self._pool, self._world.stages[want.stage]
-        holder, setback = pool.holders.get(slot.name), pool.record(want.stage).slot_setbacks
-        if slot.name in setback and self._now < setback[slot.name].until:
-            return setback[slot.name].cause
-        if slot.name in self._awaited:
-            return f"is promised to {self._awaited[slot.name]}"
-        if slot.is_unreachable:
-            return slot.refusals[stage.slot_type] or "cannot be reached"
-        if share_of(stage, slot) > 1:
-            return "has less GPU memory than the stage's `gpu_share`"
-        if holder and holder.drain_s is not None:
-            return "is draining"
-        if holder and instances.can_host(holder, slot, stage.slot_type):
-            return None
-        if not self._may_start(slot, stage.slot_type):
-            return "`max_workers` is reached; raise it"
-        if holder or self._on[slot.name] or instances.is_returning(slot, pool, self._now):
-            return None
-        nodes = self._counts[str(slot.node_type)]
-        gives_way = slot.is_idle and nodes > self._world.limits.least.get(str(slot.node_type), 0)
-        is_free = gives_way or instances.takes_holder(slot, stage.slot_type)
-        return None if is_free else slot.refusals[stage.slot_type]
-
-    def _occupant(self, instance: Instance, want: Want | None, is_in_the_way: bool) -> Occupant:
-        """As it stands to that want, or else to work that is no stage's."""
-        lane, reading = self._pool.lane(instance.stage), self._readings.get(instance.stage)
-        plain = Occupant(
-            instance.id, instance.share, instance.used_at, instance.step in GOING, is_in_the_way
+    def _expects_a_slot(self, name: str) -> bool:
+        since = self._pool.record(name).waiting_since
+        if since is not None and self._now >= since + _PASSING_S:
+            return False
+        slot_type = self._world.stages[name].slot_type
+        return any(
+            slot.refusals.get(slot_type) and slot.may_come_free and not self._layout.on(slot.name)
+            for slot in self._world.slots.values()
         )
-        is_own = want is not None and want.stage == instance.stage
-        if is_own or instance.by_hand or instance.step not in RUNNING or not reading:
-            return plain
-        load = next((each for each in reading.stage.loads if each.id == instance.id), None)
-        if not (reading.above_min and reading.is_warm):
-            return plain
-        is_idle = reading.is_quiet
-        if reading.stage.demand:
-            is_alone = len(self._on[instance.slot]) == 1
-            is_asked = lane.held or instance.id in lane.busy
-            is_idle = not (is_asked or instances.works_unasked(instance, is_alone))
-        taker = self._readings.get(want.stage) if want else None
-        is_spare = load in reading.spare and taker is not None and reading.yields_to(taker)
-        if is_spare or (is_idle and (not want or want.takes_idle or not reading.stage.demand)):
-            return replace(plain, is_idle=is_idle, gives_way_at=self._now)
-        if want and want.takes_turn and reading.stage.demand:
-            turn_s = reading.stage.policy.turn_s
-            turn_s = max(_LEAST_TURN_S, 3 * instance.start_s) if turn_s is None else turn_s
-            # However short, a turn begins only when the door has given it the held requests.
-            has_begun = self._pool.door and self._pool.door.serial >= instance.serial
-            began = max(instance.ready_at or 0, want.since) if has_begun else self._now + 1
-            return replace(plain, gives_way_at=began + turn_s)
-        return plain
 
-    def _slots_for(self, want: Want) -> list[SlotFacts]:
-        slot_type = self._world.stages[want.stage].slot_type
-        return [slot for slot in self._world.slots.values() if slot_type in slot.refusals]
-
-    def _option(self, want: Want, slot: SlotFacts) -> Option:
-        stages, holder = self._world.stages, self._pool.holders.get(slot.name)
-        stage = stages[want.stage]
-        present = [self._all[each] for each in self._on[slot.name]]
-        # A node that a planned instance cannot use is about to go, and nobody may keep it.
-        types = {stage.slot_type, *(e.slot_type for e in present if e.step is Step.PLANNED)}
-        is_hosted = bool(holder and all(instances.can_host(holder, slot, each) for each in types))
-
-        def is_in_the_way(other: Instance) -> bool:
-            is_planned_alike = other.step is Step.PLANNED and other.slot_type == stage.slot_type
-            is_twin = other.stage == want.stage or instances.clash(stage, stages.get(other.stage))
-            return is_twin or not (is_hosted or is_planned_alike)
-
-        occupants = [self._occupant(each, want, is_in_the_way(each)) for each in present]
-        setback = self._pool.record(want.stage).slot_setbacks.get(slot.name)
-        is_at_hand = is_hosted or (slot.node_type == stage.slot_type and slot.has_room)
-        preference = setback.count if setback else 0, not is_at_hand, slot.rank
-        return Option(slot.name, share_of(stage, slot), occupants, preference)
-
-    def _choose(self, want: Want) -> Choice | None:
-        setback = self._pool.record(want.stage).setback
-        has_none = not any(each.step in RUNNING for each in self._members(want.stage))
-        if setback and self._now < setback.until and has_none:
-            return None
-        slots = (each for each in self._slots_for(want) if not self._refusal(want, each))
-        return giving_way.choose((self._option(want, each) for each in slots), self._now)
+    def _replace_in_place(self, old: Instance, want: Want) -> None:
+        self._retire(old.id, "it is out of date")
+        share = share_of(self._world.stages[old.stage], self._world.slots[old.slot])
+        neighbours = instances.staying(self._layout.on(old.slot))
+        if giving_way.fits_one_slot([share, *(neighbour.share for neighbour in neighbours)]):
+            why = f"replacing the {old.stage} on {old.slot}, as no slot is free"
+            self._put(replace(want, why=why), old.slot)
+        else:  # Its share has grown, so it has to wait for a slot like any other.
+            self._plan.still_wanted.add(old.id)
 
     def _place(self, want: Want) -> bool:
-        choice = self._choose(want)
-        if choice and choice.at <= self._now:
-            donors = "".join(f"; from {self._all[each].stage}" for each in choice.victims)
-            verb = "move" if choice.victims else "add"
-            why = (
-                want.why if want.is_rollout else f"{verb} {want.stage}, because {want.why}{donors}"
-            )
-            self._give_way(choice, want.stage)
-            self._put(replace(want, why=why), choice.slot)
-            return True
-        if choice:
-            names = sorted({self._all[each].stage for each in choice.victims})
-            self._awaited[choice.slot] = want.stage
-            self._plan.queueing.update(names)
-            reason = f"{choice.slot}: it is the turn of {', '.join(names)}"
-        else:
-            reason = "; ".join(
-                self._reason(want, s) for s in self._slots_for(want)[:_REASONS_SHOWN]
-            )
-        self._plan.unmet.append((want, reason))
-        return False
-
-    def _reason(self, want: Want, slot: SlotFacts) -> str:
-        names = sorted({self._all[each].stage for each in self._on[slot.name]})
-        why = f"has an instance of {', '.join(names)}" if names else "waits after a failure"
-        return f"{slot.name}: {self._refusal(want, slot) or why}"
+        """Whether it has a slot now."""
+        choice = self._layout.choose(want)
+        if choice is None:
+            self._plan.unmet.append((want, self._layout.why_nowhere(want)))
+            return False
+        donors = [self._layout.instances[victim].stage for victim in choice.victims]
+        if choice.cost.free_at > self._now:
+            self._layout.promised_to[choice.slot] = want.stage
+            self._plan.queueing.update(donors)
+            reason = f"{choice.slot}: it is the turn of {', '.join(sorted(set(donors)))}"
+            self._plan.unmet.append((want, reason))
+            return False
+        if not want.is_rollout:
+            verb = "move" if donors else "add"
+            sources = "".join(f"; from {donor}" for donor in donors)
+            want = replace(want, why=f"{verb} {want.stage}, because {want.why}{sources}")
+        self._give_way(choice, to=want.stage)
+        self._put(want, choice.slot)
+        return True
 
     def _give_way(self, choice: Choice, to: str) -> None:
-        for each in choice.victims:
-            self._retire(self._all[each], f"it gives way to {to}")
+        for victim in choice.victims:
+            self._retire(victim, f"it gives way to {to}")
 
-    def _retire(self, instance: Instance, why: str) -> None:
+    def _retire(self, instance_id: str, why: str) -> None:
+        instance = self._layout.instances[instance_id]
         if instance.step not in GOING:
-            self._plan.retire[instance.id] = why
-            self._all[instance.id] = replace(instance, step=Step.LEAVING)
-            if reading := self._readings.get(instance.stage):
-                reading.give_up(instance.id)
+            self._plan.retire[instance_id] = why
+            self._layout.retire(instance)
 
-    def _put(self, want: Want, name: str) -> None:
-        stage, slot = self._world.stages[want.stage], self._world.slots[name]
-        share, key = share_of(stage, slot), f"planned-{len(self._plan.places)}"
-        self._plan.places.append(Placement(want, name, share))
-        planned = Instance(key, want.stage, name, stage.slot_type, share, want.by_hand, self._now)
-        self._all[key] = replace(planned, replaces=want.replaces)
-        self._on[name].append(key)
-        holder = self._pool.holders.get(name)
-        if not (holder and instances.can_host(holder, slot, stage.slot_type)):
-            self._nodes[name] = stage.slot_type
-            self._counts = collections.Counter(self._nodes.values())
-        if (reading := self._readings.get(want.stage)) and not (want.replaces or want.request):
-            reading.change, reading.count = reading.change - 1, reading.count + 1
+    def _put(self, want: Want, slot: str) -> None:
+        stage = self._world.stages[want.stage]
+        share = share_of(stage, self._world.slots[slot])
+        planned = Instance(
+            id=f"planned-{len(self._plan.placements)}",
+            stage=want.stage,
+            slot=slot,
+            slot_type=stage.slot_type,
+            share=share,
+            by_hand=want.by_hand,
+            since=self._now,
+            replaces=want.replaces,
+        )
+        self._plan.placements.append(Placement(want, slot, share))
+        self._layout.add(planned)
+        is_growth = not (want.replaces or want.request)
+        if is_growth and (reading := self._readings.get(want.stage)):
+            reading.change -= 1
+            reading.count += 1

@@ -7,7 +7,7 @@ from ray_slots.model.hardware import Facts, Gpu
 
 def offered(facts: Facts) -> list[Gpu]:
     """Each GPU that the host lets its user see, or its instances where MIG splits it."""
-    devices = [each for gpu in facts.gpus for each in _usable_parts(gpu)]
+    devices = [part for gpu in facts.gpus for part in _usable_parts(gpu)]
     if facts.visible_devices is None:
         return devices
     visible: list[Gpu] = []
@@ -16,7 +16,7 @@ def offered(facts: Facts) -> list[Gpu]:
         if len(named) != 1:
             break  # CUDA too stops at the first entry that it cannot use.
         visible += _usable_parts(named[0])
-    return [each for each in devices if each in visible]
+    return [device for device in devices if device in visible]
 
 
 def reference(gpu: Gpu) -> str:
@@ -32,8 +32,8 @@ def _named(facts: Facts, entry: str) -> list[Gpu]:
     """An entry is an index, or the beginning of a UUID."""
     if entry.isdecimal():
         return [gpu for gpu in facts.gpus if gpu.index == int(entry)]
-    devices = [each for gpu in facts.gpus for each in (gpu, *gpu.instances)]
-    return [each for each in devices if entry and (each.uuid or "").startswith(entry)]
+    devices = [device for gpu in facts.gpus for device in (gpu, *gpu.instances)]
+    return [device for device in devices if entry and (device.uuid or "").startswith(entry)]
 
 
 def problem(facts: Facts) -> str | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -25,7 +24,7 @@ class HostSlots:
 
 @dataclass(frozen=True)
 class WarmingMemory:
-    not_before: float = -math.inf
+    not_before: float = 0
     failures: int = 0  # Tries since a warm node last got as far as its gate.
     awaited: str = ""  # The slot of the last try.
 

@@ -155,7 +155,7 @@ class Uncordon(Change[None]):
 
 @dataclass(frozen=True)
 class ResetFailures(Change[None]):
-    """Forget failed starts: a changed cluster file may have mended their cause."""
+    """Forget failed starts: a changed cluster file may have fixed their cause."""
 
 
 @dataclass(frozen=True)

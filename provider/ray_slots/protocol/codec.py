@@ -68,7 +68,7 @@ def _reader(annotation: str, names: dict[str, Any]) -> Callable[[Any], Any]:
         return lambda value: tuple(map(item, value))
     if match := re.fullmatch(r"dict\[str, (.+)\]", annotation):
         entry = _reader(match[1], names)
-        return lambda value: {key: entry(each) for key, each in value.items()}
+        return lambda value: {key: entry(item) for key, item in value.items()}
     cls = names.get(annotation)
     if isinstance(cls, type) and dataclasses.is_dataclass(cls):
         return functools.partial(decode, cls)

@@ -22,7 +22,7 @@ from ray_slots.protocol import wire
 from ray_slots.protocol.codec import decode, encode
 from ray_slots.protocol.messages import Handlers, Request, name_of, read_reply
 from ray_slots.system import envvars, locks, log, store
-from ray_slots.system.errors import HostError
+from ray_slots.system.errors import HostError, describe
 from ray_slots.system.runtime import REAL
 
 _MOST_DESCRIPTORS = 200
@@ -315,7 +315,7 @@ class Call:
             try:
                 reply = encode(handlers.answer(handlers.read(self._message["op"], self._message)))
             except (HostError, OSError) as error:
-                return send(self.connection, {"error": str(error)})
+                return send(self.connection, {"error": describe(error)})
             send(self.connection, reply, self.reply_fds)
 
 

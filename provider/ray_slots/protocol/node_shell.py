@@ -82,7 +82,11 @@ def command(spec: NodeSpec, text: str, setup: bool = False, on_host: bool = Fals
 
 def shared_path(path: str, folder: str) -> str:
     """A PATH without what is in that folder of a node's."""
-    kept = (each for each in path.split(os.pathsep) if not f"{each}/".startswith(f"{folder}/"))
+    kept = (
+        directory
+        for directory in path.split(os.pathsep)
+        if not f"{directory}/".startswith(f"{folder}/")
+    )
     return os.pathsep.join(kept)
 
 

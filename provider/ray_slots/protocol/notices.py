@@ -23,7 +23,7 @@ MOST_NAMES = 20_000
 _POSTER, _NUMBER = "([0-9a-f]{8})", "([0-9]{1,13})"
 _WHO = re.compile(f"who/{_POSTER}/([^/]*)/([^/]*)")
 _TENANT = re.compile(f"tenant/{_POSTER}/([0-9a-f]{{1,16}})/{_NUMBER}/{_NUMBER}/{_NUMBER}/{_NUMBER}")
-_USES = "|".join(each.value for each in Use)
+_USES = "|".join(use.value for use in Use)
 _USE = re.compile(f"use/{_POSTER}/([0-9a-f]{{16}})/({_USES})" + f"/{_NUMBER}" * 4)
 
 
@@ -39,9 +39,9 @@ def write(notice: Notice, poster: str, locks: Mapping[str, str], now: float) -> 
         f"who/{poster}/{plain(notice.user)}/{plain(notice.cluster)}",
         f"tenant/{poster}/{notice.party}/{'/'.join(map(str, numbers))}",
     }
-    for each in (each for each in notice.gpus if each.gpu in locks):
-        times = f"{each.up_at}/{each.used_at}/{each.claimed_ms}"
-        names.add(f"use/{poster}/{locks[each.gpu]}/{each.use.value}/{each.width}/{times}")
+    for note in (note for note in notice.gpus if note.gpu in locks):
+        times = f"{note.up_at}/{note.used_at}/{note.claimed_ms}"
+        names.add(f"use/{poster}/{locks[note.gpu]}/{note.use.value}/{note.width}/{times}")
     return names
 
 

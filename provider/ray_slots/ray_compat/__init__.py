@@ -1,4 +1,4 @@
-"""Everything that relies on Ray's internals. `adaptations` lists it all.
+"""Everything that relies on Ray's internals. `adaptations` lists what can be switched off.
 
 Hosts import these files too, so Ray is imported only inside the functions.
 """

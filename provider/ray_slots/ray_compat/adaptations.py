@@ -1,4 +1,6 @@
-"""Each way in which we rely on Ray's internals: its name, its reason, and whether it applies.
+"""The uses of Ray's internals that are switched off where they do not apply to the installed Ray.
+
+Any other use has its reason in a comment, where it is made.
 
 `doctor` shows what does not apply. Each has a test against the real Ray that is marked `contract`
 with its name, so `pytest -m contract` says whether a new Ray can be added to the tested releases.
@@ -72,12 +74,7 @@ def _add(
     return ALL[-1]
 
 
-# The cluster file: `installed.py`.
-CLUSTER_SCHEMA = _add(
-    "cluster-schema",
-    "Ray's keys are checked with Ray's own schema, so that `check` and `ray up` agree.",
-    {"autoscaler/ray-schema.json": ['"available_node_types"', '"patternProperties"']},
-)
+# GPUs: `installed.py`.
 GPU_NAMES = _add(
     "gpu-names",
     "Each node gets the `accelerator_type` of its own GPUs, where Ray would give it that of GPU 0.",
@@ -89,88 +86,23 @@ GPU_NAMES = _add(
     },
 )
 
-# Ray's launcher: `ray_launcher.py`.
-LAUNCHER_ARGUMENTS = _add(
-    "launcher-arguments",
-    "Ray tells a provider neither its file, nor `auth`, nor which command is running.",
-    {
-        "autoscaler/_private/commands.py": [
-            "def create_or_update_cluster",
-            "config_file",
-            "override_min_workers",
-            "def get_or_create_head_node",
-            "def remaining_nodes",
-        ]
-    },
-)
-LAUNCHER_COMMANDS = _add(
-    "launcher-commands",
-    "Some of the launcher's own commands and files would act on a whole host.",
-    {
-        "autoscaler/_private/commands.py": [
-            '"sudo shutdown -h now"',
-            '"ray teardown ~/ray_bootstrap_config.yaml --yes --workers-only"',
-            "/tmp/ray/session_latest/logs/monitor*",
-            "~/ray_bootstrap_key.pem",
-        ],
-        "autoscaler/_private/updater.py": ['"uptime"', '"mkdir -p '],
-    },
-)
-
-PRIVATE_CACHE = _add(
-    "private-cache",
-    "Ray caches the cluster file, with its secrets, where every user could read it.",
-    {
-        "autoscaler/_private/commands.py": [
-            "def _bootstrap_config",
-            "no_config_cache",
-            'open(cache_key, "w")',
-        ]
-    },
-)
-
 # Ray's autoscaler: `ray_autoscaler.py` and `cluster_state.py`.
-OWN_LAUNCHES = _add(
-    "own-launches",
-    "Ray cannot tell which slots exclude each other, so we choose the nodes that start.",
+LAUNCH_POLICY = _add(
+    "launch-policy",
+    "Ray cannot tell which slots exclude each other, so our policy tells it which types to launch.",
     {
         "autoscaler/v2/scheduler.py": [
-            "def get_launch_requests",
+            "class ResourceDemandScheduler",
+            "def from_schedule_request",
+            "def get_cluster_shape",
+            "min_worker_nodes",
+            "max_worker_nodes",
             "request.resource_requests",
             "idle_duration_ms",
         ],
-        "autoscaler/_private/autoscaler.py": ["def launch_required_nodes"],
-    },
-)
-LIVE_LIMITS = _add(
-    "live-limits",
-    "The autoscaler reads its config file again on each tick, and leaves setting nodes up to us.",
-    {
-        "autoscaler/v2/autoscaler.py": ["refresh_cached_autoscaling_config"],
-        "autoscaler/_private/constants.py": [
-            "disable_node_updaters",
-            "disable_launch_config_check",
-            "worker_liveness_check",
-        ],
-    },
-)
-CLUSTER_STATE = _add(
-    "cluster-state",
-    "The scheduler has to know what waits, and what each node is doing.",
-    {
         "autoscaler/v2/sdk.py": ["def get_cluster_resource_state"],
         "core/generated/gcs_service_pb2_grpc.py": ["GetAllActorInfo"],
     },
-)
-LOTTERY = _add(
-    "lottery",
-    "Ray would give each new wide node to the same narrow work, and the wide work would starve.",
-    {"util/placement_group.py": ["bundle_label_selector"]},
-)
-GROUP_BARRIER = _add(
-    "group-barrier",
-    "Waiting tasks would take a placement group's first node before its last has come.",
-    {"_private/services.py": ["--log_dir="]},
 )
 EVACUATION = _add(
     "evacuation",
@@ -180,44 +112,12 @@ EVACUATION = _add(
         "_private/serialization.py": ["deserialize_and_register_object_ref"],
     },
 )
-TRAIN_RANKS = _add(
-    "train-ranks",
-    "Ray Train takes the nodes of one host for one node when it gives out local ranks.",
-    {
-        "train/v2/_internal/execution/worker_group/worker_group.py": [
-            "def _assign_worker_ranks",
-            "worker.metadata.node_ip",
-        ]
-    },
-)
 DEAD_NODES = _add(
     "dead-nodes",
     "Ray waits for a silent node as for one that is cut off, even if its host has seen it die.",
     {
         "core/generated/gcs_service_pb2_grpc.py": ["UnregisterNode"],
         "_private/grpc_utils.py": ["def init_grpc_channel"],
-    },
-)
-TERMINATION_REASONS = _add(
-    "termination-reasons",
-    "Ray tells only its log why it ends a node.",
-    {
-        "autoscaler/v2/instance_manager/common.py": [
-            "cloud_instance_id={instance.cloud_instance_id}"
-        ]
-    },
-)
-AUTOSCALER_ERRORS = _add(
-    "autoscaler-errors",
-    "Ray only logs the error of a tick that fails, where `status` would not see it.",
-    {"autoscaler/v2/autoscaler.py": ["logger.exception(e)"]},
-)
-QUIET_WARNINGS = _add(
-    "quiet-warnings",
-    "Ray repeats two warnings on every tick.",
-    {
-        "autoscaler/_private/util.py": ["empty legacy field"],
-        "autoscaler/v2/event_logger.py": ["No available node types"],
     },
 )
 METRICS_ENDPOINT = _add(
@@ -236,7 +136,7 @@ IDLE_RELEASE = _add(
     },
 )
 
-# Nodes: `ray_node.py`, `session.py` and `variables.py`.
+# Nodes: `ray_node.py`, `gcs_storage.py` and `agents.py`.
 START_HOOK = _add(
     "start-hook",
     "A raylet must not start before its GPUs are locked, and its supervisor has to know it.",
@@ -245,28 +145,10 @@ START_HOOK = _add(
         "_private/services.py": ["process = ConsolePopen(", "--node_id="],
     },
 )
-WORK_ENDS_FIRST = _add(
-    "work-ends-first",
-    "A raylet that is asked to end kills its workers at once, and they kill what they started.",
-    {"_private/worker.py": ["set_sigterm_handler(sigterm_handler)"]},
-)
-NODE_VARIABLES = _add(
-    "node-variables",
-    "Ray takes a node's identity, resources, labels and limits from its environment.",
-    {
-        "_private/ray_constants.py": ["RAY_OVERRIDE_RESOURCES", "RAY_OVERRIDE_LABELS"],
-        "autoscaler/_private/constants.py": ["AUTOSCALER_METRIC_PORT"],
-    },
-)
 LONG_CUTS = _add(
     "long-cuts",
     "Ray would end a call after a minute without a network, in any driver that is not told better.",
     {"_private/parameter.py": ["self._system_config = _system_config or {}"]},
-)
-SLOT_MEMORY = _add(
-    "slot-memory",
-    "When one slot fills the host, every raylet's memory monitor would kill a worker of its own.",
-    {"exceptions.py": ["class OutOfMemoryError"]},
 )
 GCS_STORAGE = _add(
     "gcs-storage",
@@ -288,21 +170,6 @@ QUIET_AGENT = _add(
         "_private/process_watcher.py": ["def report_raylet_error_logs"],
     },
 )
-SESSION_FOLDER = _add(
-    "session-folder",
-    "Why a node ended, and what its jobs printed, are only in Ray's log files.",
-    {"_private/node.py": ["SESSION_LATEST"], "dashboard/modules/job/common.py": ["job-driver-"]},
-)
-DRAIN_COMMAND = _add(
-    "drain-command",
-    "Only a hidden command tells Ray that a node is being preempted.",
-    {"scripts/scripts.py": ["def drain_node", "--deadline-remaining-seconds"]},
-)
-NO_CLOUD_PROBE = _add(
-    "no-cloud-probe",
-    "A head without `~/ray_bootstrap_config.yaml` asks the clouds' metadata addresses where it is.",
-    {"dashboard/modules/usage_stats/usage_stats_head.py": ["~/ray_bootstrap_config.yaml"]},
-)
 
 # Speed-ups. Without them, Ray does what it always does.
 QUICK_TICKS = _add(
@@ -313,20 +180,14 @@ QUICK_TICKS = _add(
 )
 EARLY_TICK = _add(
     "early-tick",
-    "The scheduler looks for waiting work ten times a second, not once.",
-    {},
+    "The scheduler looks for work ten times a second, and wakes the autoscaler for a launch.",
+    {"autoscaler/v2/monitor.py": ["time.sleep(AUTOSCALER_UPDATE_INTERVAL_S)"]},
     OLDEST,
 )
 QUICK_TEARDOWN = _add(
     "quick-teardown",
     "`ray down` does not sleep for 5 s after nodes that are already gone.",
     {"autoscaler/_private/commands.py": ["time.sleep(POLL_INTERVAL)"]},
-    OLDEST,
-)
-LEAN_START = _add(
-    "lean-start",
-    "`ray start` imports neither other subcommands, nor what a preload has shown to be there.",
-    {"scripts/scripts.py": ["from ray.serve.scripts import"]},
     OLDEST,
 )
 QUICK_CONNECT = _add(
@@ -384,13 +245,13 @@ LAZY_ARROW = _add(
     {"_private/arrow_serialization.py": ["def _register_custom_datasets_serializers"]},
     (2, 61),
 )
+SPEEDUPS = [adaptation for adaptation in ALL if adaptation.is_speedup]
 _NEEDS = {
     RETYPING.name: WARM_NODES.name,
     PRELOAD_RAY.name: PRELOAD.name,
     PRELOAD_AGENTS.name: PRELOAD_RAY.name,
     LAZY_ARROW.name: PRELOAD_RAY.name,
 }
-FORMER_NAMES = {"spares": PRELOAD_AGENTS.name}  # Which cluster files may have.
 
 
 def needs_trial(version: str) -> bool:
@@ -399,7 +260,8 @@ def needs_trial(version: str) -> bool:
 
 
 def obstacles() -> dict[str, str]:
-    return {each.name: obstacle for each in ALL if (obstacle := each.obstacle())}
+    found = {adaptation.name: adaptation.obstacle() for adaptation in ALL}
+    return {name: obstacle for name, obstacle in found.items() if obstacle}
 
 
 def reasons_off(
@@ -407,13 +269,13 @@ def reasons_off(
 ) -> dict[str, str]:
     """Why each speed-up is off, by its name. The reason is empty for one that is on."""
     reasons = {}
-    for each in (each for each in ALL if each.is_speedup):
-        if each.is_off_in(speedups_off):
-            reasons[each.name] = "`speedups_off` says so"
-        elif v1 and each is WARM_NODES:
-            reasons[each.name] = "not with autoscaler v1"
-        elif (needed := _NEEDS.get(each.name)) and reasons[needed]:
-            reasons[each.name] = f"it needs {needed}"
+    for speedup in SPEEDUPS:
+        if speedup.is_off_in(speedups_off):
+            reasons[speedup.name] = "`speedups_off` says so"
+        elif v1 and speedup in (WARM_NODES, EARLY_TICK):
+            reasons[speedup.name] = "not with autoscaler v1"
+        elif (needed := _NEEDS.get(speedup.name)) and reasons[needed]:
+            reasons[speedup.name] = f"it needs {needed}"
         else:
-            reasons[each.name] = obstacles.get(each.name, "")
+            reasons[speedup.name] = obstacles.get(speedup.name, "")
     return reasons

@@ -1,4 +1,4 @@
-"""A raylet's two agents, and a program that runs either with what has to be mended in it.
+"""A raylet's two agents, and a program that runs either with our patches.
 
 The agent's script is the program's first argument.
 """
@@ -13,7 +13,6 @@ import runpy
 import subprocess
 import sys
 from collections.abc import Mapping
-from types import ModuleType
 from typing import Any
 
 from ray_slots.ray_compat import adaptations, ray_node, session
@@ -45,7 +44,7 @@ def import_ahead() -> None:
     runpy.run_path(os.path.join(package_folder(), _LOG_MONITOR))
     for role in AGENTS:
         runpy.run_path(_script(role))
-        mend(role)
+        patch(role)
     for name in _LATE_IMPORTS:
         with contextlib.suppress(ImportError):  # Ray too goes on without it.
             importlib.import_module(name)
@@ -53,11 +52,6 @@ def import_ahead() -> None:
     utils.logger.setLevel(logging.WARNING)  # It would list them in the host's log.
     utils.get_all_modules(utils.DashboardAgentModule)
     utils.logger.setLevel(logging.NOTSET)
-
-
-def vouch_for_dependencies() -> None:
-    """In `ray start`, which imports them only to see that it can. The preload has shown that."""
-    sys.modules.setdefault(_DEPENDENCIES, ModuleType(_DEPENDENCIES))
 
 
 def log_monitors_environment(given: Mapping[str, str]) -> dict[str, str]:
@@ -94,7 +88,7 @@ def _take_raylet_for_parent() -> None:
     process.parent = parent
 
 
-def mend(role: str) -> None:
+def patch(role: str) -> None:
     if adaptations.QUIET_AGENT.applies():
         _accept_a_drain()
         if role == "dashboard_agent":
@@ -179,5 +173,5 @@ def _staging(raylet: list[str]) -> str:
 if __name__ == "__main__":
     del sys.argv[0]
     sys.path[0] = os.path.dirname(sys.argv[0])
-    mend(next(role for role, (_, script) in AGENTS.items() if sys.argv[0].endswith(script)))
+    patch(next(role for role, (_, script) in AGENTS.items() if sys.argv[0].endswith(script)))
     runpy.run_path(sys.argv[0], run_name="__main__")

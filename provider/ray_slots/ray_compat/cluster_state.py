@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 import importlib
-import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -20,7 +19,7 @@ from ray_slots.model.demand import (
     RayNode,
     RayState,
 )
-from ray_slots.ray_compat import adaptations, lottery
+from ray_slots.ray_compat import adaptations
 
 _SEEN_DEAD = "its host reports that it has ended; `ray-slots events` says why"
 _OF_A_GROUP = re.compile(r"_group_(\d+_)?[0-9a-f]{36}$")
@@ -45,55 +44,64 @@ def release_idle_node(node_id: str) -> bool:
 
 
 def _bundle(request: Any) -> Bundle:
+    selectors = tuple(map(_conditions, request.label_selectors))
+    resources = [(name, amount) for name, amount in request.resources_bundle.items() if amount]
+    return Bundle(tuple(sorted(resources)), selectors if all(selectors) else ())
+
+
+def _conditions(selector: Any) -> tuple[Condition, ...]:
     among = _generated("common_pb2").LABEL_OPERATOR_IN
-    selectors = tuple(
-        tuple(
-            Condition(each.label_key, tuple(sorted(each.label_values)), each.operator == among)
-            for each in selector.label_constraints
+    return tuple(
+        Condition(
+            label=constraint.label_key,
+            values=tuple(sorted(constraint.label_values)),
+            is_among=constraint.operator == among,
         )
-        for selector in request.label_selectors
+        for constraint in selector.label_constraints
     )
-    resources = tuple(sorted(pair for pair in request.resources_bundle.items() if pair[1]))
-    return Bundle(resources, selectors if all(selectors) else ())
 
 
-def _counted(kind: DemandKind, pairs: Iterable[tuple[Bundle, int]]) -> Iterator[Demand]:
+def _counted(kind: DemandKind, requests: Iterable[Any]) -> list[Demand]:
+    """Work inside a placement group is left out: it needs no node of its own."""
     counts: collections.Counter[Bundle] = collections.Counter()
-    for bundle, count in pairs:
+    for counted in requests:
+        bundle = _bundle(counted.request)
         if not any(_OF_A_GROUP.search(name) for name, _ in bundle.resources):
-            counts[bundle] += count
-    return (Demand(kind, (bundle,), count) for bundle, count in sorted(counts.items()) if count)
+            counts[bundle] += counted.count
+    return [Demand(kind, (bundle,), count) for bundle, count in sorted(counts.items()) if count]
 
 
-def _requests(state: Any) -> Iterator[Demand]:
-    tasks = state.pending_resource_requests
-    yield from _counted(DemandKind.TASKS, ((_bundle(each.request), each.count) for each in tasks))
+def _demands(state: Any) -> Iterator[Demand]:
+    yield from _counted(DemandKind.TASKS, state.pending_resource_requests)
     for gang in state.pending_gang_resource_requests:
         name, strategy, *_ = [*re.split("[:|]", gang.details), "PACK"]
         # `gang.requests` has the same bundles, but without their label selectors.
-        asked = [e for s in gang.bundle_selectors[:1] for e in s.resource_requests]
-        if asked and lottery.MARK not in str(asked[0].label_selectors):
-            yield Demand(DemandKind.GROUP, tuple(map(_bundle, asked)), 1, name, strategy)
-    reserves = (e for each in state.cluster_resource_constraints for e in each.resource_requests)
-    yield from _counted(
-        DemandKind.RESERVE, ((_bundle(each.request), each.count) for each in reserves)
-    )
+        requests = gang.bundle_selectors[0].resource_requests if gang.bundle_selectors else ()
+        if requests:
+            bundles = tuple(map(_bundle, requests))
+            yield Demand(DemandKind.GROUP, bundles, name=name, strategy=strategy)
+    for constraint in state.cluster_resource_constraints:  # Ray keeps only the latest.
+        yield from _counted(DemandKind.RESERVE, constraint.resource_requests)
+
+
+def _activity(node: Any) -> Activity:
+    status = _generated("autoscaler_pb2").NodeStatus
+    if node.status == status.IDLE or (node.status == status.DRAINING and not node.node_activity):
+        return Activity.IDLE
+    stores = ["object_store_memory" in activity for activity in node.node_activity]
+    return Activity.STORING if stores and all(stores) else Activity.BUSY
 
 
 def _node(node: Any) -> RayNode:
-    status = _generated("autoscaler_pb2").NodeStatus
-    doing = {"object_store_memory" in each for each in node.node_activity}
-    activity = Activity.STORING if doing == {True} else Activity.BUSY
-    is_empty = node.status == status.IDLE or (node.status == status.DRAINING and not doing)
     total = dict(node.total_resources)
     return RayNode(
-        node.ray_node_type_name,
-        node.status == status.DRAINING,
-        node.node_id.hex(),
-        Activity.IDLE if is_empty else activity,
-        dict(node.available_resources),
-        Capacity(total, dict(node.labels)),
-        node.idle_duration_ms / 1000,
+        type=node.ray_node_type_name,
+        is_draining=node.status == _generated("autoscaler_pb2").NodeStatus.DRAINING,
+        id=node.node_id.hex(),
+        activity=_activity(node),
+        available=dict(node.available_resources),
+        total=Capacity(total, dict(node.labels)),
+        idle_s=node.idle_duration_ms / 1000,
         has_group=any(name.startswith("bundle_group_") for name in total),
     )
 
@@ -101,9 +109,8 @@ def _node(node: Any) -> RayNode:
 class ClusterState:
     """A call that fails spoils no other."""
 
-    def __init__(self, address: str, v1: bool = False) -> None:
+    def __init__(self, address: str) -> None:
         self.address = address
-        self._v1 = v1
 
     @functools.cached_property
     def _client(self) -> Any:
@@ -121,21 +128,19 @@ class ClusterState:
         sdk = importlib.import_module("ray.autoscaler.v2.sdk")
         state = sdk.get_cluster_resource_state(self._client)
         dead = _generated("autoscaler_pb2").NodeStatus.DEAD
-        live = (each for each in state.node_states if each.status != dead)
-        requests = (*_requests(state), *self._reserves_of_v1())
-        return RayState({e.instance_id or e.node_id.hex(): _node(e) for e in live}, requests)
-
-    def _reserves_of_v1(self) -> Iterator[Demand]:
-        key = b"autoscaler_resource_request"
-        shapes = json.loads((self._v1 and self._client.internal_kv_get(key)) or "[]")
-        return _counted(DemandKind.RESERVE, ((Bundle(tuple(sorted(e.items()))), 1) for e in shapes))
+        nodes = {
+            node.instance_id or node.node_id.hex(): _node(node)
+            for node in state.node_states
+            if node.status != dead
+        }
+        return RayState(nodes, tuple(_demands(state)))
 
     def nodes_with_actors(self) -> set[str]:
         """Ray's ids. An actor that waits at a node would die with it, so those count too."""
         found: set[str] = set()
         for state in ("RESTARTING", "PENDING_CREATION", "ALIVE"):  # As an actor goes through them.
             actors = self._call("ActorInfo", "GetAllActorInfo", filters={"state": state})
-            found.update(each.address.node_id.hex() for each in actors.actor_table_data)
+            found.update(actor.address.node_id.hex() for actor in actors.actor_table_data)
         return found
 
     def release(self, ray_id: str, reason: str) -> bool:
@@ -148,8 +153,10 @@ class ClusterState:
 
     def mark_dead(self, node_ids: Collection[str]) -> None:
         """Those of our nodes that Ray still takes for alive."""
-        nodes = [node for each, node in self.read().nodes.items() if each in node_ids]
-        for node in nodes if nodes and adaptations.DEAD_NODES.applies() else ():
+        if not adaptations.DEAD_NODES.applies():
+            return
+        live = self.read().nodes
+        for node in (live[node_id] for node_id in node_ids if node_id in live):
             why = {"reason": "UNEXPECTED_TERMINATION", "reason_message": _SEEN_DEAD}
             ray_id = bytes.fromhex(node.id)
             self._call("NodeInfo", "UnregisterNode", node_id=ray_id, node_death_info=why)

@@ -1,4 +1,4 @@
-"""Runs Ray's script of this name, with what has to be mended in every worker.
+"""Runs Ray's script of this name, with our patches for every worker.
 
 A job may have any Python and any PYTHONPATH, so this imports nothing of ours by name.
 """
@@ -28,7 +28,7 @@ def _rank_by_node() -> None:
 
     group = getattr(sys.modules[_GROUP], "WorkerGroup", None)
     if not (group and (assign := getattr(group, "_assign_worker_ranks", None))):
-        return  # `doctor` says so.
+        return  # This Ray numbers them in another way.
 
     def by_node(workers: list[Any], *rest: Any, **options: Any) -> Any:
         real = [(worker, worker.metadata) for worker in workers]
@@ -81,7 +81,7 @@ def _run() -> None:
     if not (ray and ray.origin):
         sys.exit(f"{sys.executable} has no Ray")
     folder = os.path.join(os.path.dirname(ray.origin), "_private", "workers")
-    sys.path[:] = [folder if each == _HERE else each for each in sys.path]
+    sys.path[:] = [folder if entry == _HERE else entry for entry in sys.path]
     _load("import_hooks").after(_GROUP, _rank_by_node)
     if node_directory := os.environ.get(_load("envvars").NODE_DIR):
         _note_sigterm_handlers(node_directory)

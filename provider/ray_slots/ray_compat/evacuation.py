@@ -33,7 +33,7 @@ def _workers(ray: Any, node: dict[str, Any]) -> Any:
         return _stats(node).core_workers_stats
     except importlib.import_module("grpc").RpcError:
         deadline = time.monotonic() + _RAY_LEARNS_S
-        while any(each["Alive"] and each["NodeID"] == node["NodeID"] for each in ray.nodes()):
+        while any(listed["Alive"] and listed["NodeID"] == node["NodeID"] for listed in ray.nodes()):
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.2)
@@ -52,23 +52,25 @@ def results(ray: Any, nodes: list[dict[str, Any]]) -> Iterator[Any]:
                 port=worker.port,
                 worker_id=worker.worker_id,
             ).SerializeToString()
-            for each in worker.object_refs:
-                if each.task_status == common.TaskStatus.FINISHED and each.object_size > 0:
-                    ref = ray.ObjectRef(each.object_id, owner)
+            for known in worker.object_refs:
+                if known.task_status == common.TaskStatus.FINISHED and known.object_size > 0:
+                    ref = ray.ObjectRef(known.object_id, owner)
                     core.deserialize_and_register_object_ref(
-                        each.object_id, ray.ObjectRef.nil(), owner, b""
+                        known.object_id, ray.ObjectRef.nil(), owner, b""
                     )
                     yield ref
 
 
 def _require_no_owner(ray: Any, ray_id: str) -> None:
-    stats = _stats(next(each for each in ray.nodes() if each["NodeID"] == ray_id))
-    if any(each.num_owned_objects or each.num_owned_actors for each in stats.core_workers_stats):
+    stats = _stats(next(listed for listed in ray.nodes() if listed["NodeID"] == ray_id))
+    if any(
+        worker.num_owned_objects or worker.num_owned_actors for worker in stats.core_workers_stats
+    ):
         sys.exit("one of its processes owns objects, as after `ray.put` in a task")
 
 
 def _held_by(ray: Any, ray_id: str) -> list[Any]:
-    nodes = {each["NodeID"]: each for each in ray.nodes() if each["Alive"]}
+    nodes = {listed["NodeID"]: listed for listed in ray.nodes() if listed["Alive"]}
     refs, held = list(results(ray, list(nodes.values()))), []
     for first in range(0, len(refs), _AT_ONCE):
         places = ray.experimental.get_object_locations(refs[first : first + _AT_ONCE], 60_000)
@@ -86,7 +88,7 @@ def main() -> None:
     ray.init(address=cluster.address, namespace="ray-slots", log_to_driver=False, logging_level=40)
 
     def node() -> Any:
-        return next((each for each in cluster.read().nodes.values() if each.id == ray_id), None)
+        return next((known for known in cluster.read().nodes.values() if known.id == ray_id), None)
 
     def only_stores() -> bool:
         found = node()
@@ -101,7 +103,7 @@ def main() -> None:
     _require_no_owner(ray, ray_id)
     refs = _held_by(ray, ray_id)
     copies = ray._private.worker.global_worker.core_worker.get_objects(refs, 1000 * _COPY_S)
-    if not all(each and each[0] for each in copies):
+    if not all(copy and copy[0] for copy in copies):
         sys.exit("some of its objects could not be copied")
     print(MOVED, flush=True)
     deadline = time.monotonic() + _NODE_ENDS_S

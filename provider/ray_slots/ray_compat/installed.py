@@ -22,6 +22,7 @@ PLACEHOLDER_TYPES = (
 
 @functools.cache
 def cluster_schema() -> dict[str, Any]:
+    """Ray's keys are checked with Ray's own schema, so that `check` and `ray up` agree."""
     with open(os.path.join(package_folder(), "autoscaler", "ray-schema.json")) as file:
         return dict(json.load(file))
 

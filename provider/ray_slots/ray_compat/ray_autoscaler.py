@@ -5,20 +5,19 @@ from __future__ import annotations
 import dataclasses
 import gc
 import importlib
-import importlib.util
 import logging
 import re
 import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any, Protocol
 
 from ray_slots.ray_compat import adaptations
 
 _REPEAT_S = 60
-
-
-# An exception that one of these logs has cost a whole tick.
+# Ray only logs the error of a tick that fails, where `status` would not see it. These get it.
 LOOP_LOGGERS = ("ray.autoscaler.v2.autoscaler", "ray.autoscaler._private.autoscaler")
 
 
@@ -32,31 +31,75 @@ def provider_flags(v1: bool) -> dict[str, bool]:
     }
 
 
-def leave_launches_to_us(
-    v1: bool, is_hopeless: Callable[[dict[str, float]], bool], is_needed: Callable[[str], bool]
-) -> None:
-    """Ray still ends the idle nodes that no work is about to need. Of the demand, it is shown only
-    the tasks of which it should warn drivers."""
-    if not adaptations.OWN_LAUNCHES.applies():
-        return
-    if v1:
-        autoscaler = importlib.import_module("ray.autoscaler._private.autoscaler")
-        autoscaler.StandardAutoscaler.launch_required_nodes = lambda *_: None
-        return
+class LaunchPolicy(Protocol):
+    def to_launch(self, unallocated: Counter[str]) -> Counter[str]:
+        """By type, how many more nodes to launch. `unallocated` are Ray's open requests."""
+
+    def is_needed(self, node_id: str) -> bool:
+        """Whether work is about to come to an idle node."""
+
+    def is_hopeless(self, resources: dict[str, float]) -> bool:
+        """Whether no slot could ever serve such a task."""
+
+
+def can_follow_a_policy(v1: bool) -> bool:
+    """Otherwise Ray's own scheduler has to decide alone."""
+    return not v1 and adaptations.LAUNCH_POLICY.applies()
+
+
+def follow(policy: LaunchPolicy) -> None:
+    """Have Ray's scheduler reply with the policy's launches, and with no others.
+
+    Ray goes on ending idle nodes, and warning drivers of tasks that cannot run.
+    """
     scheduler = importlib.import_module("ray.autoscaler.v2.scheduler").ResourceDemandScheduler
     schedule = scheduler.schedule
 
-    def without_demand(self: Any, request: Any) -> Any:
-        for node in filter(None, (each.ray_node for each in request.current_instances)):
-            if is_needed(node.instance_id):
-                node.idle_duration_ms = 0
-        waiting = request.resource_requests
-        shown = [each for each in waiting if is_hopeless(dict(each.request.resources_bundle))]
-        hidden: dict[str, Any] = {"gang_resource_requests": [], "cluster_resource_constraints": []}
-        return schedule(self, dataclasses.replace(request, resource_requests=shown, **hidden))
+    def schedule_by_policy(self: Any, request: Any) -> Any:
+        for instance in request.current_instances:
+            if instance.ray_node and policy.is_needed(instance.ray_node.instance_id):
+                instance.ray_node.idle_duration_ms = 0
+        counts = scheduler.ScheduleContext.from_schedule_request(request).get_cluster_shape()
+        launches = policy.to_launch(_unallocated(request.current_instances))
+        node_types = {
+            name: _with_launches(config, counts.get(name, 0), launches[name])
+            for name, config in request.node_type_configs.items()
+        }
+        hopeless = [
+            tasks
+            for tasks in request.resource_requests
+            if policy.is_hopeless(dict(tasks.request.resources_bundle))
+        ]
+        narrowed = dataclasses.replace(
+            request,
+            node_type_configs=node_types,
+            max_num_nodes=None,
+            resource_requests=hopeless,
+            gang_resource_requests=[],
+            cluster_resource_constraints=[],
+        )
+        return schedule(self, narrowed)
 
-    scheduler.schedule = without_demand
-    scheduler.ScheduleContext.get_launch_requests = lambda _: []
+    scheduler.schedule = schedule_by_policy
+
+
+def _unallocated(instances: Iterable[Any]) -> Counter[str]:
+    status = importlib.import_module("ray.core.generated.instance_manager_pb2").Instance
+    records = [instance.im_instance for instance in instances if instance.im_instance]
+    open_statuses = status.QUEUED, status.REQUESTED
+    return Counter(record.instance_type for record in records if record.status in open_statuses)
+
+
+def _with_launches(config: Any, count: int, launches: int) -> Any:
+    """Ray launches up to a type's minimum, and kills down to its maximum. So it is given the
+    limits at which it launches just these. The file's limits are the policy's to keep."""
+    least = count + launches if launches else min(config.min_worker_nodes, count)
+    return dataclasses.replace(config, min_worker_nodes=least, max_worker_nodes=count + launches)
+
+
+def replace_sleep(sleep: Callable[[float], None]) -> None:
+    """That between two ticks. The autoscaler's loop is this process's main module."""
+    vars(sys.modules["__main__"])["time"] = SimpleNamespace(**{**vars(time), "sleep": sleep})
 
 
 def hush_warnings() -> None:
@@ -78,22 +121,10 @@ def hush_warnings() -> None:
     logging.getLogger("_ray_event_logger").addFilter(is_news)
 
 
-def note_termination_reasons(reasons: dict[str, str]) -> None:
-    """Ray tells a provider what to terminate, and only its log why. Fill that in, by node id."""
-
-    def note(record: logging.LogRecord) -> bool:
-        pattern = r"->TERMINATING \(.*cloud_instance_id=([^,]+),[^)]*\): (.*)"
-        if found := re.search(pattern, str(record.msg)):
-            reasons[found[1]] = found[2]
-        return True
-
-    logging.getLogger("ray.autoscaler.v2.instance_manager.instance_manager").addFilter(note)
-
-
 def serve_metrics(collector: object) -> None:
     """Ray gives a provider no way to its registry, so that is looked for among all objects."""
     module = sys.modules.get("ray.autoscaler._private.prom_metrics")
     if module and adaptations.METRICS_ENDPOINT.applies():
-        for each in gc.get_objects():
-            if type(each) is module.AutoscalerPrometheusMetrics:
-                each.registry.register(collector)
+        for candidate in gc.get_objects():
+            if type(candidate) is module.AutoscalerPrometheusMetrics:
+                candidate.registry.register(collector)

@@ -1,4 +1,8 @@
-"""Ray's launcher, seen from the provider that it calls."""
+"""Ray's launcher, seen from the provider that it calls.
+
+It tells a provider neither its file, nor `auth`, nor which command is running, so those are read
+from its stack. And some of its own commands and files would act on a whole host.
+"""
 
 from __future__ import annotations
 
@@ -60,7 +64,9 @@ def callers_auth(provider_config: dict[str, Any]) -> Any:
 
 
 def _ray_up_frames() -> list[FrameType]:
-    return [each for each in _launcher_frames() if each.f_code.co_name == "get_or_create_head_node"]
+    return [
+        frame for frame in _launcher_frames() if frame.f_code.co_name == "get_or_create_head_node"
+    ]
 
 
 def in_ray_up() -> bool:

@@ -16,15 +16,6 @@ from ray_slots.system import store
 
 UP_TO_DATE = {"ray-node-status": "up-to-date"}  # The tag of a node that Ray need not set up.
 _RAYLET, _GCS = "/src/ray/raylet/raylet ", "/src/ray/gcs/gcs_server "  # In their command lines.
-_SUBCOMMANDS = "ray.serve.scripts", "ray.dashboard.modules.job.cli", "ray.util.state.state_cli"
-# Runs Ray's script, given as the first argument, without those subcommands. Ray imports them for
-# every command if it can, which triples the time and the memory of `ray start`. The command is soon
-# over, so it need not collect garbage either.
-LEAN_RAY = (
-    f"import gc, os, runpy, sys; gc.disable(); sys.modules.update(dict.fromkeys({_SUBCOMMANDS}));"
-    " del sys.argv[0]; sys.path[0] = os.path.dirname(sys.argv[0]);"
-    " runpy.run_path(sys.argv[0], run_name='__main__')"
-)
 
 
 def intercept_process_starts(start: Callable[..., subprocess.Popen[bytes]]) -> None:
@@ -66,7 +57,7 @@ def is_agent(command_line: str) -> bool:
     """Whether a raylet's child is one of its two agents, before or after it takes its title."""
     scripts = ("/ray/dashboard/agent.py", "/ray/_private/runtime_env/agent/main.py")
     titles = ("ray::DashboardAgent", "ray::RuntimeEnvAgent")
-    named = command_line.startswith(titles) or any(each in command_line for each in scripts)
+    named = command_line.startswith(titles) or any(script in command_line for script in scripts)
     return named and _RAYLET not in command_line  # Whose command names them.
 
 
@@ -102,7 +93,8 @@ def raylet_socket(raylet: list[str]) -> str:
 
 
 def drain_arguments(node_id: str, reason: str, deadline_s: int) -> str:
-    """For `ray`, as shell text. A preemption is the only drain that Ray never declines."""
+    """For `ray`, as shell text. A preemption is the only drain that Ray never declines, and
+    only this hidden command announces one."""
     given = {
         "node-id": node_id,
         "reason": "DRAIN_NODE_REASON_PREEMPTION",

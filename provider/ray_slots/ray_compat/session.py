@@ -1,4 +1,7 @@
-"""Ray's temporary folder, and the logs in it."""
+"""Ray's temporary folder, and the logs in it.
+
+Why a raylet ended, and what its jobs printed, are only there.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The environment variables through which Ray is told things."""
+"""The variables from which Ray takes a node's identity, resources, labels and limits."""
 
 from __future__ import annotations
 
@@ -30,6 +30,12 @@ _QUICK_TICKS = {
     "RAY_gcs_pull_resource_loads_period_milliseconds": "100",
     "RAY_ENABLE_CLUSTER_STATUS_LOG": "0",  # Once a second, it would drown the log.
 }
+# All new nodes of a type come in one call of `create_node`, and 32 such calls can run at once. Ray
+# would launch ten nodes a tick, and a group's first nodes would idle until its last had come.
+_WHOLE_BURSTS = {
+    "AUTOSCALER_MAX_LAUNCH_BATCH": str(2**16),
+    "AUTOSCALER_MAX_CONCURRENT_LAUNCHES": str(32 * 2**16),
+}
 _HEAD_DEFAULTS = {
     # Slots start far more nodes than VMs do. Ray would keep each ended one in memory for a day, and
     # go through them all on each tick. `ray-slots events` has their history.
@@ -60,7 +66,7 @@ def offering(resources: Mapping[str, float], labels: Mapping[str, str]) -> dict[
 def for_head(given: Mapping[str, Any], v1_number: int | None) -> dict[str, str]:
     """From those that Ray's launcher has given."""
     # A task that waits for a type with no capacity must wait, not be cancelled.
-    chosen = {**given, "RAY_enable_infeasible_task_early_exit": "false"}
+    chosen = {**given, "RAY_enable_infeasible_task_early_exit": "false", **_WHOLE_BURSTS}
     if v1_number:
         chosen[_RESOURCES] = {**given.get(_RESOURCES, {}), V1_NODE_RESOURCE: v1_number}
     return as_text(chosen)

@@ -52,7 +52,7 @@ def script() -> str:
 
 def in_command(raylet: list[str]) -> list[str]:
     """The raylet's command, with our script in the place of Ray's."""
-    rays, ours = (subprocess.list2cmdline([each]) for each in (script(), _OUR_SCRIPT))
+    rays, ours = (subprocess.list2cmdline([path]) for path in (script(), _OUR_SCRIPT))
     return [w.replace(rays, ours, 1) if w.startswith(COMMAND_FLAG) else w for w in raylet]
 
 

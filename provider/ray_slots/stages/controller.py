@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import secrets
@@ -19,7 +20,7 @@ from ray_slots.protocol import paths, records
 from ray_slots.protocol.codec import encode
 from ray_slots.protocol.node_shell import own_spec
 from ray_slots.protocol.plan import Plan
-from ray_slots.protocol.stages import holders_resources
+from ray_slots.protocol.stages import ListedInstance, holders_resources
 from ray_slots.ray_compat.cluster_state import ClusterState
 from ray_slots.stages import holders, reports
 from ray_slots.stages.api import InstanceInfo
@@ -35,7 +36,23 @@ _BOOT_S = 60.0  # For the autoscaler to take on a plan, and for the door to list
 
 
 def _milestones(report: HolderReport) -> object:
-    return report.serial, [(each.address, each.failure, each.silence) for each in report.services]
+    return report.serial, [
+        (service.address, service.failure, service.silence) for service in report.services
+    ]
+
+
+def _info(instance: ListedInstance) -> InstanceInfo:
+    return InstanceInfo(
+        type=instance.type,
+        address=instance.address,
+        slot=instance.slot,
+        rank=instance.rank,
+        version=instance.version,
+        age_s=instance.age_s,
+        requests=instance.requests,
+        forked=not instance.why_fresh,
+        why_fresh=instance.why_fresh,
+    )
 
 
 class Controller:
@@ -54,13 +71,14 @@ class Controller:
         self._news = threading.Event()
         self._written: dict[str, object] = {}
         self._reclaimed: dict[str, str] = {}  # By address: the stage.
-        self._token, self._trouble = "", ""
+        self._token = ""
+        self._trouble = ""
         with self._stepped:
             self._holders = holders.Holders(self._hear_holder, self._lose_holder)
-            for each in {each.id for each in state.holders.values()} - self._holders.actors.keys():
-                self._pool.lose_holder(
-                    each, "it ended while there was no controller", time.monotonic()
-                )
+            on_record = {holder.id for holder in state.holders.values()}
+            for holder_id in on_record - self._holders.actors.keys():
+                cause = "it ended while there was no controller"
+                self._pool.lose_holder(holder_id, cause, time.monotonic())
             self._door = DoorLink(spec.scope, paths.host_dir(spec.settings), self._hear_door)
             token = store.text(self._observer.path(paths.HTTP_TOKEN_FILE))
             self._see(Surroundings(self._plan.fleet.stages), self._plan, token)
@@ -96,7 +114,7 @@ class Controller:
     def _look(self) -> None:
         with self._stepped:
             pool, plan = self._pool, self._observer.plan
-            having = {each.stage for each in pool.members(None) if each.step in RUNNING}
+            having = {member.stage for member in pool.members(None) if member.step in RUNNING}
         world = self._observer.look(plan.fleet.stages.keys() - having)
         token = store.text(self._observer.path(paths.HTTP_TOKEN_FILE))
         if world.stages is plan.fleet.stages:  # Otherwise a new plan has just come.
@@ -105,7 +123,7 @@ class Controller:
     def _see(self, world: Surroundings, plan: Plan, token: str) -> None:
         if plan.edition != self._plan.edition:
             for name in world.stages:
-                self._pool.forgive(name)  # The new files may have mended it.
+                self._pool.forgive(name)  # The new files may have fixed it.
         self._plan, self._token = plan, token
         self._pool.see(world)
 
@@ -132,7 +150,8 @@ class Controller:
 
     def _step(self) -> None:
         with self._stepped:
-            pool, state, plan, now = self._pool, self._pool.state, self._plan, time.monotonic()
+            pool, state, plan = self._pool, self._pool.state, self._plan
+            now = time.monotonic()
             pool.step(now)
             self._write(paths.POOL_FILE, state.serial, lambda: records.dumps(state))
             view = reports.view(pool, plan.fleet.http, now)
@@ -143,13 +162,14 @@ class Controller:
                     holder, state.serial, pool.wishes(slot), pool.awaited_serial(slot)
                 )
             while pool.releases:
-                self._holders.discard((holder := pool.releases.pop()).id)
+                holder = pool.releases.pop()
+                self._holders.discard(holder.id)
                 holders.give_back(holder.ray_node_id)
             while pool.idle_nodes:
                 if node := self._observer.nodes.get(pool.idle_nodes.pop()):
                     holders.give_back(node.id)
-            placed = {each.id for each in state.holders.values()}
-            self._holders.order(pool.orders, lambda each: holders_resources(plan, each), placed)
+            placed = {holder.id for holder in state.holders.values()}
+            self._holders.order(pool.orders, functools.partial(holders_resources, plan), placed)
             self._stepped.notify_all()
 
     def _write(self, name: str, version: object, data: Callable[[], bytes]) -> None:
@@ -187,10 +207,11 @@ class Controller:
                 self._await(lambda: pool.state.door and pool.state.door.serial >= serial, _BOOT_S)
                 if trouble := pool.state.door.trouble if pool.state.door else "its door has failed":
                     raise RuntimeError(trouble)
-            url, said = f"http://{ports.join_address(http.ip, http.port)}", []
+            url = f"http://{ports.join_address(http.ip, http.port)}"
+            said = []
             for name, stage in fleet.stages.items():
                 said += [f"The stage {name} is at {url}{stage.route}"] if stage.route else []
-                said += [f"The model {each} is at {url}/v1" for each in stage.models]
+                said += [f"The model {model} is at {url}/v1" for model in stage.models]
             about_serve = serve_notice(http) if fleet.has_door else ""
             return list(filter(None, [*said, about_serve, *reports.notices(pool, http)]))
 
@@ -207,7 +228,7 @@ class Controller:
                 if instance and instance.ready_at is not None and instance.service:
                     self._reclaimed.pop(instance.service.address, None)
                     return instance.service.address
-                if not (instance or any(each.id == key for each in pool.state.requests)):
+                if not (instance or any(request.id == key for request in pool.state.requests)):
                     raise RuntimeError(f"the {stage} was removed before it was ready")
                 self._stepped.wait()
                 key = pool.renamed.pop(key, key)
@@ -221,10 +242,10 @@ class Controller:
             if not pool.members(stage):
                 self._require_stage(stage, RuntimeError)
             found = [
-                (each, each.service.address)
-                for each in reports.oldest_first(pool, None if address else stage)
-                if each in members and each.ready_at is not None and each.service
-                if address in (None, each.service.address)
+                (instance, instance.service.address)
+                for instance in reports.oldest_first(pool, None if address else stage)
+                if instance in members and instance.ready_at is not None and instance.service
+                if address in (None, instance.service.address)
             ]
             actual = found[-1][0].stage if found else self._reclaimed.get(address or "")
             if actual is None:
@@ -266,15 +287,9 @@ class Controller:
             pool, now = self._pool, time.monotonic()
             for name in pool.world.stages.keys() & {stage} if stage else pool.world.stages:
                 pool.record(name).listed_at = now
-            listed = (reports.listed(pool, each, now) for each in reports.oldest_first(pool, stage))
-            return [
-                InstanceInfo(
-                    *(e.type, e.address, e.slot, e.rank, e.version, e.age_s, e.requests),
-                    *(not e.why_fresh, e.why_fresh),
-                )
-                for e in listed
-                if e.is_ready
-            ]
+            oldest_first = reports.oldest_first(pool, stage)
+            listed = [reports.listed(pool, instance, now) for instance in oldest_first]
+            return [_info(instance) for instance in listed if instance.is_ready]
 
     def ready_after_rollout(self, stage: str) -> list[InstanceInfo]:
         """A stage's only instance may have had to give its slot to its successor."""

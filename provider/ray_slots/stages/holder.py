@@ -25,7 +25,8 @@ from ray_slots.system import log
 from ray_slots.system.errors import HostError
 from ray_slots.system.runtime import REAL
 
-_SAMPLE_S, _SAMPLES_AVERAGED = 0.5, 10
+_SAMPLE_S = 0.5
+_SAMPLES_AVERAGED = 10
 _PROBE_S = 1.0
 _SILENCE_S = 5.0  # After this it gets no new requests. It may only be busy, so it is left running.
 
@@ -39,7 +40,10 @@ class Holder:
         self._cool_at = 0.0
         self._utilisation: collections.deque[float] = collections.deque(maxlen=_SAMPLES_AVERAGED)
         self._report = HolderReport(
-            *(holder_id, spec.launch.slot.name, spec.node.id, spec.node.type),
+            id=holder_id,
+            slot=spec.launch.slot.name,
+            node_id=spec.node.id,
+            node_type=spec.node.type,
             ray_node_id=ray.get_runtime_context().get_node_id(),
             version=spec.launch.recipe.version if spec.launch.recipe else "",
             rank=spec.launch.slot.rank,
@@ -51,9 +55,12 @@ class Holder:
 
     def _update(self, **changes: Any) -> None:
         with self._changed:
-            recent = list(self._utilisation)
-            gpus = {"utilisation": fmean(recent), "utilisation_now": recent[-1]} if recent else {}
-            services = tuple(replace(each.report, **gpus) for each in self._runs.values())  # type: ignore[arg-type]
+            mean = fmean(self._utilisation) if self._utilisation else None
+            latest = self._utilisation[-1] if self._utilisation else None
+            services = tuple(
+                replace(run.report, utilisation=mean, utilisation_now=latest)
+                for run in self._runs.values()
+            )
             self._report = replace(self._report, services=services, **changes)
             self._changed.notify_all()
 
@@ -68,7 +75,7 @@ class Holder:
         with self._changed:
             if serial < self._report.serial:
                 return
-            wanted = {each.id: each for each in wishes}
+            wanted = {wish.id: wish for wish in wishes}
             for key, run in self._runs.items():
                 run.follow(wanted.pop(key, None))
             for wish in wanted.values():
@@ -79,9 +86,10 @@ class Holder:
 
     def _spare_port(self) -> int:
         """Ray's workers take theirs from the other end of the node's block."""
-        ports, taken = self._spec.node.ports, {run.service.port for run in self._runs.values()}
+        ports = self._spec.node.ports
+        taken = {run.service.port for run in self._runs.values()}
         choices = [ports["service"], *range(ports["last_worker"], ports["first_worker"], -1)]
-        return next((each for each in choices if each not in taken), choices[0])
+        return next((port for port in choices if port not in taken), choices[0])
 
     def _run(self, run: _Run) -> None:
         try:
@@ -107,7 +115,7 @@ class Holder:
             with log.failure("ask about a drain", OSError, HostError):
                 changes["drain_s"] = control.ask(self._spec.scope, control.Describe()).drain_s
             runs = list(self._runs.values())
-            if self._report.has_utilisation and any(e.report.wish.stage.policy for e in runs):
+            if self._report.has_utilisation and any(run.report.wish.stage.policy for run in runs):
                 with log.failure("read the GPUs", OSError, HostError):
                     percent = control.ask(self._spec.scope, control.ReadUtilisation(), 60).percent
             with self._changed:
@@ -166,8 +174,12 @@ class _Run:
         except StartFailed as error:
             is_taken = isinstance(error, PortTaken)
             return self._say(failure=str(error), output=service.output(), is_port_taken=is_taken)
-        names = ("address", "secret", "exposed_at", "why_fresh")
-        self._say(**{name: getattr(service, name) for name in names})
+        self._say(
+            address=service.address,
+            secret=service.secret,
+            exposed_at=service.exposed_at,
+            why_fresh=service.why_fresh,
+        )
         is_over = threading.Event()
         REAL.spawn("probing a service", self._probe, is_over)
         REAL.spawn("reading a service's queue", self._read_queue, is_over)

@@ -14,32 +14,45 @@ import hmac
 import secrets
 import socket
 
-from ray_slots.stages.connection import Connection, copy
+from ray_slots.system import ports
 from ray_slots.system.runtime import REAL
 
 _CONNECTED = b"+"
 _CONNECT_S = 5
 _SECRET_S = 10  # For a caller to give it.
+_CHUNK = 2**18
 
 
-async def connect(address: str, secret: str) -> Connection:
+async def connect(address: str, secret: str) -> socket.socket:
     """The door's side. Without a secret, the service itself listens at that address."""
     ip, _, port = address.rpartition(":")
-    connection = await Connection.open(ip.strip("[]"), int(port), _CONNECT_S)
-    try:
-        if secret:
-            await connection.send(secret.encode())
-            if await asyncio.wait_for(connection.read(1), _CONNECT_S) != _CONNECTED:
-                raise ConnectionRefusedError("its relay cannot connect to it")
-    except BaseException:
-        connection.close()
-        raise
+    ip = ip.strip("[]")
+    with contextlib.ExitStack() as on_failure:
+        connection = on_failure.enter_context(socket.socket(ports.family(ip)))
+        await asyncio.wait_for(_open(connection, (ip, int(port)), secret), _CONNECT_S)
+        on_failure.pop_all()
     return connection
+
+
+async def _open(connection: socket.socket, address: tuple[str, int], secret: str) -> None:
+    loop = asyncio.get_running_loop()
+    _prepare(connection)
+    await loop.sock_connect(connection, address)
+    if secret:
+        await loop.sock_sendall(connection, secret.encode())
+        if await loop.sock_recv(connection, len(_CONNECTED)) != _CONNECTED:
+            raise ConnectionRefusedError("its relay cannot connect to it")
+
+
+def _prepare(connection: socket.socket) -> None:
+    connection.setblocking(False)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 @functools.cache
 def _loop() -> asyncio.AbstractEventLoop:
-    REAL.spawn("the relays", (loop := asyncio.SelectorEventLoop()).run_forever)
+    loop = asyncio.SelectorEventLoop()
+    REAL.spawn("the relays", loop.run_forever)
     return loop
 
 
@@ -53,14 +66,15 @@ class Relay:
 
     def listen(self, ip: str, port: int, loopback: str) -> None:
         """At `ip`, for the service that has the same port at `loopback`."""
-        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+        family = ports.family(ip)
         listener = socket.create_server((ip, port), family=family, backlog=socket.SOMAXCONN)
         listener.setblocking(False)
 
         def accept() -> None:
             with contextlib.suppress(OSError):  # The caller has gone.
-                carrying = self._carry(Connection(listener.accept()[0]), loopback, port)
-                self._carried.add(task := asyncio.ensure_future(carrying))
+                door, _ = listener.accept()
+                task = asyncio.ensure_future(self._carry(door, ports.join_address(loopback, port)))
+                self._carried.add(task)
                 task.add_done_callback(self._carried.discard)
 
         self._listener = listener
@@ -77,23 +91,49 @@ class Relay:
             self._listener = None
             asyncio.run_coroutine_threadsafe(stop(listener), _loop()).result()
 
-    async def _has_secret(self, door: Connection) -> bool:
-        while len(door.buffer) < len(self.secret) and await door.more():
-            continue
-        return hmac.compare_digest(door.take(len(self.secret)), self.secret.encode())
+    async def _has_secret(self, door: socket.socket) -> bool:
+        given = b""
+        while missing := len(self.secret) - len(given):
+            if not (data := await asyncio.get_running_loop().sock_recv(door, missing)):
+                return False
+            given += data
+        return hmac.compare_digest(given, self.secret.encode())
 
-    async def _carry(self, door: Connection, ip: str, port: int) -> None:
+    async def _carry(self, door: socket.socket, address: str) -> None:
         # The caller does not have the secret, or either side has gone.
-        with contextlib.closing(door), contextlib.suppress(OSError, asyncio.TimeoutError):
-            if not await asyncio.wait_for(self._has_secret(door), _SECRET_S):
-                return
-            with contextlib.closing(await Connection.open(ip, port, _CONNECT_S)) as service:
-                await door.send(_CONNECTED)
-                request = asyncio.ensure_future(copy(door, service))
-                request.add_done_callback(lambda _: service.close())
-                await copy(service, door)
-                if service.was_reset and not door.buffer:
-                    request.cancel()
-                    return door.close(abruptly=True)
-                door.end_sending()  # To close with some of the request unread would be a reset.
-                await request
+        with door, contextlib.suppress(OSError, asyncio.TimeoutError):
+            _prepare(door)
+            if await asyncio.wait_for(self._has_secret(door), _SECRET_S):
+                with await connect(address, secret="") as service:
+                    await asyncio.get_running_loop().sock_sendall(door, _CONNECTED)
+                    await _copy_both_ways(door, service)
+
+
+async def _copy_both_ways(door: socket.socket, service: socket.socket) -> None:
+    """Until the door closes. A reset from the service is passed on as one."""
+
+    async def copy_reply() -> None:
+        try:
+            await _copy(service, door)
+            door.shutdown(socket.SHUT_WR)  # To close with some of the request unread is a reset.
+        except OSError:
+            ports.reset_on_close(door)
+            request.cancel()
+
+    request = asyncio.ensure_future(_copy(door, service))
+    reply = asyncio.ensure_future(copy_reply())
+    await asyncio.wait([request])
+    reply.cancel()
+    await asyncio.gather(request, reply, return_exceptions=True)
+
+
+async def _copy(source: socket.socket, target: socket.socket) -> None:
+    """Until the source ends. If the target has gone, the rest is read and dropped.
+
+    asyncio's streams would close at that, and lose an answer that came before the upload's end.
+    """
+    loop = asyncio.get_running_loop()
+    while data := await loop.sock_recv(source, _CHUNK):
+        with contextlib.suppress(OSError):  # The other direction finds out.
+            await loop.sock_sendall(target, data)
+        await asyncio.sleep(0)  # Neither call has to wait, and other connections want their turn.

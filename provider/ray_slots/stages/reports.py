@@ -13,36 +13,39 @@ from ray_slots.stages.pool import Pool
 
 
 def why_waiting(pool: Pool, name: str) -> str:
-    members = pool.members(name)
     if reason := next((why for want, why in pool.plan.unmet if want.stage == name), ""):
         return reason
-    for each in (each for each in members if each.step is Step.PLANNED):
-        beside = (o for o in pool.state.instances.values() if o.slot == each.slot)
-        going = ", ".join(sorted({o.stage for o in beside if o.step is Step.LEAVING}))
-        return f"{each.slot}: {going} is finishing its work" if going else "its node is starting"
-    if any(each.step in COMING for each in members):
+    members = pool.members(name)
+    if planned := next((member for member in members if member.step is Step.PLANNED), None):
+        leaving = {other.stage for other in pool.on(planned.slot) if other.step is Step.LEAVING}
+        if leaving:
+            return f"{planned.slot}: {', '.join(sorted(leaving))} is finishing its work"
+        return "its node is starting"
+    if any(member.step in COMING for member in members):
         return "one is still starting"
-    return "its instances are not answering" if any(e.step is Step.SILENT for e in members) else ""
+    if any(member.step is Step.SILENT for member in members):
+        return "its instances are not answering"
+    return ""
 
 
 def door_table(pool: Pool, http: Http, token: str, now: float) -> DoorTable:
     stages = pool.world.stages.items()
-    served = (_door_stage(pool, name, stage, now) for name, stage in stages if stage.is_served)
-    return DoorTable(pool.state.serial, http, token, tuple(served))
+    served = [_door_stage(pool, name, stage, now) for name, stage in stages if stage.is_served]
+    return DoorTable(serial=pool.state.serial, http=http, token=token, stages=tuple(served))
 
 
 def _door_stage(pool: Pool, name: str, stage: Stage, now: float) -> DoorStage:
     assert stage.policy
-    backends = tuple(
-        Backend(e.id, e.slot, e.service.address, e.service.secret, e.step is Step.READY)
-        for e in pool.state.instances.values()
-        if e.stage == name and e.step in (*RUNNING, Step.LEAVING)
-        if e.service and e.service.address and not e.service.failure
-    )
+    own = [instance for instance in pool.state.instances.values() if instance.stage == name]
     setback = pool.state.record(name).setback
     has_failed = setback and now < setback.until and not pool.members(name)
     return DoorStage(
-        *(name, stage.route, stage.models, stage.job_id, backends, stage.policy.max_requests),
+        name=name,
+        route=stage.route,
+        models=stage.models,
+        job_id=stage.job_id,
+        backends=tuple(filter(None, map(_backend, own))),
+        max_requests=stage.policy.max_requests,
         queue_above=math.ceil(stage.policy.target_requests) if name in pool.plan.queueing else 0,
         hold_s=instances.start_timeout_s(stage, pool.world),
         why_waiting=why_waiting(pool, name),
@@ -50,11 +53,31 @@ def _door_stage(pool: Pool, name: str, stage: Stage, now: float) -> DoorStage:
     )
 
 
+def _backend(instance: Instance) -> Backend | None:
+    service = instance.service
+    if instance.step not in (*RUNNING, Step.LEAVING):
+        return None
+    if not (service and service.address) or service.failure:
+        return None
+    return Backend(
+        id=instance.id,
+        slot=instance.slot,
+        address=service.address,
+        secret=service.secret,
+        is_open=instance.step is Step.READY,
+    )
+
+
 def listed(pool: Pool, instance: Instance, now: float) -> ListedInstance:
-    service, wish, holder = instance.service, instance.wish, pool.state.holders.get(instance.slot)
+    service = instance.service
+    wish = instance.wish
+    holder = pool.state.holders.get(instance.slot)
     in_flight = pool.state.lane(instance.stage).busy.get(instance.id, 0)
     return ListedInstance(
-        *(instance.id, instance.stage, service.address if service else "", instance.slot),
+        id=instance.id,
+        type=instance.stage,
+        address=service.address if service else "",
+        slot=instance.slot,
         version=wish.version if wish else "",
         is_ready=instance.step is Step.READY,
         requests=in_flight if wish and wish.stage.is_served else None,
@@ -67,12 +90,15 @@ def listed(pool: Pool, instance: Instance, now: float) -> ListedInstance:
 
 
 def oldest_first(pool: Pool, stage: str | None) -> list[Instance]:
-    found = (each for each in pool.state.instances.values() if stage in (None, each.stage))
-    return sorted(found, key=lambda each: math.inf if each.ready_at is None else each.ready_at)
+    """Of one stage, or of all. Those that have never been ready come last."""
+    found = [
+        instance for instance in pool.state.instances.values() if stage in (None, instance.stage)
+    ]
+    return sorted(found, key=lambda instance: (instance.ready_at is None, instance.ready_at or 0))
 
 
 def is_rolling_out(pool: Pool, name: str) -> bool:
-    return any(each.is_rollout and each.ready_at is None for each in pool.members(name))
+    return any(member.is_rollout and member.ready_at is None for member in pool.members(name))
 
 
 def headline(cause: str) -> str:
@@ -81,45 +107,58 @@ def headline(cause: str) -> str:
 
 
 def notices(pool: Pool, http: Http) -> list[str]:
-    door, outdated = pool.state.door, pool.outdated()
-    found = [f"The stages cannot be reached: {door.trouble}"] if door and door.trouble else []
+    found = []
+    if pool.state.door and pool.state.door.trouble:
+        found.append(f"The stages cannot be reached: {pool.state.door.trouble}")
+    outdated = pool.outdated()
     for name, stage in pool.world.stages.items():
-        record, members = pool.state.record(name), pool.members(name)
-        old = sum(each.id in outdated for each in members)
+        record = pool.state.record(name)
+        members = pool.members(name)
+        old = sum(member.id in outdated for member in members)
         if record.rollout_failure:
             found.append(f"The rollout of {name} has stopped: {headline(record.rollout_failure)}")
         elif old or is_rolling_out(pool, name):
             found.append(f"The stage {name} is being rolled out; {old} old instances remain")
         elif record.setback and not members:
             found.append(f"The stage {name} has no instance: {record.setback.cause}")
-        found += [
-            f"The {name} on {each.slot} listens on {each.service.exposed_at}, where anyone on the"
-            " network can call it without the token; have it listen on 127.0.0.1"
-            for each in members
-            if each.service and each.service.exposed_at and stage.is_served and http.token_file
-        ]
+        if stage.is_served and http.token_file:
+            found += [
+                f"The {name} on {member.slot} listens on {member.service.exposed_at}, where anyone"
+                " on the network can call it without the token; have it listen on 127.0.0.1"
+                for member in members
+                if member.service and member.service.exposed_at
+            ]
     return found
 
 
 def view(pool: Pool, http: Http, now: float) -> StagesView:
-    def stage(name: str) -> ListedStage:
-        record = pool.state.record(name)
-        planned = [each.since for each in pool.members(name) if each.step is Step.PLANNED]
-        since = min(planned, default=record.waiting_since)
-        waiting = (None, "") if since is None else (int(now - since), why_waiting(pool, name))
-        return ListedStage(name, record.crashes, record.last_error, *waiting)
-
-    def lacks_a_slot(name: str) -> bool:
-        record = pool.state.record(name)
-        setbacks = filter(None, [record.setback, *record.slot_setbacks.values()])
-        wants = (want for want, _ in pool.plan.unmet if not want.is_rollout)
-        return name in (each.stage for each in wants) and all(now > e.until for e in setbacks)
-
     return StagesView(
-        tuple(listed(pool, each, now) for each in oldest_first(pool, None)),
-        tuple(notices(pool, http)),
-        tuple(map(stage, pool.world.stages)),
-        pool.orders,
-        tuple(pool.plan.idle_slots),
-        tuple(name for name in pool.world.stages if lacks_a_slot(name)),
+        instances=tuple(listed(pool, instance, now) for instance in oldest_first(pool, None)),
+        notices=tuple(notices(pool, http)),
+        stages=tuple(_listed_stage(pool, name, now) for name in pool.world.stages),
+        orders=pool.orders,
+        idle_slots=tuple(pool.plan.idle_slots),
+        unmet=tuple(name for name in pool.world.stages if _lacks_a_slot(pool, name, now)),
     )
+
+
+def _listed_stage(pool: Pool, name: str, now: float) -> ListedStage:
+    record = pool.state.record(name)
+    planned_at = [member.since for member in pool.members(name) if member.step is Step.PLANNED]
+    since = min(planned_at, default=record.waiting_since)
+    return ListedStage(
+        name=name,
+        crashes=record.crashes,
+        last_error=record.last_error,
+        waiting_s=None if since is None else int(now - since),
+        why_waiting="" if since is None else why_waiting(pool, name),
+    )
+
+
+def _lacks_a_slot(pool: Pool, name: str, now: float) -> bool:
+    """Whether one more slot would help it, which it would not just after a failure."""
+    record = pool.state.record(name)
+    setbacks = [record.setback, *record.slot_setbacks.values()]
+    if any(setback and now <= setback.until for setback in setbacks):
+        return False
+    return any(want.stage == name and not want.is_rollout for want, _ in pool.plan.unmet)

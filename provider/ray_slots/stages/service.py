@@ -72,9 +72,9 @@ class Service:
     def why_fresh(self) -> str:
         """Why it is no fork of a preload. Empty if it is one."""
         recipe, noted = self._spec.launch.recipe, starts.latest(self._spec.node.directory)
-        if own := [each.why_fresh for each in noted if each.instance == self._id]:
+        if own := [start.why_fresh for start in noted if start.instance == self._id]:
             return own[-1]
-        names = {each.name for each in recipe.preloading.modules} if recipe else set()
+        names = {preload.name for preload in recipe.preloading.modules} if recipe else set()
         if names & {self._name, self._stage.slot_type}:
             return "its command runs neither `python` nor one of its scripts by that name alone"
         return "it had no `preload` when its node started"
@@ -186,8 +186,9 @@ class Service:
         # Where readiness has a port of its own, this one may not be open yet.
         # If it is, look again: it may have opened between one address and the next.
         ip = (self._listening_ip(self.port) and self._listening_ip(self.port)) or own
-        wide = (each for each in ports.listeners(self.port) if not _is_loopback(each))
-        self.exposed_at, self.secret = min(wide, default=""), ""
+        wide = [listener for listener in ports.listeners(self.port) if not _is_loopback(listener)]
+        self.exposed_at = min(wide, default="")
+        self.secret = ""
         if ip == own or _is_loopback(own):
             self.address = ports.join_address(ip, self.port)
             return None

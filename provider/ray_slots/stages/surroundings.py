@@ -47,7 +47,8 @@ class Observer:
         plan = self.plan
         if (text := store.tail(self.path(paths.VIEW_FILE), 2**30)) != self._seen[0]:
             self._seen = text, plans.read_view(text.decode())
-        view, self.nodes = self._seen[1], self._ray.read().nodes
+        view = self._seen[1]
+        self.nodes = self._ray.read().nodes
         slots = enumerate(view.slots if view.edition == plan.edition else ())
         return Surroundings(
             plan.fleet.stages,
@@ -58,18 +59,21 @@ class Observer:
         )
 
     def _facts(self, plan: plans.Plan, slot: SlotSummary, rank: int) -> SlotFacts:
-        node, is_running = self.nodes.get(slot.node_id or ""), slot.state is State.RUNNING
-        is_up = is_running or slot.state is State.STARTING
-        has_room = is_up and not node and not is_running
-        if node and is_up and not node.is_draining and slot.node_type in plan.types:
-            wanted = holders_resources(plan, slot.node_type).items()
-            has_room = all(node.available.get(name, 0) >= amount for name, amount in wanted)
+        node = self.nodes.get(slot.node_id or "")
+        is_running = slot.state is State.RUNNING
+        is_leaving_ray = is_running and (node is None or node.is_draining)
         return SlotFacts(
-            *(slot.name, slot.refusals, rank, slot.node_id, slot.node_type, slot.alike),
-            *(slot.versions, slot.memory, has_room),
+            name=slot.name,
+            refusals=slot.refusals,
+            rank=rank,
+            node_id=slot.node_id,
+            node_type=slot.node_type,
+            alike=slot.alike,
+            versions=slot.versions,
+            memory=slot.memory,
+            fits_a_holder=_fits_a_holder(plan, slot, node),
             is_idle=bool(node and node.is_idle and is_running),
-            is_ending=slot.state is State.STOPPING
-            or (is_running and (not node or node.is_draining)),
+            is_ending=slot.state is State.STOPPING or is_leaving_ray,
             is_unreachable=slot.state is State.UNREACHABLE,
             may_come_free=slot.state not in _OUT_OF_SERVICE,
             wanted_by=slot.wanted_by,
@@ -90,3 +94,13 @@ class Observer:
             self._reading.add(name)
             REAL.spawn("reading a queue", read)
         return self._backlogs.get(name) if signals.is_shared(stage) else None
+
+
+def _fits_a_holder(plan: plans.Plan, slot: SlotSummary, node: RayNode | None) -> bool:
+    if node is None:
+        return slot.state is State.STARTING
+    is_up = slot.state in (State.STARTING, State.RUNNING) and not node.is_draining
+    if not (is_up and slot.node_type and slot.node_type in plan.types):
+        return False
+    wanted = holders_resources(plan, slot.node_type)
+    return all(node.available.get(name, 0) >= amount for name, amount in wanted.items())

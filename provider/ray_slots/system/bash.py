@@ -43,7 +43,7 @@ def find_python(activate: str) -> str:
     suits = f"-c {shlex.quote(_SUITS)}"
     activated = login_command(f"eval {shlex.quote(activate or ':')} >&2\npython3 {suits}")
     tries = [f"/usr/bin/python3 {suits}", f"python3 {suits}", shlex.join(activated)]
-    return " ||\n".join(f"python=$({each} </dev/null 2>/dev/null)" for each in tries)
+    return " ||\n".join(f"python=$({attempt} </dev/null 2>/dev/null)" for attempt in tries)
 
 
 def output_of(command: list[str], given: str, timeout_s: float) -> tuple[str, str]:

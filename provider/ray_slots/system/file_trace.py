@@ -88,8 +88,8 @@ class _OneCpu:
         elif not self._theirs:
             self._theirs = os.sched_getaffinity(self._pid)
             cpu = int(store.text(f"/proc/{self._pid}/stat").rpartition(")")[2].split()[36])
-            for each in (self._pid, 0):
-                os.sched_setaffinity(each, [cpu])
+            for pid in (self._pid, 0):
+                os.sched_setaffinity(pid, [cpu])
 
     def close(self) -> None:
         if self._theirs:

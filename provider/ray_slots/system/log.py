@@ -25,7 +25,7 @@ class Log:
     def note(self, text: str) -> None:
         """What is tried again every second is written once a minute."""
         now = time.monotonic()
-        recent = {each: at for each, at in self._said.copy().items() if now - at < _REPEAT_S}
+        recent = {said: at for said, at in self._said.copy().items() if now - at < _REPEAT_S}
         self._said = {text: now, **recent}
         if text not in recent:
             store.trim(self.path, LOG_BYTES)

@@ -52,3 +52,12 @@ def unanswered() -> set[int]:
     """The inodes of this user's connections that have sent the same data three times in vain."""
     rows = (line.split() for table in _TABLES for line in store.text(table).splitlines()[1:])
     return {int(row[9]) for row in rows if int(row[6], 16) >= 3 and int(row[7]) == os.getuid()}
+
+
+def family(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
+def reset_on_close(connection: socket.socket) -> None:
+    """So that the other end does not take the part that it has for the whole."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

@@ -110,7 +110,7 @@ def command_line(process: Process) -> str:
 
 def variable(pid: int, name: str) -> str | None:
     prefix = f"{name}="
-    values = (each[len(prefix) :] for each in words(pid, "environ") if each.startswith(prefix))
+    values = (pair[len(prefix) :] for pair in words(pid, "environ") if pair.startswith(prefix))
     return next(values, None)
 
 
@@ -167,7 +167,11 @@ class Tree:
 
     def marked(self, name: str, value: str, scope: str) -> set[Process]:
         """This user's processes that carry a variable, with their descendants."""
-        roots = {each for each in self.all if variable(each.pid, name) == value and _ours(each)}
+        roots = {
+            process
+            for process in self.all
+            if variable(process.pid, name) == value and _ours(process)
+        }
         return roots | self.below((root.pid for root in roots), scope)
 
 
@@ -222,7 +226,7 @@ def _send_by_pid(process: Process, number: int) -> None:
 
 def ask_to_end(processes: Iterable[Process]) -> None:
     """The oldest first. A parent that sees its child end may leave without its own clean-up."""
-    for process in sorted(processes, key=lambda each: (each.started, each.pid)):
+    for process in sorted(processes, key=lambda process: (process.started, process.pid)):
         send(process, signal.SIGTERM)
         send(process, signal.SIGCONT)  # A stopped process cannot act on SIGTERM.
 

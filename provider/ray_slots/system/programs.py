@@ -38,7 +38,6 @@ class Program(enum.Enum):
     STAGE_COMMAND = "ray_slots.stages.command"
     DOOR = "ray_slots.stages.door.server"
     EVACUATION = "ray_slots.ray_compat.evacuation"
-    LOTTERY = "ray_slots.ray_compat.lottery"
     REACH_CHECK = "ray_slots.launcher.checks.reach"
     SPEEDUP_TRIAL = "ray_slots.launcher.checks.speedup_trial"
     SELF_STOP = "ray_slots.launcher.self_stop"

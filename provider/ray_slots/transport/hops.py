@@ -60,9 +60,7 @@ def handshake(hop: Hop) -> Iterator[None]:
 
 def resolve(login: Login, key_name: str = "", depth: int = 0) -> Hops:
     if depth > _MOST_HOPS:
-        raise SlotsError(
-            f"ProxyJump for {login.address} goes round in a circle; mend ~/.ssh/config"
-        )
+        raise SlotsError(f"ProxyJump for {login.address} goes round in a circle; fix ~/.ssh/config")
     options = ssh_config.options(login)
 
     def one(key: str, default: str = "") -> str:
@@ -84,7 +82,7 @@ def resolve(login: Login, key_name: str = "", depth: int = 0) -> Hops:
         return re.sub("%(.)", lambda match: tokens.get(match[1], match[0]), text)
 
     def paths(key: str) -> tuple[str, ...]:
-        return tuple(_homeless(expand(os.path.expandvars(each))) for each in options.get(key, ()))
+        return tuple(_homeless(expand(os.path.expandvars(value))) for value in options.get(key, ()))
 
     files = f"{one('userknownhostsfile', '~/.ssh/known_hosts')} {one('globalknownhostsfile')}"
     jumps = login.jump or ("" if login.proxy_command else one("proxyjump"))

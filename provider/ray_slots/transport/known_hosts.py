@@ -73,15 +73,23 @@ class KnownKeys:
 
     def lines(self) -> tuple[str, ...]:
         """What is known of this host, for a machine that has never met it."""
-        lines = self._lines + [each for each in self._portless if each.marker or not self._lines]
+        lines = self._lines + [line for line in self._portless if line.marker or not self._lines]
         return tuple(f"{x.marker} {self._name} {x.kind} {x.key}".strip() for x in lines)
 
     def algorithms(self, supported: tuple[str, ...]) -> tuple[str, ...]:
         """Ask first for a kind of key that can be checked."""
         kinds = {line.kind for line in self._lines or self._portless if not line.marker}
-        plain = [each for each in supported if not each.endswith(_CERTIFICATE)]
-        plain.sort(key=lambda each: ("ssh-rsa" if each.startswith("rsa-") else each) not in kinds)
-        signed = [each + _CERTIFICATE for each in plain] if self._keys("@cert-authority") else []
+        plain = [algorithm for algorithm in supported if not algorithm.endswith(_CERTIFICATE)]
+        plain.sort(
+            key=lambda algorithm: (
+                ("ssh-rsa" if algorithm.startswith("rsa-") else algorithm) not in kinds
+            )
+        )
+        signed = (
+            [algorithm + _CERTIFICATE for algorithm in plain]
+            if self._keys("@cert-authority")
+            else []
+        )
         return (*signed, *plain)
 
     def verify(self, key: paramiko.PKey) -> None:
@@ -119,7 +127,9 @@ class KnownKeys:
                 signed.type is serialization.SSHCertificateType.HOST
                 and signed.valid_after <= time.time() < signed.valid_before
                 and not signed.critical_options
-                and any(_fits(name.lower(), each.decode()) for each in signed.valid_principals)
+                and any(
+                    _fits(name.lower(), principal.decode()) for principal in signed.valid_principals
+                )
             ):
                 form = serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
                 return signed.signature_key().public_bytes(*form).split()[1].decode()

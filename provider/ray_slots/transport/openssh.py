@@ -37,7 +37,7 @@ _REMEDIES = {
     r"IDENTIFICATION HAS CHANGED": "if you expected a new host key, run `ssh-keygen -R` on the old",
     r"Host key verification failed": "trust the host, and any jump host, once with `ssh`",
     r"No such file or directory: 'ssh'": "install the OpenSSH client on the head's host",
-    r"Bad configuration option|Bad owner or permissions|Unable to negotiate": "mend ~/.ssh/config",
+    r"Bad configuration option|Bad owner or permissions|Unable to negotiate": "fix ~/.ssh/config",
 }
 
 

@@ -210,7 +210,7 @@ def _identities(hop: Hop, tried: list[str]) -> Iterator[paramiko.PKey]:
             held = _Agent(connection).get_keys()
         except (OSError, paramiko.SSHException):
             return
-        for key in sorted(held, key=lambda each: each.get_base64() not in listed):
+        for key in sorted(held, key=lambda key: key.get_base64() not in listed):
             if key.get_base64() in listed or not hop.only_listed_keys:
                 tried.append(f"the agent's {key.comment or key.get_name()}")
                 if "-cert-" in key.name:  # For RSA, paramiko would offer the key without it.

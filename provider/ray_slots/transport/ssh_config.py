@@ -65,7 +65,7 @@ def options(login: Login) -> Options:
     answer = _shared("any", login)
     if answer.login != login and answer.patterns is not None:
         names = login.address, login.address.lower()
-        matched = (bool(each.fullmatch(name)) for each in answer.patterns for name in names)
+        matched = (bool(pattern.fullmatch(name)) for pattern in answer.patterns for name in names)
         answer = _shared((login.user, login.port, *matched), login)
     if answer.login == login:
         return answer.options
@@ -121,4 +121,4 @@ def _host_patterns(text: str) -> list[re.Pattern[str]] | None:
         return None
     words = " ".join(re.findall(r"(?im)^[ \t]*host[ \t=](.*)", text))
     patterns = (re.escape(word) for word in re.findall(r"""[^\s"'=!,]+""", words))
-    return [re.compile(each.replace(r"\*", ".*").replace(r"\?", ".")) for each in patterns]
+    return [re.compile(pattern.replace(r"\*", ".*").replace(r"\?", ".")) for pattern in patterns]

@@ -16,7 +16,7 @@ def invocation(text: str, workdir: str) -> Invocation:
     """A wrong guess costs one fresh start, since every fork is checked against the real one."""
     words: list[str] = []
     folder, env = workdir or "~", {}
-    for command in (each for each in commands(text) if not each.is_substituted):
+    for command in (simple for simple in commands(text) if not simple.is_substituted):
         try:
             given = shlex.split(text[command.span])
         except ValueError:  # An odd quote inside a substitution.

@@ -67,7 +67,7 @@ def _around_the_function(text: str) -> Iterator[tuple[Command, int, str]]:
 def scoped(text: str) -> str:
     """The same text, with the shim before each `ray` that the function would not catch."""
     calls = _around_the_function(text)
-    offsets = [each.starts[place] for each, place, _ in calls if _takes_shim(text, each, place)]
+    offsets = [call.starts[place] for call, place, _ in calls if _takes_shim(text, call, place)]
     for offset in sorted(offsets, reverse=True):
         text = f"{text[:offset]}{SHIM} {text[offset:]}"
     return text
@@ -119,7 +119,7 @@ def _start(text: str) -> tuple[list[Command], Command, int] | None:
 def safe_to_warm(start_commands: list[str]) -> bool:
     """A warm node runs its commands up to `ray start` without the GPU: none may want one."""
     text = "\n".join(start_commands)
-    if not (found := _start(text)) or any(each.operator == "&" for each in commands(text)):
+    if not (found := _start(text)) or any(simple.operator == "&" for simple in commands(text)):
         return False  # What runs in the background gets past the gate.
     before, start, place = found
     # A runner brings its environment up to date at each start, and `timeout` would not wait.
@@ -140,7 +140,7 @@ def safe_to_retype(start_commands: list[str]) -> bool:
     text = "\n".join(start_commands)
     if any(name in text for name in (*variables.OF_TYPE, "--resources", "--labels")):
         return False
-    shells = ((commands(each), found[1]) for each in start_commands if (found := _start(each)))
+    shells = ((commands(line), found[1]) for line in start_commands if (found := _start(line)))
     return all(list(every)[-1].span == start.span for every, start in shells)
 
 
@@ -150,9 +150,9 @@ def way_in(start_commands: list[str]) -> RayInvocation | None:
         if found := _start(text):
             before, start, place = found
             steps = [
-                text[each.span] + (" || exit" if each.operator == "&&" else "")
-                for each in before
-                if _sets_environment(each, text)
+                text[simple.span] + (" || exit" if simple.operator == "&&" else "")
+                for simple in before
+                if _sets_environment(simple, text)
             ]
             offset = start.starts[place]
             program = text[offset : start.ends[place]]

@@ -46,8 +46,8 @@ def commands(text: str, start: int = 0, end: int | None = None) -> Iterator[Comm
             span = slice(found[0].start(), found[-1].end())
             while found and re.match(r"\w+=|eval$", found[0][0]):
                 del found[0]
-            words = [_unquoted(each[0]) for each in found]
-            starts, ends = [each.start() for each in found], [each.end() for each in found]
+            words = [_unquoted(word[0]) for word in found]
+            starts, ends = [word.start() for word in found], [word.end() for word in found]
             yield Command(words, starts, ends, span, token["operator"], end is not None)
             found = []
 

@@ -32,7 +32,7 @@ def advertised(start_commands: list[str]) -> Advertised:
     resources.update(
         {name: int(n) for f, name in _AMOUNTS.items() if (n := literal(f)).isdecimal()}
     )
-    pairs = (each.partition("=") for each in literal("--labels").split(","))
+    pairs = (pair.partition("=") for pair in literal("--labels").split(","))
     labels = _json_object(literal("--labels")) or {
         k.strip(): v.strip() for k, has, v in pairs if has
     }

@@ -52,7 +52,7 @@ def _dump(data: Mapping[str, Any]) -> str:
 def _example(slots: Sequence[Mapping[str, Any]]) -> str:
     first = slots[0]
     name = first["types"] if isinstance(first["types"], str) else first["types"][0]
-    if f"{name}-2" in (each["types"] for each in slots):
+    if f"{name}-2" in (entry["types"] for entry in slots):
         return "GPUs like this, and gets the narrowest slot that fits: @ray.remote(num_gpus=2)"
     gpus = f"num_gpus={first.get('gpus_per_slot', 1)}, " if "gpus" in first else ""
     return f'a type like this: @ray.remote({gpus}resources={{"{name}": 1}})'
@@ -109,7 +109,7 @@ def split(
     total = sum(map(len, free.values()))
     taken: dict[tuple[str, str, int], list[Gpu]] = collections.defaultdict(list)
     # Wide slots choose first, while neighbours are still to be had.
-    for node_type, count, width in sorted(wanted, key=lambda each: -each[2]):
+    for node_type, count, width in sorted(wanted, key=lambda group: -group[2]):
         for _ in range(count):
             usable = {h: [g for g in gpus if width == 1 or not g.mig] for h, gpus in free.items()}
             host = next((host for host in free if len(usable[host]) >= width), None)

@@ -64,7 +64,11 @@ class Recipes:
     def awaited_setups(self, host: str, node_type: str) -> set[str]:
         """The keys of the setups that have to have run before a slot can be warm."""
         on_host, inside = self._setups(host, node_type)
-        return {each.key for each in (on_host, inside) if each.commands[each.shared_with_head :]}
+        return {
+            setup_list.key
+            for setup_list in (on_host, inside)
+            if setup_list.commands[setup_list.shared_with_head :]
+        }
 
     def _setups(self, host: str, node_type: str) -> tuple[Setup, Setup]:
         """What runs before the container starts, and what runs where Ray does."""
@@ -87,16 +91,20 @@ class Recipes:
     def alike(self, slot: Slot, node_type: str) -> list[str]:
         """The slot's types that a warm node of this one can still take, with this one."""
 
-        def start_of(each: str) -> object:
-            written = self.plan.written_resources.get(each, {})
+        def start_of(other_type: str) -> object:
+            written = self.plan.written_resources.get(other_type, {})
             shares = [written.get(name) for name in _SHARES]
-            return self._setups(slot.host, each), self.plan.fleet.containers.get(each), shares
+            return (
+                self._setups(slot.host, other_type),
+                self.plan.fleet.containers.get(other_type),
+                shares,
+            )
 
         allowed = len(slot.types) > 1 and adaptations.RETYPING.name in self.plan.speedups
         if not (allowed and shell.safe_to_retype(self.plan.ray["worker_start_ray_commands"])):
             return [node_type]
-        known = (each for each in slot.types if each in self.plan.types)
-        return [each for each in known if start_of(each) == start_of(node_type)]
+        known = (other_type for other_type in slot.types if other_type in self.plan.types)
+        return [other_type for other_type in known if start_of(other_type) == start_of(node_type)]
 
     @functools.cached_property
     def _preloads_version(self) -> str:
@@ -137,18 +145,18 @@ class Recipes:
     def _rays_preloads(self) -> dict[str, tuple[Preload | None, Preload | None]]:
         """By type: that of Ray's workers, and that of Ray's agents."""
         return {
-            each: (
-                self._shared_preload(PreloadKind.RAY, adaptations.PRELOAD_RAY, each),
-                self._shared_preload(PreloadKind.AGENTS, adaptations.PRELOAD_AGENTS, each),
+            other_type: (
+                self._shared_preload(PreloadKind.RAY, adaptations.PRELOAD_RAY, other_type),
+                self._shared_preload(PreloadKind.AGENTS, adaptations.PRELOAD_AGENTS, other_type),
             )
-            for each in self.plan.types
+            for other_type in self.plan.types
         }
 
     def _preloading(self, slot: Slot, node_type: str) -> Preloading:
         alike = self.alike(slot, node_type)
-        modules = tuple(each for each in self._modules_preloads if each.type in alike)
+        modules = tuple(preload for preload in self._modules_preloads if preload.type in alike)
         every = [*self._modules_preloads, *itertools.chain(*self._rays_preloads.values())]
-        names = tuple(sorted({each.name for each in every if each}))
+        names = tuple(sorted({preload.name for preload in every if preload}))
         return Preloading(modules, *self._rays_preloads[node_type], names)
 
     def version(self, slot: Slot, node_type: str) -> str:

@@ -107,7 +107,10 @@ class _ControllerImport:
         entry: dict[str, Any] = {"gpus": refs[0] if len(refs) == 1 else refs}
         entry.update({"gpus_per_slot": len(refs)} if len(refs) > 1 else {})
         entry.update(types=values.name(kind).lower() if kind else list(_STAGES), rank=rank)
-        twin = next((each for each in host["slots"] if each["gpus"] == entry["gpus"]), None)
+        twin = next(
+            (slot_entry for slot_entry in host["slots"] if slot_entry["gpus"] == entry["gpus"]),
+            None,
+        )
         if twin:
             twin["types"] = list(
                 values.types([*values.types(twin["types"]), *values.types(entry["types"])])

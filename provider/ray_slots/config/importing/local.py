@@ -68,8 +68,10 @@ class _LocalImport:
             _address, provider.pop("external_head_ip", None) or head, "provider.external_head_ip"
         )
         listed = _read(values.items, provider.pop("worker_ips", None) or [], "provider.worker_ips")
-        workers = [_read(_address, each, "provider.worker_ips") for each in listed]
-        hosts = cluster_file.host_blocks([outside, *(each for each in workers if each != head)])
+        workers = [_read(_address, address, "provider.worker_ips") for address in listed]
+        hosts = cluster_file.host_blocks(
+            [outside, *(address for address in workers if address != head)]
+        )
         if outside != head:
             self._through_head(list(hosts.values()), head, outside)
         for key in provider.keys() - {"type"}:
@@ -84,7 +86,7 @@ class _LocalImport:
         slots = (
             [{"gpus": "all", "types": _TYPE}] if self._with_gpus else [{"count": 1, "types": _TYPE}]
         )
-        slots += [cluster_file.joined("all", _TYPE, each) for each in _SIZES if self._with_gpus]
+        slots += [cluster_file.joined("all", _TYPE, size) for size in _SIZES if self._with_gpus]
         return {name: {**host, "slots": slots} for name, host in hosts.items()}
 
     def _through_head(self, hosts: list[dict[str, Any]], inside: str, outside: str) -> None:
@@ -189,7 +191,7 @@ class _LocalImport:
 
 
 def _is_commands(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(each, str) for each in value)
+    return isinstance(value, list) and all(isinstance(command, str) for command in value)
 
 
 def convert(path: str, with_gpus: bool) -> tuple[str, list[str]]:
@@ -207,7 +209,7 @@ def convert(path: str, with_gpus: bool) -> tuple[str, list[str]]:
             ]
         )
     job = _LocalImport(config, with_gpus)
-    job.notes += [f"Taken as Ray takes it: {each.rpartition(';')[0]}." for each in oddities]
+    job.notes += [f"Taken as Ray takes it: {oddity.rpartition(';')[0]}." for oddity in oddities]
     text = job.text()
     file.check(yaml.safe_load(text), path)
     return text, job.notes

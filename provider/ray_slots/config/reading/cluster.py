@@ -41,7 +41,6 @@ _DEFAULTS: dict[str, Any] = {
     "rsync_exclude": [],
     "rsync_filter": [],
     "idle_timeout_minutes": 5,
-    "upscaling_speed": float(values.MOST_SLOTS),  # A burst is launched together.
     "head_start_ray_commands": [
         f"{_RAISE_LIMIT}ray start --head --autoscaling-config=~/ray_bootstrap_config.yaml"
     ],

@@ -117,7 +117,7 @@ def _inspect(root: Any, path: str, mistakes: list[str]) -> None:
                         )
                     seen.add(key.value)
                 if str(key.value).strip().lower() == "env" and isinstance(value, yaml.MappingNode):
-                    value.value = [(name, _as_typed(each)) for name, each in value.value]
+                    value.value = [(name, _as_typed(child)) for name, child in value.value]
                 pending += [key, value]
         elif node and node.tag.endswith((":int", ":float")) and len(node.value) > _MOST_DIGITS:
             raise ConfigError([f"{_place(path, node)}: this number is too long; put it in quotes"])

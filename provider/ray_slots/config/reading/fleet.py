@@ -245,7 +245,7 @@ def _check_across_hosts(fleet: FleetSpec, mistakes: list[str]) -> None:
     kept: collections.Counter[str] = collections.Counter()  # In thousandths of a slot, by type.
     for name, stage in fleet.stages.items():
         node_type, least = stage.slot_type, stage.policy.min if stage.policy else 0
-        count = sum(node_type in slot.types for each in by_host.values() for slot in each)
+        count = sum(node_type in slot.types for host in by_host.values() for slot in host)
         kept[node_type] += 0 if stage.gpu_bytes else least * int(1000 * stage.gpu_share)
         is_short = least > count or (least and kept[node_type] > 1000 * count)
         if is_short and not uncounted(fleet, node_type):

@@ -39,7 +39,7 @@ def derive(
     head_type, max_workers = ray["head_node_type"], ray["max_workers"]
     by_flags = start_flags.advertised(ray["worker_start_ray_commands"])
     by_type: dict[str, list[Slot]] = {name: [] for name in fleet.types}
-    for slot in (each for slots in fleet_slots(fleet, facts).values() for each in slots):
+    for slot in (slot for slots in fleet_slots(fleet, facts).values() for slot in slots):
         for name in slot.types:
             by_type[name].append(slot)
     groups = [group for host in fleet.hosts.values() for group in host.groups]
@@ -56,7 +56,7 @@ def derive(
         if memory := min((slot.memory for slot in sized), default=0):
             resources["memory"] = memory
         shared = {TYPE_LABEL: name}
-        models = {each for slot in sized for each in _models(slot, facts, vm_models or {})}
+        models = {model for slot in sized for model in _models(slot, facts, vm_models or {})}
         if model := installed.accelerator_type(models):
             resources[f"accelerator_type:{model}"] = 1
             shared["ray.io/accelerator-type"] = model

@@ -197,14 +197,14 @@ def read(block: type[B], raw: Any, path: str, mistakes: list[str]) -> B:
     try:
         return block.model_validate(given)
     except ValidationError as error:
-        for each in error.errors():
-            key = str(each["loc"][0])
-            if each["type"] == "missing":
+        for mistake in error.errors():
+            key = str(mistake["loc"][0])
+            if mistake["type"] == "missing":
                 cause = "missing; add it"
-            elif each["type"] == "value_error":
-                cause = each["msg"].removeprefix("Value error, ")
+            elif mistake["type"] == "value_error":
+                cause = mistake["msg"].removeprefix("Value error, ")
             else:
-                cause = f"{values.shown(each['input'])} will not do; {each['msg'].lower()}"
+                cause = f"{values.shown(mistake['input'])} will not do; {mistake['msg'].lower()}"
             if isinstance(raw, (dict, type(None))):
                 mistakes.append(f"{path}.{key}: {cause}")
             given.pop(key, None)

@@ -27,7 +27,7 @@ def gpu_refs(host: HostSpec, group: SlotGroup, facts: Facts | None) -> tuple[str
 def preload_reserve(fleet: FleetSpec, host: HostSpec, facts: Facts) -> int:
     """The memory that is not shared out, because the host's preloads may take it."""
     types = set(map(fleet.preload_type, fleet.preload))
-    if not any(each in types for group in host.groups for each in group.types):
+    if not any(node_type in types for group in host.groups for node_type in group.types):
         return 0
     return min(host.settings.preload_allowance(facts.memory), facts.memory)
 
@@ -87,7 +87,7 @@ def host_slots(fleet: FleetSpec, host: HostSpec, facts: Facts | None, position: 
     """`position` is how many slots come before this host's in the file."""
     shares = _Shares(fleet, host, facts) if facts else None
     slots: list[Slot] = []
-    for group, found in itertools.groupby(_members(host, facts), lambda each: each[0]):
+    for group, found in itertools.groupby(_members(host, facts), lambda entry: entry[0]):
         stages = [stage for stage in fleet.stages.values() if stage.slot_type in group.types]
         first_rank = position + len(slots) if group.rank is None else group.rank
         for rank, (_, name, gpus) in enumerate(found, first_rank):

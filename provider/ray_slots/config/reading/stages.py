@@ -51,7 +51,7 @@ def _scale(raw: Any, is_served: bool, path: str, mistakes: list[str]) -> dict[st
     scale = dict(block)
     if is_served and "min" not in block.model_fields_set:
         scale["min"] = 0
-    policy = Policy(**{each.name: scale.pop(each.name) for each in fields(Policy)})
+    policy = Policy(**{key.name: scale.pop(key.name) for key in fields(Policy)})
     problems = [
         policy.min > policy.max and "min: is above `max`; lower it",
         policy.down_utilisation >= policy.up_utilisation
@@ -98,4 +98,4 @@ def door_clashes(fleet: FleetSpec, heads_slots: list[Slot]) -> list[str]:
     ]
     if settings.first_port <= port <= settings.last_port:
         owners.append("within `ports`")
-    return [f"provider.http.listen: {port} is {each}; choose another port" for each in owners[:1]]
+    return [f"provider.http.listen: {port} is {owner}; choose another port" for owner in owners[:1]]

@@ -58,9 +58,11 @@ def types(value: Any) -> tuple[str, ...]:
     names = tuple(dict.fromkeys(map(name, items(value))))
     if not names:
         raise ValueError("names no type; write one, such as `types: transformer`")
-    for each in names:
-        if each.lower() in _RESERVED_TYPES:
-            raise ValueError(f"{each!r} already means something to Ray; choose another type name")
+    for type_name in names:
+        if type_name.lower() in _RESERVED_TYPES:
+            raise ValueError(
+                f"{type_name!r} already means something to Ray; choose another type name"
+            )
     return names
 
 
@@ -144,7 +146,7 @@ def _no_share(written: str) -> NoReturn:
 
 
 def models(value: Any) -> tuple[str, ...]:
-    if any(isinstance(each, int) for each in (value if isinstance(value, list) else [value])):
+    if any(isinstance(item, int) for item in (value if isinstance(value, list) else [value])):
         raise ValueError("YAML reads one of these as a number or a flag; put it in quotes")
     return tuple(dict.fromkeys(items(value)))
 
@@ -175,12 +177,12 @@ def xids(value: Any) -> tuple[int, ...]:
 def speedups(value: Any) -> tuple[str, ...]:
     if isinstance(value, bool):
         return (adaptations.EVERY,) if value else ()
-    known = [adaptations.EVERY, *(each.name for each in adaptations.ALL if each.is_speedup)]
-    typed = (item.lower().replace("_", "-") for item in items(value))
-    names = tuple(adaptations.FORMER_NAMES.get(name, name) for name in typed)
+    known = [adaptations.EVERY, *(speedup.name for speedup in adaptations.SPEEDUPS)]
+    names = tuple(item.lower().replace("_", "-") for item in items(value))
     for item in names:
         if item not in known:
-            raise ValueError(f"{shown(item)} is not a speed-up; choose from {', '.join(known)}")
+            listed = ", ".join(known)
+            raise ValueError(f"{shown(item)} is not a speed-up; remove it, or choose from {listed}")
     return names
 
 

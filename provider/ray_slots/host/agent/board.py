@@ -32,9 +32,9 @@ class Board:
         """`own` has the scopes of this cluster's slots."""
         gpus = self._gpus()
         holdings = tuple(
-            Holding(gpu, each.user, each.cluster, each.since, each.slot_scope in own)
+            Holding(gpu, owner.user, owner.cluster, owner.since, owner.slot_scope in own)
             for lock, gpu in gpus.items()
-            if (each := census.holders.get(lock))
+            if (owner := census.holders.get(lock))
         )
         return holdings, notices.read(census.notices, gpus, self._machine.runtime.now())
 

@@ -173,7 +173,7 @@ class GpuCondition:
         return {
             gpu.index
             for gpu in gpus
-            if all(cordoned(each) and not is_used(each) for each in gpu.instances or (gpu,))
+            if all(cordoned(device) and not is_used(device) for device in gpu.instances or (gpu,))
         }
 
     def cordon(self, slot: Slot, hold: Hold) -> None:

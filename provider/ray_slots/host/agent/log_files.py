@@ -53,7 +53,10 @@ class LogFiles:
 
     def of_job(self, job: str) -> JobOutput | None:
         """The newest of that name."""
-        found = {each.slot: job_logs.find(each, _node(each), job) for each in self._host.ledgers()}
+        found = {
+            ledger.slot: job_logs.find(ledger, _node(ledger), job)
+            for ledger in self._host.ledgers()
+        }
         files = [(os.path.getmtime(path), slot, path) for slot, path in found.items() if path]
         if not files:
             return None

@@ -28,7 +28,9 @@ def kills_at_logout(user: str, root: str = "/") -> bool:
 
 def _files(root: str) -> list[str]:
     def found(pattern: str) -> list[str]:
-        return [path for each in _FOLDERS for path in glob.glob(os.path.join(root, each, pattern))]
+        return [
+            path for folder in _FOLDERS for path in glob.glob(os.path.join(root, folder, pattern))
+        ]
 
     drop_ins = {os.path.basename(path): path for path in found("logind.conf.d/*.conf")}
     return [*found("logind.conf")[-1:], *(drop_ins[name] for name in sorted(drop_ins))]

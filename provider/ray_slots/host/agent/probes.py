@@ -21,8 +21,8 @@ from ray_slots.model.spec import HostSettings
 from ray_slots.protocol.codec import decode
 from ray_slots.protocol.contained import Probe, ShellOutput
 from ray_slots.protocol.questions import Inside, Installed, Python, Reached
-from ray_slots.system import bash, envvars, locks, programs, store
-from ray_slots.system.errors import HostError
+from ray_slots.system import bash, envvars, locks, ports, programs, store
+from ray_slots.system.errors import HostError, describe
 from ray_slots.system.programs import Program
 from ray_slots.system.users import user_name
 
@@ -119,7 +119,7 @@ class Probes:
         try:
             out, errors = bash.output_of(command, f"echo {_MARK}", timeout_s)
         except (OSError, subprocess.TimeoutExpired) as error:
-            return "timed out" if isinstance(error, subprocess.TimeoutExpired) else str(error)
+            return "timed out" if isinstance(error, subprocess.TimeoutExpired) else describe(error)
         return None if _MARK in out else errors
 
     def killed_at_logout(self) -> str | None:
@@ -145,7 +145,7 @@ class Probes:
     def listen(self, ip: str) -> int:
         for port in range(self._settings.last_port, self._settings.first_port, -1):
             with contextlib.suppress(OSError):  # Try the next port.
-                family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+                family = ports.family(ip)
                 self._listener = socket.create_server((ip, port), family=family, backlog=4096)
                 return port
         raise HostError(f"cannot listen on {ip}; set `node_ip` to an address of this host")

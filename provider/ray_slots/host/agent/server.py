@@ -22,7 +22,7 @@ from ray_slots.protocol import calls, copying, wire
 from ray_slots.protocol.codec import decode, encode
 from ray_slots.protocol.messages import Handlers
 from ray_slots.system import log, store
-from ray_slots.system.errors import HostError
+from ray_slots.system.errors import HostError, describe
 from ray_slots.system.files import Files
 from ray_slots.system.runtime import REAL, Runtime
 
@@ -91,8 +91,8 @@ class Agent:
         except HostError as error:
             answer = calls.Answer(call.id, error=str(error), soon=error.soon)
         except OSError as error:
-            log.note(f"`{call.name}` failed: {error}")
-            answer = calls.Answer(call.id, error=str(error))
+            log.note(f"`{call.name}` failed: {describe(error)}")
+            answer = calls.Answer(call.id, error=describe(error))
         except Exception:
             self._runtime.on_crash(f"`{call.name}`")
             failure = f"the host program failed: {traceback.format_exc(limit=-3)}"

@@ -66,7 +66,7 @@ class Host:
         try:
             env = probes.cuda_variables(self.settings) if ask_shell and not error else env
         except HostError as failure:  # It must stop `ray up`, but not `ray down`.
-            error = f"`gpus: all` needs a login shell ({failure}); mend its start-up files"
+            error = f"`gpus: all` needs a login shell ({failure}); fix its start-up files"
         return Facts(
             limits.cpus(),
             limits.memory(),
@@ -121,21 +121,28 @@ class Host:
         managers = self._every_manager()
         slots = [manager.observe(census) for manager in managers]
         slots = [
-            each
-            for each in slots
-            if each.name in self._assigned or each.node or each.warm or not each.is_known
+            slot_state
+            for slot_state in slots
+            if slot_state.name in self._assigned
+            or slot_state.node
+            or slot_state.warm
+            or not slot_state.is_known
         ]
         if self.preempted:
             slots = [
-                each if each.node else replace(each, state=State.CORDONED, reason=self.preempted)
-                for each in (replace(each, available=False, usable=False) for each in slots)
+                slot_state
+                if slot_state.node
+                else replace(slot_state, state=State.CORDONED, reason=self.preempted)
+                for slot_state in (
+                    replace(slot_state, available=False, usable=False) for slot_state in slots
+                )
             ]
         own = {manager.ledger.scope for manager in managers}
         others = {holder.slot_scope for holder in census.holders.values()} | census.heads
-        ours = {key for each in slots if each.node for key in each.node.gpu_keys}
+        ours = {key for slot_state in slots if slot_state.node for key in slot_state.node.gpu_keys}
         gpus = self.inventory.gpus if self.inventory else ()
         devices = [
-            each for gpu in gpus for each in gpu.instances or (gpu,) if each.uuid not in ours
+            device for gpu in gpus for device in gpu.instances or (gpu,) if device.uuid not in ours
         ]
         return Snapshot(
             tuple(slots),
@@ -148,7 +155,9 @@ class Host:
 
     def next_change(self) -> float:
         """When a slot next needs another look, on the monotonic clock; 0 if none does."""
-        return min(filter(None, (each.next_change for each in self._every_manager())), default=0)
+        return min(
+            filter(None, (manager.next_change for manager in self._every_manager())), default=0
+        )
 
     def claim(self, launch: Launch, warm: bool = False) -> None:
         if self.preempted:

@@ -22,7 +22,7 @@ from ray_slots.protocol import control
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.records import Damaged, Record
 from ray_slots.system import log, ports, programs
-from ray_slots.system.errors import HostError
+from ray_slots.system.errors import HostError, describe
 
 _REFUSAL_S = 10.0
 _ENDS_REPORTED = 3
@@ -91,7 +91,7 @@ class SlotManager:
         held = self._condition.hold(self.slot, record)
         now = self._runtime.now()
         self.next_change = record.cool_until if record.cool_until > now else 0
-        own = [each.scope for each in (self.ledger, *self.overlapping)]
+        own = [ledger.scope for ledger in (self.ledger, *self.overlapping)]
         stranger = self._condition.stranger(self.slot, record, census)
         neighbour = self._condition.neighbour(self.slot, record, own, census)
         occupant = ""
@@ -134,7 +134,7 @@ class SlotManager:
         cooling = record.cool_until > now
         failed = f"{record.failures} failed starts, the last because {record.failure}"
         if cooling and record.failures >= health.FAILURES_TO_QUARANTINE:
-            return Verdict(State.QUARANTINED, f"{failed}; mend that, then `ray-slots uncordon` it")
+            return Verdict(State.QUARANTINED, f"{failed}; fix that, then `ray-slots uncordon` it")
         if occupant:
             return Verdict(State.BUSY, f"{occupant}; the slot returns when that ends")
         if lack := self._machine.disk_trouble():
@@ -241,7 +241,7 @@ class SlotManager:
                     self.ledger.move(record, State.STARTING, node=spec.node)
                 self._machine.start(spec, reserved, locks or [])
             except (HostError, OSError, subprocess.TimeoutExpired) as error:
-                self.ledger.release(node.id, str(error), failed=True)
+                self.ledger.release(node.id, describe(error), failed=True)
                 raise
 
     def _use_warm(self, record: Record, launch: Launch, node: Node, locks: list[int]) -> Record:

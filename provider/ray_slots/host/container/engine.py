@@ -155,7 +155,7 @@ class Engine:
 
 
 def _lists_gpus(cdi_folders: Sequence[str]) -> bool:
-    paths = (path for each in cdi_folders for path in glob.glob(f"{glob.escape(each)}/*"))
+    paths = (path for folder in cdi_folders for path in glob.glob(f"{glob.escape(folder)}/*"))
     return any(re.search(r"""kind"?:\s*["']?nvidia\.com/gpu\b""", store.text(p)) for p in paths)
 
 

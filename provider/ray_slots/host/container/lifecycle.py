@@ -130,7 +130,7 @@ class RunningContainers:
         settings, alike = self._settings, replace(container, pulls=True)
         made_of = alike, image_id, shares.mounted(settings), settings.check_gpus, programs.CODE_DIR
         hashes = (digest(*made_of, number)[:10] for number in itertools.count())
-        names = (f"{container.name}-{settings.cluster}-{each}" for each in hashes)
+        names = (f"{container.name}-{settings.cluster}-{fingerprint}" for fingerprint in hashes)
         return next(name for name in names if not os.path.exists(self._retired_mark(name)))
 
     def _retired_mark(self, name: str) -> str:
@@ -218,7 +218,11 @@ class RunningContainers:
 
     def remove_unwanted(self, also_ask: str = "") -> None:
         """`also_ask` is an engine that may have some, should this host's records have been lost."""
-        used = [each for each in _ENGINES if os.path.exists(os.path.join(self._directory, each))]
+        used = [
+            candidate
+            for candidate in _ENGINES
+            if os.path.exists(os.path.join(self._directory, candidate))
+        ]
         if not (used or also_ask):
             return
         with store.locked(self._directory, _TURN_S):

@@ -45,7 +45,7 @@ def divert_cuda(instead: Callable[[], NoReturn]) -> Callable[[], None]:
         driver.cuGetProcAddress(b"cuInit", ctypes.byref(entries[1]), _CUDA_VERSION, flags)
     callback, (before, after) = ctypes.CFUNCTYPE(None)(instead), _JUMPS[os.uname().machine]
     jump = before + bytes(ctypes.cast(callback, ctypes.c_void_p)) + after
-    addresses = {each.value for each in entries if each.value}
+    addresses = {symbol.value for symbol in entries if symbol.value}
     replaced = [(address, _swap_code(address, jump)) for address in addresses]
 
     def restore(keep_alive: object = callback) -> None:
@@ -58,7 +58,9 @@ def divert_cuda(instead: Callable[[], NoReturn]) -> Callable[[], None]:
 def has_cuda() -> bool:
     """This also sees a copy of the driver that was loaded by its path. Asking starts nothing."""
     count = ctypes.byref(ctypes.c_int())
-    return any(each.cuDeviceGetCount(count) != _NOT_INITIALISED for each in _loaded("libcuda.so"))
+    return any(
+        library.cuDeviceGetCount(count) != _NOT_INITIALISED for library in _loaded("libcuda.so")
+    )
 
 
 def start_nvml() -> None:

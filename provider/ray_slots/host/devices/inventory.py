@@ -47,7 +47,7 @@ class Inventory:
         except NoAnswer as error:
             self.driver_absent = _NO_LIBRARY in str(error)
             self.error = (
-                f"the NVIDIA driver {error}; install or mend it. On a machine without GPUs, give"
+                f"the NVIDIA driver {error}; install or repair it. On a machine without GPUs, give"
                 " slots a `count` in place of `gpus`, or set `check_gpus: false` for logical ones"
             )
             return set()
@@ -64,8 +64,8 @@ class Inventory:
         if gpu.failure and (known := self._readings.get(gpu.index)):
             # A lost GPU no longer gives its name, but its slots and locks go by that name.
             instances = tuple(
-                replace(each, failure=gpu.failure, failure_kind=gpu.failure_kind)
-                for each in known.instances
+                replace(instance, failure=gpu.failure, failure_kind=gpu.failure_kind)
+                for instance in known.instances
             )
             gpu = replace(gpu, uuid=known.uuid, name=known.name, instances=instances)
         self._readings[gpu.index] = gpu

@@ -31,7 +31,7 @@ def memory(proc: str = "/proc/self") -> int:
 
 def limited_groups(proc: str = "/proc/self") -> list[str]:
     """This process's control groups that allow less memory than the machine has."""
-    return [each for each in _groups("memory", proc) if _memory_limit(each) < _machines_memory()]
+    return [group for group in _groups("memory", proc) if _memory_limit(group) < _machines_memory()]
 
 
 def memory_use(groups: Sequence[str]) -> MemoryUse:

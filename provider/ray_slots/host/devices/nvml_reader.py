@@ -78,7 +78,9 @@ class Reader:
             if topology:
                 gpu.update(self._links(handle))
             split = bool((self._get("GetMigMode", handle) or [0])[0])
-            instances = [{**gpu, **each} for each in self._instances(handle)] if split else []
+            instances = (
+                [{**gpu, **instance} for instance in self._instances(handle)] if split else []
+            )
             gpu["ecc_errors"] = ecc  # The card's count does not say which instance had them.
             return dict(gpu, mig_mode=split, instances=instances, **self._use(handle))
         except _Lost as lost:
@@ -100,9 +102,11 @@ class Reader:
         memory = memory or self._get("GetMemoryInfo", handle)
         rates = self._get("GetUtilizationRates", handle)
         processes = {
-            each.pid: dict(_who(each.pid), memory=each.usedGpuMemory, computes=kind != "Graphics")
+            process.pid: dict(
+                _who(process.pid), memory=process.usedGpuMemory, computes=kind != "Graphics"
+            )
             for kind in ("Graphics", "Compute", "MPSCompute")  # One that does both computes.
-            for each in self._get(f"Get{kind}RunningProcesses", handle) or ()
+            for process in self._get(f"Get{kind}RunningProcesses", handle) or ()
         }
         return {
             "uuid": self._get("GetUUID", handle),

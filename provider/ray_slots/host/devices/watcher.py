@@ -119,5 +119,5 @@ class HealthWatcher:
 
     def _lingers(self, gpu: Gpu) -> bool:
         """Whether memory is in use that no process accounts for."""
-        nobodys = not any(each.computes for each in health.strangers(gpu, self._tolerance))
+        nobodys = not any(stranger.computes for stranger in health.strangers(gpu, self._tolerance))
         return nobodys and health.occupant(gpu, self._tolerance) is not None

@@ -76,10 +76,6 @@ class Children:
                 if exits := self._exits.pop(pid, None):
                     exits.put(code if code >= 0 else 128 - code)
 
-    def unreaped(self) -> contextlib.AbstractContextManager[object]:
-        """While this is held, only its holder waits for children."""
-        return self._lock
-
     def of_node(self, scope: str) -> set[procs.Process]:
         return procs.Tree().of_node(os.getpid(), scope)
 

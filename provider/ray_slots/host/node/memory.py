@@ -6,14 +6,12 @@ cluster and user can see which is furthest, and that one ends a worker of its ow
 
 from __future__ import annotations
 
-import contextlib
-import math
 import re
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from ray_slots.host.devices import limits
 from ray_slots.host.node.children import Children
@@ -39,16 +37,6 @@ def use_of(process: procs.Process) -> int:
     return sizes.get("Pss", 0) - sizes.get("Pss_File", 0)
 
 
-@contextlib.contextmanager
-def _paused(process: procs.Process) -> Iterator[None]:
-    """So that it takes no more while the raylet makes up its mind."""
-    procs.send(process, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        procs.send(process, signal.SIGCONT)
-
-
 class MemoryWatch:
     def __init__(
         self,
@@ -57,13 +45,14 @@ class MemoryWatch:
         daemons: Callable[[], set[procs.Process]],
         news: Callable[[str], None],
     ) -> None:
+        self._spec = spec
         self._scope = spec.scope
         self._share = spec.launch.slot.memory + spec.launch.slot.object_store_memory
         self._children = children
         self._daemons = daemons
         self._news = news
         self._claim: socket.socket | None = None
-        self._short_since = math.inf
+        self._short_since: float | None = None
 
     def run(self, raylet: procs.Process, threshold: float) -> None:
         """For as long as the raylet lives."""
@@ -73,10 +62,10 @@ class MemoryWatch:
             headroom = int(threshold * use.total) - use.used
             if headroom >= 0:
                 self._claim_excess(None)
-                self._short_since = math.inf
+                self._short_since = None
             else:
                 with log.failure("watch the node's memory", OSError):
-                    self._take_part(raylet, threshold, groups)
+                    self._take_part(threshold, groups)
             time.sleep(policy.pause_s(headroom))
         self._claim_excess(None)
 
@@ -90,58 +79,46 @@ class MemoryWatch:
 
     def _rivals(self) -> list[int]:
         claims = (re.match(r"memory/([0-9]+)/(.*)/", name) for name in locks.held())
-        return [int(each[1]) for each in claims if each and each[2] != self._scope]
+        return [int(claim[1]) for claim in claims if claim and claim[2] != self._scope]
 
-    def _take_part(self, raylet: procs.Process, threshold: float, groups: list[str]) -> None:
-        if self._short_since == math.inf:
+    def _take_part(self, threshold: float, groups: list[str]) -> None:
+        if self._short_since is None:
             self._short_since = time.monotonic()
             self._claim_excess(sys.maxsize)  # Measuring a large process takes a while.
         began = time.monotonic()
-        sizes = {each: use_of(each) for each in self._children.of_node(self._scope)}
-        own, daemons = sum(sizes.values()), self._daemons()
-        work = {
-            each: size
-            for each, size in sizes.items()
-            if each not in daemons and not procs.attends_a_fork(each)
-        }
-        excess = max(0, own - self._share) if work else 0
+        sizes = {process: use_of(process) for process in self._children.of_node(self._scope)}
+        slots_use = sum(sizes.values())
+        work = [
+            process
+            for process in sizes.keys() - self._daemons()
+            if not procs.attends_a_fork(process)
+        ]
+        excess = max(0, slots_use - self._share) if work else 0
         self._claim_excess(excess)
         if not excess:  # Someone else may keep the host short for days.
             return time.sleep(min(10 * (time.monotonic() - began), 1))
-        use = limits.memory_use(groups)
-        if use.used <= threshold * use.total:
+        host = limits.memory_use(groups)
+        if host.used <= threshold * host.total:
             return
         if policy.gives_way(excess, self._rivals(), time.monotonic() - self._short_since):
-            victim = self._end_one(raylet, work)
-            self._news(
-                f"out of memory: {_size(use.used)} of the host's {_size(use.total)} were in use,"
-                f" and this slot was furthest over its share, with {_size(own)} of"
-                f" {_size(self._share)}; {victim} was killed. Use less, or raise its `memory`"
+            victim = max(work, key=sizes.__getitem__)
+            program = (
+                procs.command_line(victim).strip().partition(" ")[0]
+            )  # The rest may be secret.
+            self._kill(
+                victim,
+                f"out of memory: {_size(host.used)} of the host's {_size(host.total)} were in use,"
+                f" and slot {self._spec.launch.slot.name} was furthest over its share, with"
+                f" {_size(slots_use)} of {_size(self._share)}; process {victim.pid} ({program},"
+                f" {_size(sizes[victim])}) was killed. Use less, or raise the slot's `memory`",
             )
             self._short_since = time.monotonic()
 
-    def _end_one(self, raylet: procs.Process, work: dict[procs.Process, int]) -> str:
-        """By the raylet's hand if it can be, since only then do callers learn why."""
-        lines = {each: procs.command_line(each).strip() for each in work}
-        workers = [each for each in work if oom.is_worker(lines[each])]
-        victim = max(work, key=work.__getitem__)
-
-        def gone() -> list[procs.Process]:
-            return [each for each in workers if not procs.alive(each)]
-
-        def prompt_raylet() -> None:
-            with log.failure("have the raylet end a worker", OSError):
-                oom.show_full_host(raylet, lambda: bool(gone()))
-
-        if victim in workers:
-            with self._children.unreaped(), _paused(victim):
-                REAL.spawn("prompting the raylet", prompt_raylet).join()
-        if ended := gone():
-            victim = max(ended, key=work.__getitem__)
-        else:
-            procs.send(victim, signal.SIGKILL)
+    def _kill(self, victim: procs.Process, why: str) -> None:
+        # This comes first, since a driver may exit as soon as its task has failed.
+        oom.tell_drivers(self._spec.node.directory, why)
+        self._news(why)
+        procs.send(victim, signal.SIGKILL)
         deadline = time.monotonic() + _RELEASE_S
         while procs.alive(victim) and time.monotonic() < deadline:
             time.sleep(0.02)
-        program = "".join(lines[victim].split()[:1])  # Its arguments may be secret.
-        return f"process {victim.pid} ({program}, {_size(work[victim])})"

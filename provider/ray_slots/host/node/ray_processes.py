@@ -92,11 +92,13 @@ class RayProcesses:
     def daemons(self) -> set[procs.Process]:
         """Ray's own processes, as opposed to the workers and whatever those have started."""
         tree = procs.Tree()
-        started = {each: role for each, role in self._started.copy().items() if procs.alive(each)}
-        helpers = [each.pid for each, role in started.items() if role != "raylet"]
+        started = {
+            process: role for process, role in self._started.copy().items() if procs.alive(process)
+        }
+        helpers = [process.pid for process, role in started.items() if role != "raylet"]
         below = tree.of_node(os.getpid(), self._scope)
-        agents = {each for each in below if ray_node.is_agent(procs.command_line(each))}
-        helpers += [each.pid for each in agents]
+        agents = {process for process in below if ray_node.is_agent(procs.command_line(process))}
+        helpers += [process.pid for process in agents]
         return {*started, *agents, *tree.below(helpers, self._scope)}
 
     def stop(self, grace_s: float) -> None:

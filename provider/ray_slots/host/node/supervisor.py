@@ -31,7 +31,7 @@ from ray_slots.protocol.messages import Handlers
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.ray_compat import ray_node
 from ray_slots.system import log, ports, procs, programs, store
-from ray_slots.system.errors import HostError
+from ray_slots.system.errors import HostError, describe
 from ray_slots.system.runtime import REAL
 
 _AT_REST_S = 3
@@ -177,7 +177,7 @@ class Supervisor:
             if (how := exit_reason.of_raylet(self._node.directory)) and how.is_drained:
                 self._ray_has_ended(how)
             else:
-                self._end(self._with_disk(str(error)), failed=True)
+                self._end(self._with_disk(describe(error)), failed=True)
             if not isinstance(error, HostError):
                 raise
 

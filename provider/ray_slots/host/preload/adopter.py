@@ -31,8 +31,8 @@ def fork_under(environ: ProcEnviron, unneeded: Iterable[socket.socket]) -> socke
         os.setpgid(0, 0)
         return theirs
     try:
-        for each in (*unneeded, theirs):
-            each.close()
+        for descriptor in (*unneeded, theirs):
+            descriptor.close()
         for number in stand_in.PASSED_ON:
             signal.signal(number, signal.SIG_IGN)
         programs.set_name(procs.ADOPTER)

@@ -43,12 +43,12 @@ def stack(top: FrameType | None = None) -> list[Caller]:
 
 def importer(top: FrameType | None = None) -> Caller:
     """The module that is being imported."""
-    return next(each for each in stack(top) if each.is_import)
+    return next(frame for frame in stack(top) if frame.is_import)
 
 
 def caller() -> Caller:
     """Whoever has called, through any functions of the standard library."""
-    return next(each for each in stack() if each.is_import or not each.is_standard)
+    return next(frame for frame in stack() if frame.is_import or not frame.is_standard)
 
 
 class Spy:

@@ -81,7 +81,7 @@ class FileUse:
         for path, (_, listed) in self.listings.items():
             if (now := _listing(path))[1] ^ listed <= names:
                 self.listings[path] = now
-        self.relative = {each: stamp(os.path.join(folder, each)) for each in self.relative}
+        self.relative = {path: stamp(os.path.join(folder, path)) for path in self.relative}
         return made, [path for path in changed if path not in made]
 
     def changed(self, libraries_too: bool = True) -> str | None:

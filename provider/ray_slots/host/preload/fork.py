@@ -96,7 +96,7 @@ class Fork:
         is_rays = is_worker or name == stand_in.AGENT
         if not _is_this_python(python):
             raise CannotFork(f"it runs {python}, and the preload runs {sys.executable}")
-        given = dict(each.partition("=")[::2] for each in procs.words(pid, "environ") if each)
+        given = dict(pair.partition("=")[::2] for pair in procs.words(pid, "environ") if pair)
         _set_environment(given)
         marks = {name: value for name, value in given.items() if name.startswith(envvars.PREFIX)}
         marks[envvars.FORKED] = marks[envvars.SCOPE]
@@ -170,7 +170,10 @@ class Fork:
 
 def _is_this_python(python: str) -> bool:
     """Its folder decides which packages it has."""
-    places = [(os.path.dirname(each), os.path.realpath(each)) for each in (python, sys.executable)]
+    places = [
+        (os.path.dirname(program), os.path.realpath(program))
+        for program in (python, sys.executable)
+    ]
     return places[0] == places[1]
 
 

@@ -93,9 +93,9 @@ class Hazards:
 def who_wants_cuda() -> str:
     """While that import is under way: its library and line, and the way round."""
     top = sys._current_frames()[threading.main_thread().ident or 0]
-    importer, modules = callers.importer(top), [each.module for each in callers.stack(top)]
+    importer, modules = callers.importer(top), [frame.module for frame in callers.stack(top)]
     library = importer.module.partition(".")[0]
-    if any(each.startswith("jax") for each in modules):
+    if any(module.startswith("jax") for module in modules):
         remedy = "JAX does that for its first array, so keep arrays in NumPy at import"
     elif importer.is_own:
         remedy = "load weights on the CPU, and leave CUDA calls to the actor or the service"
@@ -130,12 +130,12 @@ def _tidy_known_libraries() -> None:
     """Nearly every model's loading leaves these, and both libraries make them again on demand."""
     if tqdm := sys.modules.get("tqdm.std"):
         classes = [tqdm.tqdm]
-        for each in classes:
-            classes += each.__subclasses__()
-            if monitor := vars(each).get("monitor"):
+        for found_class in classes:
+            classes += found_class.__subclasses__()
+            if monitor := vars(found_class).get("monitor"):
                 monitor.exit()
-            if "_lock" in vars(each):
-                del each._lock
+            if "_lock" in vars(found_class):
+                del found_class._lock
         if "mp_lock" in vars(tqdm.TqdmDefaultWriteLock):
             del tqdm.TqdmDefaultWriteLock.mp_lock
     if hub := sys.modules.get("huggingface_hub.utils._http"):

@@ -71,7 +71,9 @@ class Imports:
         self.variables = Variables(spec.env, bool(self.modules))
         self._import_ray()
         self.files = FileUse()
-        own = (getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values()))
+        own = (
+            getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
+        )
         marker = preloads.PreloadFolder(spec.host_directory, spec.preload.name).reload_marker
         earlier = {path: stamp(path) for path in (marker, *filter(None, own))}
         self.arguments, self.seeds = Arguments(argv_of(program, sys.path)), RandomSeeds()
@@ -204,7 +206,7 @@ class Imports:
         theirs = python_path(env_path)
         if not getattr(sys.flags, "safe_path", False):
             theirs.insert(0, first)
-        rest = [each for each in sys.path[place:] if each not in ours and each not in theirs]
+        rest = [entry for entry in sys.path[place:] if entry not in ours and entry not in theirs]
         return [*sys.path[:place], *theirs, *rest]
 
     def set_variables(self) -> None:

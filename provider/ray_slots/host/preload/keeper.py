@@ -125,7 +125,7 @@ class _Keeper:
         return True
 
     def _fits(self) -> bool:
-        known = {each.name: each for each in preloads.statuses(self._spec.host_directory)}
+        known = {status.name: status for status in preloads.statuses(self._spec.host_directory)}
         own = replace(self._status, used_at=known.get(self._status.name, self._status).used_at)
         return own.name in preloading.kept({**known, own.name: own}.values(), self._spec.allowance)
 

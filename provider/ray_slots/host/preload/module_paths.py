@@ -21,7 +21,9 @@ def origin(name: str, path: Sequence[str]) -> str:
         return ""
     # A namespace's own list would work itself out again, from the real `sys.path`.
     folders = [
-        os.path.abspath(each) for entry in path if os.path.isdir(each := os.path.join(entry, top))
+        os.path.abspath(folder)
+        for entry in path
+        if os.path.isdir(folder := os.path.join(entry, top))
     ]
     return origin(rest, folders) if rest else os.path.abspath(spec.origin or folders[0])
 
@@ -70,7 +72,9 @@ class ModulePaths:
         for entry in () if own else {*jobs_folders, *path, *self.path}:
             with contextlib.suppress(OSError):  # It has no modules.
                 if not (callers.is_installed(entry) and entry in path and entry in self.path):
-                    offered |= {each.partition(".")[0] for each in os.listdir(entry or ".")}
+                    offered |= {
+                        file_name.partition(".")[0] for file_name in os.listdir(entry or ".")
+                    }
         for name in sorted(offered & self._origins.keys()):
             was = self._origins[name]
             now = origin(name, path if name in self._rays else [*jobs_folders, *path])

@@ -77,7 +77,7 @@ class ProcessSettings:
         ]
 
     def _note_limit(self, _: object, number: int, *rest: object) -> None:
-        self._note(next(name for name, each in _LIMITS.items() if each == number))
+        self._note(next(name for name, limit in _LIMITS.items() if limit == number))
 
     def _note(self, name: str) -> None:
         if callers.importer().is_own and callers.stack()[0].module != "tempfile":
@@ -90,7 +90,9 @@ class ProcessSettings:
         changed = (name for name, value in self._after.items() if value != self.before[name])
         self.users = {**dict.fromkeys(changed, "a module"), **self.users}
         now = ((number, signal.getsignal(number)) for number in _SIGNALS)
-        self._handlers = {number: each for number, each in now if each != self._handlers[number]}
+        self._handlers = {
+            number: setting for number, setting in now if setting != self._handlers[number]
+        }
 
     def take_on(self, pid: int, folder: str) -> None:
         """In a fork. What the imports have changed stays, as they would have changed it there."""

@@ -23,7 +23,7 @@ from ray_slots.protocol import node_shell
 from ray_slots.protocol.codec import digest, encode
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.paths import host_dir
-from ray_slots.ray_compat import adaptations, agents, variables, workers
+from ray_slots.ray_compat import agents, variables, workers
 from ray_slots.system import envvars, locks, procs, programs, store
 from ray_slots.system.programs import Program
 
@@ -62,9 +62,6 @@ def provide(spec: NodeSpec, recipe: Recipe) -> dict[str, str]:
     names = {workers.COMMAND_FLAG: stand_in.WORKER} if wanted.modules or wanted.ray else {}
     if wanted.agents:
         names.update(dict.fromkeys(agents.FLAGS, stand_in.AGENT))
-        status = preloads.PreloadFolder(directory, wanted.agents.name).status()
-        if status and status.phase is Phase.READY and adaptations.LEAN_START.is_on():
-            agents.vouch_for_dependencies()
     return {flag: os.path.join(place, name) for flag, name in names.items()}
 
 
@@ -121,8 +118,8 @@ def write_stand_ins(place: str, spec: NodeSpec, wanted: Preloading) -> None:
         python=python,
         module=Program.STAND_IN.value,
         code=programs.CODE_DIR,
-        by_name={each.name: source(each) for each in wanted.modules},
-        rays={name: source(each) for name, each in rays.items() if each},
+        by_name={preload.name: source(preload) for preload in wanted.modules},
+        rays={name: source(preload) for name, preload in rays.items() if preload},
         log=spec.log_path,
     )
     store.write_private(path := os.path.join(place, stand_in.WORKER), os.fsencode(text))

@@ -38,7 +38,7 @@ class RandomSeeds:
             if self._is_watching and a is not None:
                 self._given_seeds.add(generator)
             elif self._is_watching:
-                maker = next(each for each in callers.stack() if each.module != "random")
+                maker = next(frame for frame in callers.stack() if frame.module != "random")
                 self._add(generator, "its generator" if maker.is_own else "", generator.getstate)
 
         random.Random.seed = seed  # type: ignore[method-assign,assignment]
@@ -101,11 +101,13 @@ class RandomSeeds:
         self._common_state = random.getstate()
         if "torch" in self._by_chance and sys.modules["torch"].initial_seed() != self._torchs_seed:
             self._given_seeds.add("torch")
-        for key, each in list(self._by_chance.items()):
-            if each.state() != each.unused and (each.name or key in self._given_seeds):
+        for key, generator in list(self._by_chance.items()):
+            if generator.state() != generator.unused and (
+                generator.name or key in self._given_seeds
+            ):
                 del self._by_chance[key]
                 if key not in self._given_seeds:
-                    self._draws.append(f"an import draws from {each.name} without a seed")
+                    self._draws.append(f"an import draws from {generator.name} without a seed")
         return next(iter(self._draws), None)
 
     def renew(self) -> None:

@@ -38,9 +38,11 @@ def main(python: str, by_name: dict[str, Source], rays: dict[str, Source], log: 
     if not is_rays:
         python, arguments = _as_python(command)
     # Ray gives a worker's `env_vars` among its arguments.
-    wants_modules = name != AGENT and not any(envvars.NO_MODULES in each for each in arguments)
+    wants_modules = name != AGENT and not any(
+        envvars.NO_MODULES in argument for argument in arguments
+    )
     own = by_name.get(os.environ.get(envvars.STAGE, "")) or by_name.get(os.environ[envvars.TYPE])
-    sources = [each for each in (wants_modules and own, rays.get(name)) if each]
+    sources = [source for source in (wants_modules and own, rays.get(name)) if source]
     if sources and not (is_rays or program_of(arguments)):
         note_start(label(name, arguments), "it is not `python FILE` or `python -m MODULE`", log)
         sources = []
@@ -73,7 +75,7 @@ def label(name: str, arguments: list[str]) -> str:
 def note_start(program: str, why_fresh: str, log: str = os.devnull) -> None:
     """As `protocol/starts.py` reads it."""
     parts = program[:80], os.environ.get(envvars.INSTANCE, ""), why_fresh
-    line = "\t".join(" ".join(each.split()) for each in parts)
+    line = "\t".join(" ".join(part.split()) for part in parts)
     path = os.path.join(os.environ[envvars.NODE_DIR], "starts")
     is_long = os.path.exists(path) and os.path.getsize(path) > _LONGEST_RECORD
     _write(path, os.O_TRUNC if is_long else os.O_APPEND, os.fsencode(f"{line}\n"))
@@ -84,11 +86,11 @@ def note_start(program: str, why_fresh: str, log: str = os.devnull) -> None:
 
 def _real(name: str, own_folder: str) -> str:
     """From here on, the PATH is as it would be without stand-ins."""
-    path = [each for each in os.environ["PATH"].split(os.pathsep) if each != own_folder]
+    path = [folder for folder in os.environ["PATH"].split(os.pathsep) if folder != own_folder]
     os.environ["PATH"] = os.pathsep.join(path)
-    for each in (os.path.join(folder, name) for folder in path):
-        if os.path.isfile(each) and os.access(each, os.X_OK):
-            return each
+    for candidate in (os.path.join(folder, name) for folder in path):
+        if os.path.isfile(candidate) and os.access(candidate, os.X_OK):
+            return candidate
     print(f"{name}: command not found", file=sys.stderr)
     sys.exit(127)
 

@@ -25,7 +25,7 @@ class _Copied(str):
 
 
 def _reader() -> str:
-    return next(each.module for each in callers.stack() if each.module not in _PLUMBING)
+    return next(frame.module for frame in callers.stack() if frame.module not in _PLUMBING)
 
 
 class Variables:

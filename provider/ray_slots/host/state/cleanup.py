@@ -31,7 +31,7 @@ def finish(
 ) -> None:
     occupancy.await_end(ledger.directory, node.id)
     clear_directory(ledger, node)
-    # If the record cannot be changed now, the host program mends it when it next looks.
+    # If the record cannot be changed now, the host program fixes it when it next looks.
     with log.failure(f"release {node.id}", OSError, HostError, records.Damaged), ledger.locked():
         ledger.release(node.id, cause, failed, is_clean)
     slots = os.path.join(host_dir(settings), "slots")

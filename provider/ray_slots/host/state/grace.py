@@ -32,7 +32,7 @@ def end_node(
         return single_out_work(find().difference(daemons), paused)
 
     def find_ray() -> set[Process]:
-        return {each for each in find() - paused - stuck if not procs.attends_a_fork(each)}
+        return {process for process in find() - paused - stuck if not procs.attends_a_fork(process)}
 
     if grace_s and find():
         stuck = procs.end(find_work, grace_s, log_path)
@@ -47,11 +47,17 @@ def single_out_work(left: set[Process], paused: set[Process]) -> set[Process]:
     again: it would report a program's early end as the outcome of its task, which Ray would
     then not retry.
     """
-    lines = {each: procs.command_line(each) for each in left if not procs.attends_a_fork(each)}
-    rays = {each for each, line in lines.items() if ray_node.is_daemon(line)}
-    agents = [each.pid for each, line in lines.items() if ray_node.is_agent(line)]
-    workers = {each for each, line in lines.items() if _is_plain_worker(each, line)}
-    trackers = {each for each in lines if any(name in lines[each] for name in _RESOURCE_TRACKERS)}
+    lines = {
+        process: procs.command_line(process)
+        for process in left
+        if not procs.attends_a_fork(process)
+    }
+    rays = {process for process, line in lines.items() if ray_node.is_daemon(line)}
+    agents = [process.pid for process, line in lines.items() if ray_node.is_agent(line)]
+    workers = {process for process, line in lines.items() if _is_plain_worker(process, line)}
+    trackers = {
+        process for process in lines if any(name in lines[process] for name in _RESOURCE_TRACKERS)
+    }
     work = lines.keys() - rays - workers - trackers
     if not (work and (workers or agents)):
         return work
@@ -60,7 +66,9 @@ def single_out_work(left: set[Process], paused: set[Process]) -> set[Process]:
     for worker in workers - paused:
         started = work & tree.below([worker.pid], None)
         # A stage's holder has no task to report, and carries its services' requests and output.
-        if started and not any(procs.variable(each.pid, envvars.STAGE_PROCESS) for each in started):
+        if started and not any(
+            procs.variable(process.pid, envvars.STAGE_PROCESS) for process in started
+        ):
             procs.send(worker, signal.SIGSTOP)
             paused.add(worker)
     return work

@@ -72,8 +72,8 @@ def release_to_host(node: Node) -> None:
             _keep_ends(logs, os.path.join(node.directory, *logs.split("/")[-2:]))
         run = os.path.basename(os.path.realpath(latest))
         shutil.rmtree(os.readlink(link), ignore_errors=True)
-        for each in (link, latest):
-            store.remove(each)
+        for made in (link, latest):
+            store.remove(made)
         os.symlink(run, latest)
     for folder, _, names in os.walk(node.directory):
         for path in [folder, *(os.path.join(folder, name) for name in names)]:

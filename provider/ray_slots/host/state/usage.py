@@ -39,8 +39,10 @@ def stem(settings: HostSettings) -> str:
 def _files(folder: str) -> list[tuple[int, str]]:
     """With their hours, the newest first."""
     with os.scandir(folder) as entries:
-        found = (_NAME.fullmatch(each.name) for each in itertools.islice(entries, 2 * _MOST_FILES))
-        return sorted(((int(each[1]), each[0]) for each in found if each), reverse=True)
+        found = (
+            _NAME.fullmatch(entry.name) for entry in itertools.islice(entries, 2 * _MOST_FILES)
+        )
+        return sorted(((int(entry[1]), entry[0]) for entry in found if entry), reverse=True)
 
 
 def record(
@@ -54,9 +56,9 @@ def record(
         raise HostError(f"{folder} is not {user_name()}'s own folder; have its owner remove it")
     os.chmod(folder, 0o755)
     by_hour = collections.defaultdict(list)
-    for each in (each for each in spent if each.gpu in locks):
-        seconds = (round(amount, 1) for amount in (each.held_s, each.idle_s, each.waited_s))
-        by_hour[each.hour].append([locks[each.gpu], each.type, *seconds])
+    for use in (use for use in spent if use.gpu in locks):
+        seconds = (round(amount, 1) for amount in (use.held_s, use.idle_s, use.waited_s))
+        by_hour[use.hour].append([locks[use.gpu], use.type, *seconds])
     has_grown = False
     for hour, rows in by_hour.items():
         path = os.path.join(folder, f"{hour}-{run}.json")
@@ -105,7 +107,7 @@ def read(stem: str, first_hour: int, gpus: Mapping[str, str]) -> tuple[Spent, ..
             user = plain(name_of(os.lstat(folder).st_uid))
             for _, data in () if os.path.islink(folder) else _contents(folder, first_hour):
                 for cluster, lock, kind, seconds in _rows(data):
-                    if lock in gpus and all(0 <= each <= 24 * _HOUR_S for each in seconds):
+                    if lock in gpus and all(0 <= amount <= 24 * _HOUR_S for amount in seconds):
                         sums[cluster, kind] = [a + b for a, b in zip(sums[cluster, kind], seconds)]
         for (cluster, kind), (held, idle, waited) in itertools.islice(sums.items(), 1000):
             found.append(Spent(first_hour, "", kind, held, idle, waited, user, cluster))

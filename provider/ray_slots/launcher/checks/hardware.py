@@ -130,7 +130,7 @@ def _folder_problems(fleet: Fleet, config: dict[str, Any], connection: Connectio
 def _ports(fleet: Fleet, connection: Connection, slots: list[Slot]) -> Iterator[Finding]:
     name = connection.host.name
     nodes = len(slots) + (name == fleet.spec.head)
-    has = sum(bool(each.node or each.warm) for each in fleet.cache.snapshot(name).slots)
+    has = sum(bool(status.node or status.warm) for status in fleet.cache.snapshot(name).slots)
     cpus = max((slot.cpus for slot in slots), default=1)
     room = has + connection.call(questions.FreeBlocks(len(slots) + 1, cpus))
     problems = [f"`ports` has room for only {room} of {nodes} nodes; widen or move it"]

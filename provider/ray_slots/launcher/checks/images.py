@@ -24,7 +24,7 @@ def needed(fleet: Fleet, host: str) -> dict[Container, list[Slot]]:
     if by_type and host == fleet.spec.head:
         found[by_type[HEAD]] = []
     for slot, _ in fleet.cache.slots(host) if by_type else ():
-        for container in dict.fromkeys(by_type[each] for each in slot.types):
+        for container in dict.fromkeys(by_type[node_type] for node_type in slot.types):
             found.setdefault(container, []).append(slot)
     return found
 
@@ -35,7 +35,7 @@ class Images:
         self._fleet = fleet
         # They may install the engine, log in to a registry or build the image.
         lists = [config, *config["available_node_types"].values()]
-        self._may_change = any(each.get("initialization_commands") for each in lists)
+        self._may_change = any(commands.get("initialization_commands") for commands in lists)
 
     def check(self, connection: Connection) -> Iterator[Finding]:
         host, level = connection.host, "warning" if self._may_change else "failure"

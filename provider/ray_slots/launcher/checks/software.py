@@ -102,8 +102,8 @@ class Software:
         """`usable` has hosts, each with None or with a container whose image it has."""
         head = self.heads_place
         places = [
-            head if each == (head.host, head.container) else Place(each[0], False, each[1])
-            for each in usable
+            head if image == (head.host, head.container) else Place(image[0], False, image[1])
+            for image in usable
         ]
         if self._head_is_set_up and head not in places:
             places.append(head)
@@ -130,7 +130,7 @@ class Software:
         config, environment = self._config, self.environment(place)
         lists = [config, *config["available_node_types"].values()]
         keys = ["initialization_commands", "setup_commands", f"{place.role}_setup_commands"]
-        later = any(each.get(key) for each in lists for key in keys)
+        later = any(commands.get(key) for commands in lists for key in keys)
         later = later or (environment.is_uv_project and lacks_ray)
         return self._way_in(place) is None or (later and not environment.may_sync)
 

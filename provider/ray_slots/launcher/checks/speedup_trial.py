@@ -98,5 +98,5 @@ def main() -> None:
         if off == RETREATS[-1] or not (found := failure(off)):
             break
         cause = found
-    failed = (each.name for each in adaptations.ALL if each.is_speedup and each.is_off_in(off))
+    failed = (speedup.name for speedup in adaptations.SPEEDUPS if speedup.is_off_in(off))
     print(sys.argv[1] + json.dumps(dict.fromkeys(failed, f"in a trial on this Ray, {cause}")))

@@ -61,7 +61,7 @@ class Checks:
         if not adaptations.needs_trial(ray.version) or adaptations.EVERY in spec.speedups_off:
             return ray
         head, name = self._fleet.connections[spec.head], f"trial-{digest(ray.version, VERSION)}"
-        speedups = [each.name for each in adaptations.ALL if each.is_speedup]
+        speedups = [speedup.name for speedup in adaptations.SPEEDUPS]
         failed = dict.fromkeys(speedups, f"`ray up` will first try it on Ray {ray.version}")
         try:
             if stored := head.call(calls.Get(name)):
@@ -130,11 +130,12 @@ class Checks:
         bare = [] if self._fleet.spec.containers else [(name, None) for name in self._listed()]
         findings = list(self._software.check([*bare, *self._images.usable]))
         ray, head = self.heads_ray(), self._fleet.spec.head
-        for each in adaptations.ALL:
-            if each.name in ray.obstacles and not (each.is_speedup or each.is_optional):
+        for adaptation in adaptations.ALL:
+            obstacle = ray.obstacles.get(adaptation.name)
+            if obstacle and not (adaptation.is_speedup or adaptation.is_optional):
                 text = (
-                    f"Ray {ray.version} differs from what ray-slots knows, so `{each.name}` may not"
-                    f" work ({ray.obstacles[each.name]}). {each.reason} Upgrade ray-slots, or use"
+                    f"Ray {ray.version} differs from what ray-slots knows, so `{adaptation.name}`"
+                    f" is off ({obstacle}). {adaptation.reason} Upgrade ray-slots, or use"
                     f" Ray {adaptations.NEWEST_TESTED}"
                 )
                 findings.append(Finding(head, "adaptations", "warning", text))

@@ -1,236 +1,287 @@
-"""The best slot for one bundle, given what earlier waiters have been promised."""
+"""The best slot to promise to one bundle, given what earlier waiters have been promised."""
 
 from __future__ import annotations
 
 import collections
-import copy
-import math
+import enum
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ray_slots.model.demand import Activity, Bundle, Capacity, DemandKind
+from ray_slots.model.demand import Activity, Bundle, DemandKind
 from ray_slots.model.nodes import Slot
-from ray_slots.model.sharing import Use
+from ray_slots.model.sharing import Notice, Use
 from ray_slots.policy import giving_way, placement
 from ray_slots.policy.giving_way import Occupant, Option
-from ray_slots.policy.scheduling.fairness import TURN_S, Neighbours, is_fair
-from ray_slots.policy.scheduling.observed import GpuHold, Observation, SchedulerMemory
-from ray_slots.policy.scheduling.tenants import Tenant
+from ray_slots.policy.scheduling import fitting
+from ray_slots.policy.scheduling.draft import Draft
+from ray_slots.policy.scheduling.fairness import TURN_S, Neighbours
+from ray_slots.policy.scheduling.observation import Observation, SchedulerMemory
+from ray_slots.policy.scheduling.offers import SlotOffer
+from ray_slots.policy.scheduling.tenants import ForeignNode, OwnNode, Tenant
 from ray_slots.policy.scheduling.waiters import Waiter
 
-# Ray's count of waiting tasks can be a second old, and a drain cannot be taken back.
-SURE_S = 1.2
-STAGES = (DemandKind.HOLDER, DemandKind.STAGE)
+_SOON_S = 1.0  # Stands for the end of another cluster's turn, which only that cluster knows.
 
 
-@dataclass
-class Draft:
-    """This round's promises. A group that does not get all of its GPUs has its own taken back."""
+class Stance(enum.Enum):
+    """How a tenant stands to a waiter that wants its GPUs."""
 
-    rooms: dict[str, Capacity]  # What is left on each node, and on each slot that has been picked.
-    counts: collections.Counter[str]  # By type: the nodes that stay, or are to come.
-    holds: dict[str, GpuHold] = field(default_factory=dict)  # By GPU.
-    needed: set[str] = field(default_factory=set)  # The nodes that have work coming,
-    reserved: set[str] = field(default_factory=set)  # those that have only been asked for,
-    leaving: set[str] = field(default_factory=set)  # and the tenants that are to give way.
+    LEAVES = enum.auto()  # It is idle, or on its way out already.
+    BUSY = enum.auto()  # It may have to leave when its turn is over.
+    STAYS = enum.auto()
 
-    def copy(self) -> Draft:
-        return Draft(**{name: copy.copy(value) for name, value in vars(self).items()})
+
+class Turn(NamedTuple):
+    ends_at: float
+    owners_gpus: float  # Of its type, or of its cluster by weight. Who has most gives first.
+
+
+class PickCost(NamedTuple):
+    """Picks are compared by these, in this order. Lower is better."""
+
+    waits_for_work: bool
+    is_unordered: bool  # No stage has asked for this very slot.
+    width: int
+    giving_way: giving_way.Cost
 
 
 class Pick(NamedTuple):
-    cost: tuple[Any, ...]
-    slot: Slot
-    type: str
+    cost: PickCost
+    offer: SlotOffer
     tenants: tuple[Tenant, ...]
-    at: float  # When the last of them is to give way.
-    presses: bool  # Some are busy, and have not been asked before.
+    takes_busy_gpus: bool  # Some tenants are busy, and have not been asked before.
+
+    @property
+    def free_at(self) -> float:
+        """When the last of the tenants is to give way."""
+        return self.cost.giving_way.free_at
 
 
 class Chooser:
     def __init__(
         self,
         observed: Observation,
-        on: Mapping[str, Tenant],
+        tenants: Mapping[str, Tenant],
         neighbours: Neighbours,
         draft: Draft,
         memory: SchedulerMemory,
         now: float,
     ) -> None:
+        """`tenants` are by GPU."""
         self.draft = draft
-        self._observed, self._on, self._neighbours = observed, on, neighbours
-        self._memory, self._now = memory, now
-        self._places = {host: place for place, host in enumerate(observed.offers.gpus)}
-        self._promised = {
-            gpu: name for name in observed.promised for gpu in observed.offers.keys.get(name, ())
+        self._observed = observed
+        self._gpu_keys = observed.offers.gpu_keys
+        self._tenants = tenants
+        self._neighbours = neighbours
+        self._memory = memory
+        self._now = now
+        self._ordered_slots = {
+            gpu: slot for slot in observed.stage_orders for gpu in self._gpu_keys.get(slot, ())
         }
-        self._best: dict[str, dict[tuple[Bundle, DemandKind], Pick | None]] = {}  # By host.
-        # In a full cluster, this is what most slots are passed over by.
-        self._shut = {gpu for gpu, each in on.items() if each.slot and each.use is Use.BUSY}
-        self._gpus_of: collections.Counter[str] = collections.Counter(
-            each.type for each in on.values() if each.use is not Use.GOING and not each.kept_by
+        own = {gpu: tenant for gpu, tenant in tenants.items() if isinstance(tenant, OwnNode)}
+        self._busy_gpus = {gpu for gpu, node in own.items() if node.use is Use.BUSY}
+        self._movable_gpus_by_type = collections.Counter(
+            node.type for node in own.values() if node.use is not Use.GOING and not node.kept_by
         )
+        # A round would otherwise look at every slot again for each node that it promises.
+        self._best_by_host: dict[str, dict[tuple[Bundle, DemandKind], Pick | None]] = {}
 
     def forget(self, host: str | None = None) -> None:
         """After a change to the draft, on one host or on any."""
         if host is None:
-            self._best.clear()
+            self._best_by_host.clear()
         else:
-            self._best.pop(host, None)
+            self._best_by_host.pop(host, None)
 
-    def open_up(self, tenant: Tenant) -> None:
+    def displace(self, tenant: Tenant) -> None:
         """It is to give way, so later waiters may look at its GPUs too."""
-        self._shut.difference_update(tenant.gpus)
+        self.draft.displace(tenant)
+        self._busy_gpus.difference_update(tenant.gpus)
 
-    def choose(self, waiter: Waiter, bundle: Bundle, may_press: bool) -> Pick | None:
+    def choose(self, waiter: Waiter, bundle: Bundle, may_take_busy_gpus: bool) -> Pick | None:
         """Free GPUs, idle ones, those that are being freed, and only then busy ones."""
-        by_host, key = self._observed.offers.fitting(bundle), (bundle, waiter.request.kind)
+        offers_by_host = self._observed.offers.fitting_by_host(bundle)
+        key = bundle, waiter.kind
         picks = []
-        for host, slots in by_host.items():
-            known = self._best.setdefault(host, {})
+        for host, offers in offers_by_host.items():
+            known = self._best_by_host.setdefault(host, {})
             if key not in known:
-                known[key] = self._best_of(waiter, slots, presses=False)
+                known[key] = self._best_of(waiter, offers, may_take_busy_gpus=False)
             picks.append(known[key])
-        best = min(filter(None, picks), key=lambda each: each.cost, default=None)
-        if may_press and not best:
-            for slots in by_host.values():
-                best = self._best_of(waiter, slots, presses=True, best=best)
+        best = min(filter(None, picks), key=lambda pick: pick.cost, default=None)
+        if best is None and may_take_busy_gpus:
+            for offers in offers_by_host.values():
+                best = self._best_of(waiter, offers, may_take_busy_gpus=True, best=best)
         return best
 
     def _best_of(
         self,
         waiter: Waiter,
-        slots: Sequence[tuple[Slot, str]],
-        presses: bool,
+        offers: Sequence[SlotOffer],
+        may_take_busy_gpus: bool,
         best: Pick | None = None,
     ) -> Pick | None:
-        for slot, node_type in slots:
-            if best and (presses or not best.cost[0]) and len(slot.gpus) > len(best.slot.gpus):
+        """The offers are one host's, the narrowest first."""
+        for offer in offers:
+            is_wider = best is not None and offer.width > best.offer.width
+            if best and is_wider and (may_take_busy_gpus or not best.cost.waits_for_work):
                 break  # A wider one would be no sooner.
-            if not (presses or self._shut.isdisjoint(self._observed.offers.keys[slot.name])):
+            is_busy = not self._busy_gpus.isdisjoint(self._gpu_keys[offer.slot.name])
+            if is_busy and not may_take_busy_gpus:
                 continue
-            pick = self._pick(waiter, slot, node_type, presses)
-            if not pick or (best and best.cost <= pick.cost):
-                continue
-            if not (self.obstacle(waiter, slot, node_type) or self.limit(node_type, pick.tenants)):
+            pick = self._pick(waiter, offer, may_take_busy_gpus)
+            is_better = pick is not None and (best is None or pick.cost < best.cost)
+            if is_better and not self.obstacle(waiter, offer):
                 best = pick
         return best
 
     def tenants_on(self, slot: Slot) -> tuple[Tenant, ...]:
-        found = filter(None, map(self._on.get, self._observed.offers.keys[slot.name]))
-        return tuple({each.id: each for each in found}.values())
+        found = (self._tenants.get(gpu) for gpu in self._gpu_keys[slot.name])
+        return tuple({tenant.id: tenant for tenant in found if tenant}.values())
 
-    def obstacle(self, waiter: Waiter, slot: Slot, node_type: str) -> str | None:
-        """What no node's giving way would mend."""
-        observed = self._observed
-        status = observed.statuses[slot.name]
-        if not status.usable or node_type in status.blocked_types:
-            return f"is {placement.refusal(status, node_type)}"
-        for gpu in observed.offers.keys[slot.name]:
-            if claimant := self._neighbours.claims.get(gpu):
+    def obstacle(self, waiter: Waiter, offer: SlotOffer) -> str | None:
+        """What would keep the waiter off this slot even if its tenants gave way."""
+        slot = offer.slot
+        status = self._observed.slot_map.statuses[slot.name]
+        if not status.usable or offer.type in status.blocked_types:
+            return f"is {placement.refusal(status, offer.type)}"
+        is_its_order = (
+            waiter.kind is DemandKind.HOLDER
+            and self._observed.stage_orders.get(slot.name) == offer.type
+        )
+        for gpu in self._gpu_keys[slot.name]:
+            if claimant := self._neighbours.claimants.get(gpu):
                 return f"is promised to {claimant.who}"
             if hold := self.draft.holds.get(gpu):
                 return f"is promised to {hold.who}"
-            promised = self._promised.get(gpu)
-            is_for_it = promised == slot.name and observed.promised[slot.name] == node_type
-            if promised and not (is_for_it and waiter.request.kind is DemandKind.HOLDER):
+            ordered_slot = self._ordered_slots.get(gpu)
+            if ordered_slot and not (is_its_order and ordered_slot == slot.name):
                 return "is promised to a stage"
-        return None
-
-    def limit(self, node_type: str, tenants: Sequence[Tenant]) -> str | None:
-        """Why the counts of nodes forbid a new one in the place of these."""
-        limits, counts = self._observed.limits, self.draft.counts
-        staying = (e for e in tenants if e.use is not Use.GOING and e.id not in self.draft.leaving)
-        change = collections.Counter({node_type: 1})
-        change.subtract(each.type for each in staying if each.type)
-        for name, by in change.items():
-            if by < 0 and counts[name] + by < limits.least.get(name, 0):
-                return f"has a node that the `min_workers` of {name} keeps"
-        if change[node_type] > 0 and counts[node_type] >= limits.most.get(node_type, math.inf):
-            return f"is past the `max_workers` of {node_type}; raise it"
-        after = sum(max(counts[n] + change[n], limits.least.get(n, 0)) for n in limits.most)
-        return "is past `max_workers`; raise it" if after > limits.total else None
-
-    def is_minimum(self, node: Tenant) -> bool:
-        return self.draft.counts[node.type] <= self._observed.limits.least.get(node.type, 0)
+        return self.draft.limit_against(offer.type, self.tenants_on(slot))
 
     def is_overdue(self, tenant: Tenant) -> bool:
-        due_by = self._memory.due_by.get(tenant.id, math.inf)
-        is_ending = tenant.slot and tenant.activity in (Activity.STORING, Activity.ENDING)
-        return self._now > due_by and not is_ending
+        """Whether it was asked to give way so long ago that nobody waits for it any more."""
+        is_finishing = tenant.activity in (Activity.STORING, Activity.ENDING)
+        if isinstance(tenant, OwnNode) and is_finishing:
+            return False
+        return self._now > self._memory.patience_ends.get(tenant.id, self._now)
 
-    def is_idle(self, tenant: Tenant) -> bool:
-        return tenant.use in (Use.IDLE, Use.SPARE) and tenant.id not in self.draft.needed
-
-    def _unasked_at(self, tenant: Tenant, waiter: Waiter, slot: Slot, node_type: str) -> float:
-        """When it gives way without being pressed. NaN if it has to be."""
-        kind, now, is_here = waiter.request.kind, self._now, tenant.slot == slot.name
-        if tenant.kept_by or self.is_overdue(tenant) or (is_here and kind is DemandKind.STAGE):
-            return math.inf
-        if tenant.use is Use.GOING or tenant.id in self.draft.leaving:
-            return now
-        if self.is_idle(tenant):
-            is_alike = is_here and tenant.type == node_type and not tenant.is_stage
-            is_stages = is_here and tenant.is_stage and kind in STAGES
-            is_wanted = tenant.use is Use.SPARE and kind is DemandKind.RESERVE
-            return math.inf if is_alike or is_stages or is_wanted else now
-        return now if tenant.who and tenant.gpus[0] in self._memory.claims else math.nan
-
-    def _pressed_at(
-        self, tenant: Tenant, waiter: Waiter, slot: Slot, node_type: str
-    ) -> tuple[float, float]:
-        """When a busy one gives way, and how much its holder has."""
-        moved = max(len(slot.gpus), tenant.width)
-        if not tenant.notice:
-            has = self._gpus_of[tenant.type]
-            is_due = not waiter.served or waiter.served + moved <= has - moved
-            if not (is_due and slot.overlaps) or tenant.id in waiter.servers:
-                return math.inf, 0
-            # Narrower work that has got onto the very slot that is wanted has no turn there.
-            is_up = tenant.slot == slot.name and tenant.activity is not Activity.STARTING
-            return tenant.up_at + (0 if is_up and tenant.type == node_type else TURN_S), has
-        share, other = self._observed.share, tenant.notice
-        ours, theirs = self._neighbours.counts(other, self.draft.holds)
-        ours -= sum(e.width for e in self.tenants_on(slot) if e.slot and e.use is not Use.GOING)
-        if is_fair(ours + moved, share, theirs - moved, other.share):
-            return self._now, theirs / other.share
-        is_whole = waiter.gpus > 1 and not waiter.served
-        if (is_whole or not ours) and is_fair(ours, share, theirs, other.share):
-            return self._now + 1, theirs / other.share  # Its own cluster knows when its turn ends.
-        return math.inf, 0
-
-    def _pick(self, waiter: Waiter, slot: Slot, node_type: str, presses: bool) -> Pick | None:
-        tenants, now = self.tenants_on(slot), self._now
-        occupants, richest, pressed = [], 0.0, 0
-        for each in tenants:
-            at = self._unasked_at(each, waiter, slot, node_type)
-            if math.isnan(at) and presses:
-                at, has = self._pressed_at(each, waiter, slot, node_type)
-                richest, pressed = max(richest, has), pressed + 1
-            if not at < math.inf:
+    def _pick(self, waiter: Waiter, offer: SlotOffer, may_take_busy_gpus: bool) -> Pick | None:
+        slot = offer.slot
+        tenants = self.tenants_on(slot)
+        occupants = []
+        turns = []
+        for tenant in tenants:
+            stance = self._stance(tenant, waiter, offer)
+            if stance is Stance.LEAVES:
+                occupants.append(self._occupant(tenant, gives_way_at=self._now))
+                continue
+            if stance is Stance.STAYS or not may_take_busy_gpus:
                 return None
-            is_ending, is_idle = each.activity is Activity.ENDING, self.is_idle(each)
-            used_at = each.used_at if is_idle else each.up_at
-            occupants.append(Occupant(each.id, 1, used_at, is_ending, True, is_idle, at))
-        # Nobody knows when a task will end. The fewer there are to wait for, the sooner it is.
-        busy = sum(not (each.is_idle or each.is_going) for each in occupants)
-        effort = busy + pressed + 1 / (1 + richest)
-        order = (self._places[slot.host], slot.rank) if busy else self._preference(slot, node_type)
-        option = Option(slot.name, 1, occupants, (effort, *order))
-        found = giving_way.room_on(option, now)
-        assert found
-        is_promised = slot.name in self._observed.promised
-        cost = bool(busy), not is_promised, len(slot.gpus), *found[0]
-        return Pick(cost, slot, node_type, tenants, found[1].at, bool(pressed))
+            turn = self._turn(tenant, waiter, offer)
+            if turn is None:
+                return None
+            turns.append(turn)
+            occupants.append(self._occupant(tenant, gives_way_at=turn.ends_at))
 
-    def _preference(self, slot: Slot, node_type: str) -> placement.Preference:
-        offers, statuses, holds = self._observed.offers, self._observed.statuses, self.draft.holds
-        spoilt = sum(
-            len(keys)
-            for name in slot.overlaps
-            if statuses[name].usable and (keys := offers.keys[name])
-            if not any(gpu in self._on or gpu in holds for gpu in keys)
+        # Nobody knows when a task will end. The fewer there are to wait for, the sooner it is.
+        working = sum(not (occupant.is_idle or occupant.is_going) for occupant in occupants)
+        most_gpus = max((turn.owners_gpus for turn in turns), default=0)
+        option = Option(
+            slot=slot.name,
+            share=1,
+            occupants=occupants,
+            penalty=working + len(turns) + 1 / (1 + most_gpus),
+            rank=self._rank(offer, is_soon_free=not working),
         )
-        place, cloud = self._places[slot.host], slot.host in self._observed.clouds
-        return placement.preference(slot, statuses[slot.name], node_type, place, cloud, spoilt)
+        choice = giving_way.evaluate(option, self._now)
+        assert choice, "every occupant gives way"
+        cost = PickCost(
+            waits_for_work=working > 0,
+            is_unordered=slot.name not in self._observed.stage_orders,
+            width=offer.width,
+            giving_way=choice.cost,
+        )
+        return Pick(cost, offer, tenants, takes_busy_gpus=bool(turns))
+
+    def _occupant(self, tenant: Tenant, gives_way_at: float) -> Occupant:
+        is_idle = self.draft.is_idle(tenant)
+        return Occupant(
+            id=tenant.id,
+            share=1,
+            used_at=tenant.used_at if is_idle else tenant.up_at,
+            is_going=tenant.activity is Activity.ENDING,
+            is_in_the_way=True,
+            is_idle=is_idle,
+            gives_way_at=gives_way_at,
+        )
+
+    def _rank(self, offer: SlotOffer, is_soon_free: bool) -> tuple[float, ...]:
+        slot_map = self._observed.slot_map
+        if not is_soon_free:  # What is warm or cooling now says nothing about then.
+            return slot_map.host_positions[offer.slot.host], offer.slot.rank
+        occupied_gpus = {
+            gpu
+            for name in offer.slot.overlaps
+            for gpu in self._gpu_keys[name]
+            if gpu in self._tenants or gpu in self.draft.holds
+        }
+        return placement.rank(slot_map, offer.slot, offer.type, occupied_gpus)
+
+    def _stance(self, tenant: Tenant, waiter: Waiter, offer: SlotOffer) -> Stance:
+        on_slot = tenant if isinstance(tenant, OwnNode) and tenant.slot == offer.slot.name else None
+        if tenant.kept_by or self.is_overdue(tenant):
+            return Stance.STAYS
+        if on_slot and waiter.kind is DemandKind.STAGE:  # The stages' planner has seen that node.
+            return Stance.STAYS
+        if not self.draft.is_staying(tenant):
+            return Stance.LEAVES
+        if not self.draft.is_idle(tenant):
+            is_claimed = isinstance(tenant, ForeignNode) and tenant.gpus[0] in self._memory.claims
+            return Stance.LEAVES if is_claimed else Stance.BUSY
+        if tenant.use is Use.SPARE and waiter.kind is DemandKind.RESERVE:
+            return Stance.STAYS
+        if on_slot and on_slot.has_only_idle_instances:
+            return Stance.STAYS if waiter.is_for_a_stage else Stance.LEAVES
+        if on_slot and on_slot.type == offer.type:  # A new node would be no different.
+            return Stance.STAYS
+        return Stance.LEAVES
+
+    def _turn(self, tenant: Tenant, waiter: Waiter, offer: SlotOffer) -> Turn | None:
+        """When a busy tenant gives way to this waiter. None if it does not."""
+        moved_gpus = max(offer.width, tenant.width)
+        if isinstance(tenant, OwnNode):
+            return self._own_turn(tenant, waiter, offer, moved_gpus)
+        assert isinstance(tenant, ForeignNode) and tenant.notice, "a silent one stays"
+        return self._foreign_turn(tenant.notice, waiter, offer, moved_gpus)
+
+    def _own_turn(
+        self, node: OwnNode, waiter: Waiter, offer: SlotOffer, moved_gpus: int
+    ) -> Turn | None:
+        if not offer.slot.overlaps:
+            return None
+        # Ray decides what runs on a node, so in these two cases a restart would change nothing.
+        if waiter.kind is DemandKind.TASKS and fitting.fits(waiter.demand.bundles[0], node.total):
+            return None
+        if waiter.would_lose(offer.capacity):
+            return None
+        owners_gpus = self._movable_gpus_by_type[node.type]
+        would_have_more = waiter.gpus_had + moved_gpus > owners_gpus - moved_gpus
+        if waiter.gpus_had and would_have_more:
+            return None
+        return Turn(node.up_at + TURN_S, owners_gpus)
+
+    def _foreign_turn(
+        self, other: Notice, waiter: Waiter, offer: SlotOffer, moved_gpus: int
+    ) -> Turn | None:
+        ours, theirs = self._neighbours.standings(other, self.draft.holds)
+        for tenant in self.tenants_on(offer.slot):
+            if isinstance(tenant, OwnNode) and tenant.use is not Use.GOING:
+                ours = ours.plus(-tenant.width)
+        owners_gpus = theirs.gpus / theirs.share
+        if ours.plus(moved_gpus).is_at_most(theirs.plus(-moved_gpus)):
+            return Turn(self._now, owners_gpus)
+        is_unserved_wide_work = waiter.gpus > 1 and not waiter.gpus_had
+        if (is_unserved_wide_work or not ours.gpus) and ours.is_at_most(theirs):
+            return Turn(self._now + _SOON_S, owners_gpus)
+        return None

@@ -3,74 +3,124 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from typing import NamedTuple
 
+from ray_slots.model.nodes import gpu_key
 from ray_slots.model.sharing import Notice, Use
-from ray_slots.policy.scheduling.observed import Observation, SchedulerMemory
-from ray_slots.policy.scheduling.tenants import Tenant
+from ray_slots.policy.scheduling.observation import Observation, SchedulerMemory
+from ray_slots.policy.scheduling.tenants import ForeignNode, Tenant
 
 TURN_S = 10.0
 PATIENCE_S = 60.0  # The least for which GPUs stand empty while a group waits for the rest.
 _LONGEST_TURN = 10  # In turns, however unequal the shares.
+_ROUNDING = 1e-9
 
 
-def is_fair(takers: int, takers_share: float, givers: int, givers_share: float) -> bool:
-    """Whether the taker then has no more GPUs than the giver, by their shares."""
-    return takers * givers_share <= givers * takers_share + 1e-9
+class Standing(NamedTuple):
+    """One cluster's part of the GPUs that two clusters could use."""
+
+    gpus: int
+    share: float
+
+    def plus(self, gpus: int) -> Standing:
+        return Standing(self.gpus + gpus, self.share)
+
+    def is_at_most(self, other: Standing) -> bool:
+        return self.gpus * other.share <= other.gpus * self.share + _ROUNDING
+
+
+class GpuClaim(NamedTuple):
+    gpu: str
+    stamp_ms: int
+    notice: Notice
 
 
 class Neighbours:
-    def __init__(
-        self, observed: Observation, on: Mapping[str, Tenant], memory: SchedulerMemory, now: float
-    ) -> None:
-        self.claims: dict[str, Notice] = {}  # By GPU: who is before us in line for it.
-        self._party, self._share, self._on = observed.party, observed.share, on
-        self._contested: dict[str, list[str]] = collections.defaultdict(list)  # By party.
-        notices = [
-            (host, notice)
-            for host, snapshot in observed.shared.items()
-            for notice in snapshot.notices
-            if notice.party != observed.party
-        ]
-        waiting = [notice.party for _, notice in notices if notice.wanted]
-        memory.heard_at = {each: memory.heard_at.get(each, now) for each in waiting}
-        first = {gpu: (stamp, observed.party) for gpu, stamp in memory.claims.items()}
-        before, memory.honoured = memory.honoured, {}
-        for host, notice in notices:
-            for note in notice.gpus:
-                self._contested[notice.party].append(gpu := f"{host}/{note.gpu}")
-                if not note.claimed_ms:
-                    continue
-                # A true claim is taken up, or dropped, within its maker's patience.
-                key, waited = (gpu, notice.party, note.claimed_ms), memory.heard_at
-                if key in before or gpu not in on:
-                    patience_s = max(PATIENCE_S, now - waited.get(notice.party, now))
-                    memory.honoured[key] = before.get(key, now + 2 * patience_s)
-                order = note.claimed_ms, notice.party
-                if now <= memory.honoured.get(key, now) and order <= first.get(gpu, order):
-                    first[gpu], self.claims[gpu] = order, notice
+    """The other clusters, as their notices show them. Making one brings `memory` up to date."""
 
-    def _owner(self, gpu: str, held: Mapping[str, object]) -> str | None:
-        """Who will have it once all claims are met."""
-        if gpu in self.claims:
-            return self.claims[gpu].party
-        if gpu in held:
+    def __init__(
+        self,
+        observed: Observation,
+        tenants: Mapping[str, Tenant],
+        memory: SchedulerMemory,
+        now: float,
+    ) -> None:
+        """`tenants` are by GPU."""
+        self._party = observed.party
+        self._share = observed.share
+        self._tenants = tenants
+        self._gpus_by_party: dict[str, list[str]] = collections.defaultdict(list)
+        claims = []
+        waiting_since = {}
+        for host, snapshot in observed.shared_hosts.items():
+            for notice in snapshot.notices:
+                if notice.party == self._party:
+                    continue
+                if notice.wanted:
+                    waiting_since[notice.party] = memory.others_waiting_since.get(notice.party, now)
+                for note in notice.gpus:
+                    gpu = gpu_key(host, note.gpu)
+                    self._gpus_by_party[notice.party].append(gpu)
+                    if note.claimed_ms:
+                        claims.append(GpuClaim(gpu, note.claimed_ms, notice))
+        memory.others_waiting_since = waiting_since
+        # By GPU: the cluster that is before us in line for it.
+        self.claimants = self._earliest(self._believed(claims, memory, now), memory)
+
+    def _believed(
+        self, claims: list[GpuClaim], memory: SchedulerMemory, now: float
+    ) -> list[GpuClaim]:
+        """A true claim on an empty GPU is taken up, or dropped, within its maker's patience."""
+        believed_until = {}
+        believed = []
+        for claim in claims:
+            party = claim.notice.party
+            key = claim.gpu, party, claim.stamp_ms
+            if key in memory.believed_until:
+                believed_until[key] = memory.believed_until[key]
+            elif claim.gpu not in self._tenants:
+                waited_s = now - memory.others_waiting_since.get(party, now)
+                believed_until[key] = now + 2 * max(PATIENCE_S, waited_s)
+            if now <= believed_until.get(key, now):
+                believed.append(claim)
+        memory.believed_until = believed_until
+        return believed
+
+    def _earliest(self, claims: list[GpuClaim], memory: SchedulerMemory) -> dict[str, Notice]:
+        """Every cluster works out the same order: by the claim's time, and then by the party."""
+        first = {gpu: (stamp_ms, self._party) for gpu, stamp_ms in memory.claims.items()}
+        claimants = {}
+        for claim in claims:
+            order = claim.stamp_ms, claim.notice.party
+            if order <= first.get(claim.gpu, order):
+                first[claim.gpu] = order
+                claimants[claim.gpu] = claim.notice
+        return claimants
+
+    def standings(self, other: Notice, held_gpus: Container[str]) -> tuple[Standing, Standing]:
+        """Ours and theirs, once all claims are met and we have the GPUs that we hold."""
+        owners = [self._next_owner(gpu, held_gpus) for gpu in self._gpus_by_party[other.party]]
+        ours = Standing(owners.count(self._party), self._share)
+        theirs = Standing(owners.count(other.party), other.share)
+        return ours, theirs
+
+    def _next_owner(self, gpu: str, held_gpus: Container[str]) -> str | None:
+        if gpu in self.claimants:
+            return self.claimants[gpu].party
+        if gpu in held_gpus:
             return self._party
-        tenant = self._on.get(gpu)
+        tenant = self._tenants.get(gpu)
         if not tenant or tenant.use is Use.GOING:
             return None
-        if tenant.notice:
-            return tenant.notice.party
-        return None if tenant.who else self._party
+        if isinstance(tenant, ForeignNode):
+            return tenant.notice.party if tenant.notice else None
+        return self._party
 
-    def counts(self, other: Notice, held: Mapping[str, object]) -> tuple[int, int]:
-        """Ours and theirs, of the GPUs that both could use."""
-        owners = [self._owner(gpu, held) for gpu in self._contested[other.party]]
-        return owners.count(self._party), owners.count(other.party)
-
-    def gives_way_at(self, tenant: Tenant, claimant: Notice, now: float) -> float:
+    def gives_way_at(self, node: Tenant, claimant: Notice, now: float) -> float:
         """For a busy node of ours."""
-        ours, theirs = self.counts(claimant, {})
-        if is_fair(theirs, claimant.share, ours, self._share):
+        ours, theirs = self.standings(claimant, held_gpus=())
+        if theirs.is_at_most(ours):
             return now
-        return tenant.up_at + TURN_S * min(max(1, self._share / claimant.share), _LONGEST_TURN)
+        turns = min(max(1, self._share / claimant.share), _LONGEST_TURN)
+        return node.up_at + turns * TURN_S

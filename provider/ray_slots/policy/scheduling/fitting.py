@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ray_slots.model.demand import Bundle, Capacity, Condition, Demand
 
 _ROUNDING = 1e-6
+_RAYS_ROUNDING = 1e-3  # Ray keeps four decimals of an amount.
 _MOST_SELECTORS = 8
 _IMPLICIT = "node:__internal_implicit_resource_"  # Every node has one of each.
 
 
 class Layout(NamedTuple):
-    parts: tuple[Bundle, ...]
+    parts: tuple[Bundle, ...]  # Each goes on one node.
     is_spread: bool = False  # No two of them may share a node.
 
 
@@ -23,76 +25,103 @@ def _amount(resources: Mapping[str, float], name: str) -> float:
     return resources.get(name, 1 if name.startswith(_IMPLICIT) else 0)
 
 
+def _meets(condition: Condition, labels: Mapping[str, str]) -> bool:
+    is_among = labels.get(condition.label) in condition.values
+    return is_among == condition.is_among
+
+
 def selects(bundle: Bundle, labels: Mapping[str, str]) -> bool:
-    return not bundle.selectors or any(
-        all((labels.get(each.label) in each.values) == each.is_among for each in selector)
-        for selector in bundle.selectors
+    if not bundle.selectors:
+        return True
+    return any(
+        all(_meets(condition, labels) for condition in selector) for selector in bundle.selectors
     )
 
 
 def lacking(bundle: Bundle, resources: Mapping[str, float]) -> list[str]:
-    return [n for n, amount in bundle.resources if amount > _amount(resources, n) + _ROUNDING]
+    """The names of the resources of which there is too little."""
+    return [
+        name for name, amount in bundle.resources if amount > _amount(resources, name) + _ROUNDING
+    ]
 
 
-def fits(bundle: Bundle, room: Capacity) -> bool:
-    return not lacking(bundle, room.resources) and selects(bundle, room.labels)
+def fits(bundle: Bundle, capacity: Capacity) -> bool:
+    return not lacking(bundle, capacity.resources) and selects(bundle, capacity.labels)
 
 
-def how_many(bundle: Bundle, room: Capacity, most: int) -> int:
-    if not selects(bundle, room.labels):
+def how_many(bundle: Bundle, capacity: Capacity, most: int) -> int:
+    if not selects(bundle, capacity.labels):
         return 0
-    counts = (_amount(room.resources, name) / amount for name, amount in bundle.resources)
+    counts = [_amount(capacity.resources, name) / amount for name, amount in bundle.resources]
     return max(0, math.floor(min([most, *counts]) + _ROUNDING))
 
 
-def after(bundle: Bundle, room: Capacity, count: int = 1) -> Capacity:
-    left = {name: _amount(room.resources, name) - count * n for name, n in bundle.resources}
-    return Capacity({**room.resources, **left}, room.labels)
+def remainder(capacity: Capacity, bundle: Bundle, count: int = 1) -> Capacity:
+    resources = dict(capacity.resources)
+    for name, amount in bundle.resources:
+        resources[name] = _amount(resources, name) - count * amount
+    return Capacity(resources, capacity.labels)
 
 
 def merged(bundles: Iterable[Bundle]) -> Bundle:
+    """One bundle that stands for all of these on the same node."""
     total: dict[str, float] = collections.defaultdict(float)
     selectors: list[tuple[Condition, ...]] = [()]
     for bundle in bundles:
         for name, amount in bundle.resources:
             total[name] += amount
-        both = (tuple(sorted({*a, *b})) for a in selectors for b in bundle.selectors or [()])
-        selectors = list(dict.fromkeys(both))[:_MOST_SELECTORS]
+        pairs = itertools.product(selectors, bundle.selectors or [()])
+        combined = [tuple(sorted({*earlier, *own})) for earlier, own in pairs]
+        selectors = list(dict.fromkeys(combined))[:_MOST_SELECTORS]
     return Bundle(tuple(sorted(total.items())), tuple(selectors) if any(selectors) else ())
 
 
 def is_multiple(used: Mapping[str, float], bundle: Bundle) -> bool:
     """Whether some number of these, and nothing else, would use just that."""
-    count = used.get("GPU", 0) / bundle.gpus if bundle.gpus else 0
-    wanted = dict(bundle.resources)
-    names = wanted.keys() | (used.keys() & {"CPU"})
-    is_whole = count >= 1 and abs(count - round(count)) < _ROUNDING
-    return is_whole and all(abs(used.get(n, 0) - count * wanted.get(n, 0)) < 1e-3 for n in names)
+    if not bundle.gpus:
+        return False
+    count = used.get("GPU", 0) / bundle.gpus
+    if count < 1 or abs(count - round(count)) >= _ROUNDING:
+        return False
+    wanted = {"CPU": 0.0, **dict(bundle.resources)}
+    return all(
+        abs(used.get(name, 0) - count * amount) < _RAYS_ROUNDING for name, amount in wanted.items()
+    )
 
 
-def packed(bundles: Sequence[Bundle], widths: Iterable[int]) -> Iterator[Layout]:
+def packed(bundles: Sequence[Bundle], widths: Iterable[int]) -> list[Layout]:
     """On as few nodes as each width allows, the widest first."""
-    last = None
-    for width in sorted((each for each in widths if each > 1), reverse=True):
-        chunks: list[list[Bundle]] = [[]]
-        gpus = 0.0
-        for bundle in bundles:
-            if gpus and gpus + bundle.gpus > width + _ROUNDING:
-                chunks.append([])
-                gpus = 0
-            chunks[-1].append(bundle)
-            gpus += bundle.gpus
-        if len(chunks) < len(bundles) and (layout := Layout(tuple(map(merged, chunks)))) != last:
-            yield (last := layout)
+    found: list[Layout] = []
+    for width in sorted(widths, reverse=True):
+        if width <= 1:
+            break
+        layout = _packed_into(bundles, width)
+        if len(layout.parts) < len(bundles) and layout not in found:
+            found.append(layout)
+    return found
 
 
-def layouts(request: Demand, widths: Iterable[int]) -> list[Layout]:
+def _packed_into(bundles: Sequence[Bundle], width: int) -> Layout:
+    nodes: list[list[Bundle]] = [[]]
+    gpus = 0.0
+    for bundle in bundles:
+        if gpus and gpus + bundle.gpus > width + _ROUNDING:
+            nodes.append([])
+            gpus = 0
+        nodes[-1].append(bundle)
+        gpus += bundle.gpus
+    return Layout(tuple(map(merged, nodes)))
+
+
+def layouts(demand: Demand, widths: Iterable[int]) -> list[Layout]:
     """The best first. Ray accepts whatever holds the last."""
-    bundles = tuple(sorted(request.bundles, key=lambda each: -each.gpus))
-    if request.strategy == "STRICT_PACK":
+    bundles = tuple(sorted(demand.bundles, key=lambda bundle: -bundle.gpus))
+    if demand.strategy == "STRICT_PACK":
         return [Layout((merged(bundles),))]
-    if request.strategy == "STRICT_SPREAD":
+    if demand.strategy == "STRICT_SPREAD":
         return [Layout(bundles, is_spread=True)]
-    if request.strategy == "SPREAD":
+    if demand.strategy == "SPREAD":
         return [Layout(bundles, is_spread=True), Layout(bundles)]
-    return [*packed(request.bundles, widths if len(bundles) > 1 else ()), Layout(bundles)]
+    if len(bundles) == 1:
+        return [Layout(bundles)]
+    return [*packed(demand.bundles, widths), Layout(bundles)]

@@ -4,90 +4,124 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from ray_slots.model.demand import Activity, DemandKind, Wait
+from ray_slots.model.nodes import Snapshot, gpu_key
 from ray_slots.model.sharing import GpuNote, Notice, Use
 from ray_slots.policy.scheduling import fitting, reasons
-from ray_slots.policy.scheduling.choosing import STAGES, Chooser
-from ray_slots.policy.scheduling.observed import Decision, Observation, SchedulerMemory
-from ray_slots.policy.scheduling.tenants import Tenant
+from ray_slots.policy.scheduling.choosing import Chooser
+from ray_slots.policy.scheduling.decision import Decision
+from ray_slots.policy.scheduling.observation import Observation, SchedulerMemory
+from ray_slots.policy.scheduling.tenants import OwnNode, Tenant
 from ray_slots.policy.scheduling.waiters import Waiter
+
+_IDLE_STEP_S = 5  # Times in a note are rounded, so that it stays the same from round to round.
 
 
 class Report:
     def __init__(
         self,
         observed: Observation,
-        on: Mapping[str, Tenant],
+        tenants: Mapping[str, Tenant],
         chooser: Chooser,
         memory: SchedulerMemory,
     ) -> None:
-        self._observed, self._offers = observed, observed.offers
-        self._on, self._chooser, self._memory = on, chooser, memory
+        """`tenants` are by GPU."""
+        self._observed = observed
+        self._offers = observed.offers
+        self._tenants = tenants
+        self._chooser = chooser
+        self._memory = memory
 
-    def fill_in(self, decision: Decision, every: Sequence[Waiter]) -> None:
+    def fill_in(self, decision: Decision, waiters: Sequence[Waiter]) -> None:
         observed = self._observed
-        totals = [each.total for each in observed.ray.nodes.values()]
-        short = []
-        for waiter in sorted(every, key=lambda each: each.times.since):
-            never = reasons.hopeless(waiter, self._offers, totals) if waiter.lacking else None
-            if not never and (waiter.lacking or waiter.unplaced):
-                short.append(waiter)
-            if wait := self._wait(waiter, never):
-                decision.waits.append((waiter.request, wait))
-        decision.wanted = self._wanted(short)
-        since = min((each.times.since for each in short if each.gpus), default=None)
-        for host, snapshot in observed.shared.items():
-            refs = self._offers.gpus[host]
-            others = (each for each in snapshot.notices if each.party != observed.party)
-            has_claims = any(f"{host}/{ref}" in self._memory.claims for ref in refs)
-            if decision.wanted or has_claims or any(each.wanted for each in others):
+        running = [node.total for node in observed.ray.nodes.values()]
+        short_of_gpus = []
+        for waiter in sorted(waiters, key=lambda waiter: waiter.history.since):
+            why_never = reasons.hopeless(waiter, self._offers, running) if waiter.lacking else None
+            is_short = bool(waiter.lacking or waiter.delayed)
+            if is_short and not why_never:
+                short_of_gpus.append(waiter)
+            is_met_reservation = waiter.kind is DemandKind.RESERVE and not is_short
+            if not (waiter.is_for_a_stage or is_met_reservation):  # A stage has a line of its own.
+                decision.waits[waiter.demand.key] = self._wait(waiter, why_never)
+        decision.wanted_gpus = self._wanted_gpus(short_of_gpus)
+
+        since = min((waiter.history.since for waiter in short_of_gpus if waiter.gpus), default=None)
+        for host, snapshot in observed.shared_hosts.items():
+            if decision.wanted_gpus or self._is_contested(host, snapshot):
+                gpus = self._offers.gpus_by_host.get(host, ())
                 decision.notices[host] = Notice(
-                    *(observed.party, observed.share, len(decision.wanted)),
-                    0 if since is None else int(since + observed.wall_offset),
-                    tuple(self._note(host, ref) for ref in refs),
+                    party=observed.party,
+                    share=observed.share,
+                    wanted=len(decision.wanted_gpus),
+                    waiting_since=0 if since is None else int(since + observed.wall_offset),
+                    gpus=tuple(self._note(host, gpu) for gpu in gpus),
                 )
 
-    def _wait(self, waiter: Waiter, never: str | None) -> Wait | None:
-        request = waiter.request
-        is_met = request.kind is DemandKind.RESERVE and not (waiter.lacking or waiter.unplaced)
-        if request.kind in STAGES or is_met:
-            return None  # A stage has a line of its own.
-        why = never or waiter.why
-        if not never and waiter.lacking and not waiter.unplaced:
+    def _wait(self, waiter: Waiter, why_never: str | None) -> Wait:
+        if why_never:
+            why = why_never
+        elif waiter.lacking and not waiter.delayed:
             why = reasons.blocked(waiter, self._offers, self._chooser)
-        resources = dict(fitting.merged(request.bundles).resources)
-        since = round(waiter.times.since + self._observed.wall_offset, 1)
-        return Wait(request.kind.value, request.count, resources, since, why, not never)
+        else:
+            why = waiter.why
+        return Wait(
+            kind=waiter.kind.value,
+            count=waiter.demand.count,
+            resources=dict(fitting.merged(waiter.demand.bundles).resources),
+            since=round(waiter.history.since + self._observed.wall_offset, 1),
+            why=why,
+            can_be_served=not why_never,
+        )
 
-    def _wanted(self, short: Sequence[Waiter]) -> list[tuple[str, str]]:
-        """No more than it could use at once, however long its queue of tasks."""
+    def _wanted_gpus(self, waiters: Sequence[Waiter]) -> dict[str, str]:
+        """No more than the cluster could use at once, however long its queue of tasks."""
         wanted: dict[str, str] = {}
-        for waiter in short:
-            by_host = self._offers.fitting(waiter.layouts[-1].parts[0])
-            count = len(wanted) + math.ceil(waiter.gpus * (waiter.lacking + waiter.unplaced))
-            for slot, node_type in (each for found in by_host.values() for each in found):
-                if len(wanted) >= count:
+        for waiter in waiters:
+            count = math.ceil(waiter.gpus * (waiter.lacking + waiter.delayed))
+            for offer in self._offers.fitting(waiter.layouts[-1].parts[0]):
+                if not count:
                     break
-                keys = self._offers.keys[slot.name] if slot.gpus else ()
-                for gpu in [each for each in keys if each not in wanted][: count - len(wanted)]:
-                    wanted[gpu] = node_type
-        return list(wanted.items())
+                gpus = self._offers.gpu_keys[offer.slot.name] if offer.width else ()
+                new = [gpu for gpu in gpus if gpu not in wanted][:count]
+                wanted.update(dict.fromkeys(new, offer.type))
+                count -= len(new)
+        return wanted
 
-    def _note(self, host: str, ref: str) -> GpuNote:
-        gpu, offset, draft = f"{host}/{ref}", self._observed.wall_offset, self._chooser.draft
-        note, node = GpuNote(ref, claimed_ms=self._memory.claims.get(gpu, 0)), self._on.get(gpu)
-        if not (node and node.slot):
-            return note
-        use = Use.ENDING if node.activity is Activity.ENDING else node.use
-        is_staying = node.use is not Use.GOING and node.id not in draft.leaving
-        if node.kept_by or (is_staying and self._chooser.is_minimum(node)):
-            use = Use.KEPT
-        elif use is Use.IDLE and node.id in draft.needed:
-            use = Use.SPARE if node.id in draft.reserved else Use.BUSY
-        # These are rounded, so that the note stays the same from one round to the next.
-        is_idle, is_up = use in (Use.IDLE, Use.SPARE), node.id in self._memory.up_at
-        used_at = int(node.used_at + offset) // 5 * 5 if is_idle else 0
-        up_at = int(node.up_at + offset) if is_up else 0
-        return replace(note, use=use, width=node.width, up_at=up_at, used_at=used_at)
+    def _is_contested(self, host: str, snapshot: Snapshot) -> bool:
+        """Whether we have a claim there, or another cluster waits."""
+        gpus = self._offers.gpus_by_host.get(host, ())
+        if any(gpu_key(host, gpu) in self._memory.claims for gpu in gpus):
+            return True
+        party = self._observed.party
+        return any(notice.wanted for notice in snapshot.notices if notice.party != party)
+
+    def _note(self, host: str, gpu: str) -> GpuNote:
+        key = gpu_key(host, gpu)
+        claimed_ms = self._memory.claims.get(key, 0)
+        node = self._tenants.get(key)
+        if not isinstance(node, OwnNode):
+            return GpuNote(gpu, claimed_ms=claimed_ms)
+        use = self._use(node)
+        up_at = int(node.up_at + self._observed.wall_offset)
+        used_at = int(node.used_at + self._observed.wall_offset) // _IDLE_STEP_S * _IDLE_STEP_S
+        return GpuNote(
+            gpu=gpu,
+            use=use,
+            width=node.width,
+            up_at=up_at if node.id in self._memory.up_at else 0,
+            used_at=used_at if use in (Use.IDLE, Use.SPARE) else 0,
+            claimed_ms=claimed_ms,
+        )
+
+    def _use(self, node: OwnNode) -> Use:
+        """As other clusters are to see it."""
+        draft = self._chooser.draft
+        if node.kept_by or (draft.is_staying(node) and draft.is_minimum(node)):
+            return Use.KEPT
+        if node.activity is Activity.ENDING:
+            return Use.ENDING
+        if node.use is Use.IDLE and node.id in draft.needed:
+            return Use.SPARE if node.id in draft.only_reserved else Use.BUSY
+        return node.use

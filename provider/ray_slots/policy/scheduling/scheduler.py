@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import heapq
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from ray_slots.model.demand import (
     Activity,
@@ -21,25 +21,19 @@ from ray_slots.model.nodes import TYPE_LABEL, SlotStatus
 from ray_slots.model.pool import Limits
 from ray_slots.model.sharing import Use
 from ray_slots.policy import placement
-from ray_slots.policy.scheduling import fitting, reasons, tenants, waiters
-from ray_slots.policy.scheduling.choosing import STAGES, SURE_S, Chooser, Draft, Pick
+from ray_slots.policy.scheduling import fitting, leaving, reasons, reporting, tenants, waiters
+from ray_slots.policy.scheduling.choosing import Chooser, Pick
+from ray_slots.policy.scheduling.decision import Decision, GiveWay, GpuHold, Promise
+from ray_slots.policy.scheduling.draft import Draft
 from ray_slots.policy.scheduling.fairness import PATIENCE_S, Neighbours
 from ray_slots.policy.scheduling.fitting import Layout
-from ray_slots.policy.scheduling.observed import (
-    Decision,
-    GiveWay,
-    GpuHold,
-    Guard,
-    Observation,
-    Offers,
-    Promise,
-    SchedulerMemory,
-)
-from ray_slots.policy.scheduling.reporting import Report
-from ray_slots.policy.scheduling.tenants import Tenant
+from ray_slots.policy.scheduling.observation import Observation, SchedulerMemory
+from ray_slots.policy.scheduling.offers import Offers
+from ray_slots.policy.scheduling.tenants import ForeignNode, OwnNode, Tenant
 from ray_slots.policy.scheduling.waiters import Waiter
 
-_BACKLOG = 4  # So many tasks do not all find room from one moment to the next.
+_BACKLOG = 4  # So many tasks do not all find a node from one moment to the next.
+_SURE_S = 1.2  # Ray's count of waiting tasks can be a second old, and a drain cannot be taken back.
 _STAGE_ASKS_S = 10.0
 _MOST_PICKS = 256  # In one round. The next goes on from there.
 
@@ -51,308 +45,342 @@ def decide(observed: Observation, memory: SchedulerMemory, now: float) -> Decisi
 
 def minimums_met(offers: Offers, least: dict[str, int]) -> collections.Counter[str]:
     """By type, how many of its `min_workers` would start if every slot were free."""
-    free = {
+    statuses = {
         name: SlotStatus(name, State.FREE, available=True, usable=True) for name in offers.slots
     }
-    observed = Observation(offers, free, {}, RayState(), Limits(least, least))
-    starts = _Round(observed, SchedulerMemory(), 0, sum(least.values())).run().starts
-    return collections.Counter(each.type for each in starts)
+    observed = Observation(
+        offers=offers,
+        slot_map=placement.SlotMap(offers.slots, statuses),
+        nodes={},
+        ray=RayState(),
+        limits=Limits(least=least, most=least),
+    )
+    decision = _Round(observed, SchedulerMemory(), now=0, most_picks=sum(least.values())).run()
+    return collections.Counter(promise.type for promise in decision.promises)
+
+
+class _Assignment(NamedTuple):
+    """Where the parts of one layout go."""
+
+    nodes: list[str]  # Keys of `Draft.unused`.
+    picks: list[Pick]  # For those of them that have yet to be launched.
 
 
 class _Round:
     def __init__(
         self, observed: Observation, memory: SchedulerMemory, now: float, most_picks: int
     ) -> None:
-        self._observed, self._offers, self._most_picks = observed, observed.offers, most_picks
-        self._memory, self._now = memory, now
+        self._observed = observed
+        self._offers = observed.offers
+        self._memory = memory
+        self._now = now
+        self._most_picks = most_picks
         self._decision = Decision()
-        self._nodes = {each.id: each for each in tenants.own(observed, memory, now)}
-        shared = observed.shared.items()
-        foreign = [each for pair in shared for each in tenants.others(*pair, observed, memory)]
-        every = [*self._nodes.values(), *foreign]
-        self._on = {gpu: each for each in every for gpu in each.gpus}
-        self._open = sorted(
-            (each for each in self._nodes.values() if each.use is not Use.GOING),
-            key=lambda each: each.width,
-        )
-        # The head, nodes that were started by hand, and those whose slots have left the file.
-        self._slotless = {
-            node_id: node
-            for node_id, node in observed.ray.nodes.items()
-            if node_id in observed.nodes or node.type not in observed.limits.most
-            if node_id not in self._nodes and not node.is_draining
-        }
-        rooms = {i: Capacity(n.available, n.total.labels) for i, n in self._slotless.items()}
-        rooms.update({each.id: each.room for each in self._open})
-        draft = Draft(rooms, collections.Counter(each.type for each in self._open))
-        self._neighbours = Neighbours(observed, self._on, memory, now)
-        self._chooser = Chooser(observed, self._on, self._neighbours, draft, memory, now)
-        self._counted = tenants.as_ray_counts(observed, memory, now)
-        self._picked: list[str] = []  # Slots.
-        self._claimed: set[str] = set()  # GPUs.
-        self._tasks: list[Bundle] = []  # One of each kind that waits.
-        memory.due_by = {
-            each.id: at
-            for each in every
-            if (at := memory.due_by.get(each.id))
-            if each.use is Use.GOING or now < at + PATIENCE_S
-        }
+        self._picked_slots: list[str] = []
+        self._claimed_gpus: set[str] = set()
+
+        self._nodes = {node.id: node for node in tenants.own_nodes(observed, memory, now)}
+        every_tenant = [*self._nodes.values(), *tenants.foreign_nodes(observed, memory)]
+        self._tenants = {gpu: tenant for tenant in every_tenant for gpu in tenant.gpus}
+        self._forget_patience(every_tenant)
+        open_nodes = [node for node in self._nodes.values() if node.use is not Use.GOING]
+        self._open_nodes = sorted(open_nodes, key=lambda node: node.width)
+        # By type: the nodes that take work now, and those that this round promises.
+        self._launched = collections.Counter(node.type for node in open_nodes)
+        self._neighbours = Neighbours(observed, self._tenants, memory, now)
+        draft = Draft(observed.limits, self._unused_capacities(), self._launched.copy())
+        self._chooser = Chooser(observed, self._tenants, self._neighbours, draft, memory, now)
 
     @property
     def _draft(self) -> Draft:
         return self._chooser.draft
 
+    def _forget_patience(self, present: Iterable[Tenant]) -> None:
+        """A tenant that has stayed after all may be asked again, after a while."""
+        before = self._memory.patience_ends
+        self._memory.patience_ends = {
+            tenant.id: before[tenant.id]
+            for tenant in present
+            if tenant.id in before
+            if tenant.use is Use.GOING or self._now < before[tenant.id] + PATIENCE_S
+        }
+
+    def _unused_capacities(self) -> dict[str, Capacity]:
+        """First the nodes without a slot: the head, and those that were started by hand."""
+        unused = {}
+        for node_id, node in self._observed.ray.nodes.items():
+            is_by_hand = node.type not in self._observed.limits.most
+            is_live = node_id in self._observed.nodes or is_by_hand
+            if is_live and node_id not in self._nodes and not node.is_draining:
+                unused[node_id] = Capacity(node.available, node.total.labels)
+        for own in self._open_nodes:
+            unused[own.id] = own.unused
+        return unused
+
     def run(self) -> Decision:
-        self._yield_to_claims()
-        requests = [*self._minimums(), *self._observed.ray.requests]
-        every = waiters.gather(requests, self._open, self._offers.widths, self._memory, self._now)
-        self._tasks = [e.request.bundles[0] for e in every if e.request.kind is DemandKind.TASKS]
-        reserves = [each for each in every if each.request.kind is DemandKind.RESERVE]
-        real = [each for each in every if each.request.kind is not DemandKind.RESERVE]
-        for waiter in sorted(real, key=lambda each: -each.gpus):
-            if waiter.request.kind not in (DemandKind.MINIMUM, DemandKind.STAGE):
-                self._fit_on_nodes(waiter)
-            is_backlog = waiter.request.kind is DemandKind.TASKS and waiter.lacking >= _BACKLOG
-            waiter.times.backlog = waiter.request if is_backlog else None
-        if any(each.lacking for each in real):
-            self._stand_by()
-        self._serve(real)
-        if reserves:
-            self._reserve(reserves)
+        decision = self._decision
+        leaving.for_claims(decision, self._tenants, self._neighbours, self._chooser, self._now)
+        leaving.for_limits(decision, self._open_nodes, self._offers, self._chooser)
+
+        demands = [*self._minimums(), *self._observed.ray.demands]
+        everyone = waiters.gather(
+            demands, self._open_nodes, self._offers.widths, self._memory, self._now
+        )
+        work = [waiter for waiter in everyone if waiter.kind is not DemandKind.RESERVE]
+        reservations = [waiter for waiter in everyone if waiter.kind is DemandKind.RESERVE]
+        for waiter in sorted(work, key=lambda waiter: -waiter.gpus):
+            self._fit_on_nodes(waiter)
+            is_backlog = waiter.kind is DemandKind.TASKS and waiter.lacking >= _BACKLOG
+            waiter.history.backlog = waiter.demand if is_backlog else None
+        if any(waiter.lacking for waiter in work):
+            self._stay_in_line()
+        self._serve(work)
+        if reservations:
+            self._reserve(reservations)
+
         self._conclude()
-        report = Report(self._observed, self._on, self._chooser, self._memory)
-        report.fill_in(self._decision, every)
-        return self._decision
+        report = reporting.Report(self._observed, self._tenants, self._chooser, self._memory)
+        report.fill_in(decision, everyone)
+        return decision
 
-    def _minimums(self) -> Iterator[Demand]:
-        for name, least in self._observed.limits.least.items():
-            if least > self._draft.counts[name]:
-                width = self._offers.width_of.get(name, 0)
-                resources = (("GPU", width), (name, 1)) if width else ((name, 1),)
-                bundle = Bundle(resources, ((Condition(TYPE_LABEL, (name,)),),))
-                yield Demand(DemandKind.MINIMUM, (bundle,), least - self._draft.counts[name], name)
+    def _minimums(self) -> list[Demand]:
+        demands = []
+        for node_type, least in self._observed.limits.least.items():
+            lacking = least - self._draft.counts[node_type]
+            if lacking > 0:
+                width = self._offers.least_width(node_type)
+                resources = (("GPU", width), (node_type, 1)) if width else ((node_type, 1),)
+                selector = (Condition(TYPE_LABEL, (node_type,)),)
+                bundle = Bundle(resources, selectors=(selector,))
+                demands.append(Demand(DemandKind.MINIMUM, (bundle,), lacking, name=node_type))
+        return demands
 
-    def _yield_to_claims(self) -> None:
-        for gpu, claimant in self._neighbours.claims.items():
-            self._decision.holds[gpu] = GpuHold(claimant.who)
-            node = self._on.get(gpu)
-            if not (node and node.slot) or node.kept_by or node.id in self._draft.leaving:
-                continue
-            if node.use is not Use.GOING:
-                if self._chooser.is_minimum(node) or node.activity is Activity.STARTING:
-                    continue
-                turn_ends = self._neighbours.gives_way_at(node, claimant, self._now)
-                if node.use is Use.BUSY and turn_ends > self._now:
-                    continue
-            self._displace(node)
-            self._decision.give_way.append(GiveWay(node.id, claimant.who))
-
-    def _displace(self, tenant: Tenant) -> None:
-        draft = self._draft
-        if tenant.type and tenant.use is not Use.GOING and tenant.id not in draft.leaving:
-            draft.counts[tenant.type] -= 1
-        draft.leaving.add(tenant.id)
-        self._chooser.open_up(tenant)
-        draft.rooms.pop(tenant.id, None)
-
-    def _stand_by(self) -> None:
-        """Stay in line for a GPU whose task goes on and on. That leaves no other GPU empty."""
+    def _stay_in_line(self) -> None:
+        """Keep our claim on a GPU whose task goes on and on. That leaves no other GPU empty."""
         for gpu in self._memory.claims:
-            tenant = self._on.get(gpu)
-            is_next = gpu not in self._neighbours.claims
-            if tenant and tenant.who and is_next and self._chooser.is_overdue(tenant):
+            tenant = self._tenants.get(gpu)
+            is_ours_next = gpu not in self._neighbours.claimants
+            if (
+                isinstance(tenant, ForeignNode)
+                and is_ours_next
+                and self._chooser.is_overdue(tenant)
+            ):
                 self._draft.holds[gpu] = GpuHold("this cluster")
-                self._claimed.add(gpu)
-
-    def _use_room(self, name: str, bundle: Bundle, count: int = 1) -> None:
-        self._draft.rooms[name] = fitting.after(bundle, self._draft.rooms[name], count)
-        self._draft.needed.add(name)
-
-    def _find_room(self, bundle: Bundle, among: Sequence[str]) -> str | None:
-        rooms = self._draft.rooms
-        return next((e for e in among if e in rooms and fitting.fits(bundle, rooms[e])), None)
+                self._claimed_gpus.add(gpu)
 
     def _fit_on_nodes(self, waiter: Waiter) -> None:
-        """Ray will put it there by itself."""
+        """Count off what Ray will put on the nodes that run or are starting."""
+        if waiter.demand.needs_new_node:
+            return
         used: list[str] = []
-        if waiter.request.kind is DemandKind.GROUP:
-            if found := self._lay_out(waiter, waiter.layouts[-1], may_pick=False):
-                waiter.lacking, used = 0, found[0]
-                self._keep(used)
+        if waiter.kind is DemandKind.GROUP:
+            if assignment := self._assign(waiter, waiter.layouts[-1], may_launch=False):
+                waiter.lacking = 0
+                used = assignment.nodes
+                self._claim_for_group(used)
         else:
-            (bundle,) = waiter.request.bundles
-            for name, room in list(self._draft.rooms.items()):
-                if waiter.lacking and (count := fitting.how_many(bundle, room, waiter.lacking)):
-                    self._use_room(name, bundle, count)
+            (bundle,) = waiter.demand.bundles
+            for node_id, unused in list(self._draft.unused.items()):
+                if waiter.lacking and (count := fitting.how_many(bundle, unused, waiter.lacking)):
+                    self._draft.assign(bundle, node_id, count)
                     waiter.lacking -= count
-                    used.append(name)
-        nodes = (self._nodes[each] for each in used if each in self._nodes)
-        if starting := [each.slot for each in nodes if each.activity is Activity.STARTING]:
-            waiter.why = f"its node is starting on {starting[0]}"
+                    used.append(node_id)
+        starting = [node for node in self._own(used) if node.activity is Activity.STARTING]
+        if starting:
+            waiter.why = f"its node is starting on {starting[0].slot}"
         elif used:
             waiter.why = "a node has room, and Ray has yet to put it there"
 
-    def _keep(self, rooms: Sequence[str]) -> None:
-        """A group's first nodes are idle until its last has come."""
-        nodes = (self._nodes[each] for each in rooms if each in self._nodes)
-        gpus = (gpu for node in nodes for gpu in node.gpus)
-        self._claimed.update(gpu for gpu in gpus if gpu not in self._neighbours.claims)
+    def _own(self, node_ids: Iterable[str]) -> list[OwnNode]:
+        return [self._nodes[node_id] for node_id in node_ids if node_id in self._nodes]
 
-    def _serve(self, every: Sequence[Waiter]) -> None:
-        line = [(each.order, place) for place, each in enumerate(every) if each.lacking]
+    def _claim_for_group(self, node_ids: Sequence[str]) -> None:
+        """A group's first nodes are idle until its last has come, and must not give way."""
+        for node in self._own(node_ids):
+            self._claimed_gpus.update(set(node.gpus) - self._neighbours.claimants.keys())
+
+    def _serve(self, everyone: Sequence[Waiter]) -> None:
+        """One task or group at a time, each to whoever is then first in line."""
+        line = [
+            (waiter.place_in_line, index) for index, waiter in enumerate(everyone) if waiter.lacking
+        ]
         heapq.heapify(line)
-        while line and len(self._picked) < self._most_picks:
-            waiter = every[place := heapq.heappop(line)[1]]
-            if self._serve_one(waiter, waiter.layouts) and waiter.lacking:
-                heapq.heappush(line, (waiter.order, place))
+        while line and len(self._picked_slots) < self._most_picks:
+            _, index = heapq.heappop(line)
+            waiter = everyone[index]
+            if self._serve_once(waiter, waiter.layouts) and waiter.lacking:
+                heapq.heappush(line, (waiter.place_in_line, index))
 
-    def _serve_one(self, waiter: Waiter, layouts: Sequence[Layout], count: int = 1) -> bool:
-        tried = (self._lay_out(waiter, each, may_pick=True) for each in layouts)
-        if not (found := next(filter(None, tried), None)):
-            return False
-        waiter.lacking -= count
-        if waiter.request.kind is DemandKind.GROUP:
-            self._keep(found[0])
-        if found[1]:
-            self._commit(waiter, found[1])
-        return True
+    def _serve_once(self, waiter: Waiter, layouts: Sequence[Layout], count: int = 1) -> bool:
+        """Whether one of the layouts could be had. It stands for `count` of what is lacking."""
+        for layout in layouts:
+            if assignment := self._assign(waiter, layout, may_launch=True):
+                waiter.lacking -= count
+                if waiter.kind is DemandKind.GROUP:
+                    self._claim_for_group(assignment.nodes)
+                if assignment.picks:
+                    self._commit(waiter, assignment.picks)
+                return True
+        return False
 
-    def _lay_out(
-        self, waiter: Waiter, layout: Layout, may_pick: bool
-    ) -> tuple[list[str], list[Pick]] | None:
-        """The rooms and the slots that its parts get, or None with nothing changed."""
-        kind, is_single = waiter.request.kind, len(layout.parts) == 1
-        before = self._draft if is_single else self._draft.copy()
-        rooms: list[str] = []
-        picks: list[Pick] = []
+    def _assign(self, waiter: Waiter, layout: Layout, may_launch: bool) -> _Assignment | None:
+        """All parts of the layout, or else none, with the draft as it was."""
+        before = self._draft.copy() if len(layout.parts) > 1 else self._draft
+        may_take_busy_gpus = not (waiter.has_taken_busy_gpus or waiter.kind is DemandKind.RESERVE)
+        assignment = _Assignment(nodes=[], picks=[])
         for part in layout.parts:
-            among = list(self._draft.rooms) if kind is DemandKind.GROUP else self._picked
-            among = [each for each in among if each not in rooms] if layout.is_spread else among
-            name = (
-                None
-                if kind in (DemandKind.MINIMUM, DemandKind.STAGE)
-                else self._find_room(part, among)
-            )
-            may_press = not waiter.has_pressed and kind is not DemandKind.RESERVE
-            if not name and may_pick and (pick := self._chooser.choose(waiter, part, may_press)):
-                picks.append(pick)
-                name = self._take(waiter, pick)
-            if not name:
+            node = self._draft.first_fit(part, self._nodes_for(waiter, layout, assignment))
+            if node is None and may_launch:
+                pick = self._chooser.choose(waiter, part, may_take_busy_gpus)
+                if pick:
+                    self._take(waiter, pick)
+                    assignment.picks.append(pick)
+                    node = pick.offer.slot.name
+            if node is None:
                 self._chooser.draft = before
-                if picks:
+                if assignment.picks:
                     self._chooser.forget()
                 return None
-            self._use_room(name, part)
-            rooms.append(name)
-        return rooms, picks
+            self._draft.assign(part, node)
+            assignment.nodes.append(node)
+        return assignment
 
-    def _take(self, waiter: Waiter, pick: Pick) -> str:
-        draft, name, limits = self._draft, pick.slot.name, self._observed.limits
-        for each in pick.tenants:
-            self._displace(each)
-        hold = GpuHold(waiter.name, name if waiter.request.kind in STAGES else "")
-        draft.holds.update(dict.fromkeys(self._offers.keys[name], hold))
-        draft.rooms[name] = self._offers.of[name, pick.type]
-        draft.counts[pick.type] += 1
-        self._picked.append(name)
-        kept = sum(limits.least.values())
-        is_near_limit = draft.counts.total() + kept >= limits.total or (pick.tenants and kept)
-        is_near_limit = is_near_limit or draft.counts[pick.type] >= limits.most.get(pick.type, 0)
-        self._chooser.forget(None if is_near_limit else pick.slot.host)
-        return name
+    def _nodes_for(self, waiter: Waiter, layout: Layout, so_far: _Assignment) -> Sequence[str]:
+        """Those that the layout's next part may share with other work."""
+        if waiter.demand.needs_new_node:
+            return []
+        # Tasks have been tried on the running nodes already.
+        nodes = list(self._draft.unused) if waiter.kind is DemandKind.GROUP else self._picked_slots
+        return [node for node in nodes if node not in so_far.nodes] if layout.is_spread else nodes
 
-    def _can_start(self, picks: Sequence[Pick]) -> bool:
-        limits, statuses = self._observed.limits, self._observed.statuses
-        after = self._counted + collections.Counter(each.type for each in picks)
-        return after.total() <= limits.total and all(
-            placement.serves(statuses[each.slot.name], each.type)
-            and all(tenant.activity is Activity.ENDING for tenant in each.tenants)
-            and after[each.type] <= limits.most.get(each.type, math.inf)
-            for each in picks
-        )
+    def _take(self, waiter: Waiter, pick: Pick) -> None:
+        draft = self._draft
+        slot, node_type, capacity = pick.offer
+        for tenant in pick.tenants:
+            self._chooser.displace(tenant)
+        hold = GpuHold(waiter.name, stage_slot=slot.name if waiter.is_for_a_stage else "")
+        draft.holds.update(dict.fromkeys(self._offers.gpu_keys[slot.name], hold))
+        draft.unused[slot.name] = capacity
+        draft.counts[node_type] += 1
+        self._picked_slots.append(slot.name)
+        may_touch_a_minimum = bool(pick.tenants) and any(draft.limits.least.values())
+        affects_other_hosts = may_touch_a_minimum or draft.is_near_limit(node_type)
+        self._chooser.forget(None if affects_other_hosts else slot.host)
 
     def _commit(self, waiter: Waiter, picks: Sequence[Pick]) -> None:
-        now, gpus = self._now, [gpu for e in picks for gpu in self._offers.keys[e.slot.name]]
-        waiter.served += len(gpus)
-        if self._can_start(picks):
-            if waiter.request.kind is DemandKind.STAGE:
-                return self._leave_to_stage(waiter, picks[0])
-            guard = self._guard(waiter, picks)
-            self._decision.starts += [Promise(each.slot.name, each.type, guard) for each in picks]
-            self._counted.update(each.type for each in picks)
-            self._claimed.update(gpus if len(picks) > 1 or guard else ())
-            waiter.times.started_at = now
-            waiter.why = waiter.why or f"its node is starting on {picks[0].slot.name}"
-            return
-        if not waiter.unplaced:
-            waiter.why = reasons.held(picks, self._chooser, now)
-        waiter.unplaced, waiter.times.held_at = waiter.unplaced + 1, now
-        if any(each.presses for each in picks):
-            waiter.has_pressed = True
-            if now < waiter.times.since + SURE_S:
-                return
-        self._claimed.update(gpus)
-        in_the_way = [tenant for each in picks for tenant in each.tenants]
-        own_turns = (e.at for e in picks if any(t.slot and t.use is Use.BUSY for t in e.tenants))
-        is_due = max(own_turns, default=now) <= now or not waiter.has_pressed
-        for tenant in in_the_way if is_due else (each for each in in_the_way if each.who):
-            patience_s = max(PATIENCE_S, now - waiter.times.served_at)
-            self._memory.due_by.setdefault(tenant.id, now + patience_s)
-            if tenant.slot and tenant.activity not in (Activity.STARTING, Activity.ENDING):
-                self._decision.give_way.append(GiveWay(tenant.id, waiter.name))
+        gpus = [gpu for pick in picks for gpu in self._offers.gpu_keys[pick.offer.slot.name]]
+        waiter.gpus_had += len(gpus)
+        if not self._can_launch(picks):
+            self._free_up(waiter, picks, gpus)
+        elif waiter.kind is DemandKind.STAGE:
+            self._leave_to_stage(waiter, picks[0], gpus)
+        else:
+            self._promise(waiter, picks, gpus)
 
-    def _leave_to_stage(self, waiter: Waiter, pick: Pick) -> None:
+    def _can_launch(self, picks: Sequence[Pick]) -> bool:
+        limits = self._observed.limits
+        counts = self._launched + collections.Counter(pick.offer.type for pick in picks)
+        for pick in picks:
+            slot, node_type, _ = pick.offer
+            is_empty = all(tenant.activity is Activity.ENDING for tenant in pick.tenants)
+            is_available = placement.serves(self._observed.slot_map.statuses[slot.name], node_type)
+            if not (is_empty and is_available) or counts[node_type] > limits.of(node_type):
+                return False
+        return counts.total() <= limits.total
+
+    def _promise(self, waiter: Waiter, picks: Sequence[Pick], gpus: Sequence[str]) -> None:
+        offers = [pick.offer for pick in picks]
+        has_rivals = any(
+            fitting.fits(rival, offer.capacity) for rival in waiter.rivals for offer in offers
+        )
+        has_barrier = waiter.kind is DemandKind.GROUP and len(offers) > 1 and has_rivals
+        for offer in offers:
+            self._decision.promises.append(Promise(offer.slot.name, offer.type, has_barrier))
+            self._launched[offer.type] += 1
+        # A group claims all of its GPUs. Any claim lasts until `create_node` has taken its GPU.
+        self._claimed_gpus.update(gpus if len(offers) > 1 else self._memory.claims.keys() & gpus)
+        waiter.history.launched_at = self._now
+        waiter.why = waiter.why or f"its node is starting on {offers[0].slot.name}"
+
+    def _free_up(self, waiter: Waiter, picks: Sequence[Pick], gpus: Sequence[str]) -> None:
+        """Claim the GPUs, and ask their tenants to give way once all of their turns are over."""
+        now = self._now
+        if not waiter.delayed:
+            waiter.why = reasons.held(picks, self._chooser, now)
+        waiter.delayed += 1
+        waiter.history.held_at = now
+        if any(pick.takes_busy_gpus for pick in picks):
+            waiter.has_taken_busy_gpus = True
+            if now < waiter.history.since + _SURE_S:
+                return
+        self._claimed_gpus.update(gpus)
+
+        awaits_own_turn = waiter.has_taken_busy_gpus and any(
+            pick.free_at > now and any(map(_is_own_and_busy, pick.tenants)) for pick in picks
+        )
+        patience_s = max(PATIENCE_S, now - waiter.history.served_at)
+        for tenant in (tenant for pick in picks for tenant in pick.tenants):
+            is_own = isinstance(tenant, OwnNode)
+            if is_own and awaits_own_turn:
+                continue
+            self._memory.patience_ends.setdefault(tenant.id, now + patience_s)
+            if is_own and tenant.activity not in (Activity.STARTING, Activity.ENDING):
+                self._decision.give_way.append(GiveWay(tenant.id, to=waiter.name))
+
+    def _leave_to_stage(self, waiter: Waiter, pick: Pick, gpus: Sequence[str]) -> None:
         """It will ask for a holder by itself, and soon, unless the slot does not suit it."""
-        gpus, draft = self._offers.keys[pick.slot.name], self._draft
-        if self._now < waiter.times.held_at + _STAGE_ASKS_S:
-            return self._claimed.update(gpus)
-        draft.holds = {gpu: hold for gpu, hold in draft.holds.items() if gpu not in gpus}
-        draft.counts[pick.type] -= 1
-        del draft.rooms[pick.slot.name]
+        held_at = waiter.history.held_at
+        if held_at is not None and self._now < held_at + _STAGE_ASKS_S:
+            self._claimed_gpus.update(gpus)
+            return
+        draft = self._draft
+        for gpu in gpus:
+            del draft.holds[gpu]
+        del draft.unused[pick.offer.slot.name]
+        draft.counts[pick.offer.type] -= 1
         self._chooser.forget()
 
-    def _reserve(self, reserves: Sequence[Waiter]) -> None:
+    def _reserve(self, reservations: Sequence[Waiter]) -> None:
         """`request_resources` is about all that nodes have, whether or not it is in use."""
+        totals = {node_id: node.total for node_id, node in self._observed.ray.nodes.items()}
+        totals.update({node.id: node.total for node in self._nodes.values()})
+        for promise in self._decision.promises:
+            totals[promise.slot] = self._offers.capacities[promise.slot, promise.type]
         draft = self._draft
-        totals = {i: each.total for i, each in self._nodes.items()}
-        totals.update({i: each.total for i, each in self._slotless.items()})
-        planned = {s.slot: self._offers.of[s.slot, s.type] for s in self._decision.starts}
-        draft.rooms = {e: totals.get(e) or planned.get(e, room) for e, room in draft.rooms.items()}
-        with_work = set(draft.needed)
-        for waiter in reserves:
+        draft.unused = {node: totals.get(node, unused) for node, unused in draft.unused.items()}
+        needed_by_work = set(draft.needed)
+
+        for waiter in reservations:
             self._fit_on_nodes(waiter)
         self._chooser.forget()
-        for waiter in (each for each in reserves if each.gpus and 1 < each.lacking <= _MOST_PICKS):
+        joined_widths = {offer.width for offer in self._offers.all if offer.slot.is_joined}
+        for waiter in reservations:
             # Ray Train asks in this way just before it makes its placement group.
-            bundles = waiter.request.bundles * waiter.lacking
-            widths = (len(each.gpus) for each in self._offers.slots.values() if each.is_joined)
-            self._serve_one(waiter, list(fitting.packed(bundles, set(widths))), waiter.lacking)
-        self._serve(reserves)
-        self._draft.reserved = self._draft.needed - with_work
-
-    def _guard(self, waiter: Waiter, picks: Sequence[Pick]) -> Guard | None:
-        """Against waiting tasks that would take the new nodes first."""
-        offers = [self._offers.of[each.slot.name, each.type] for each in picks]
-        rivals = [each for each in self._tasks if any(fitting.fits(each, e) for e in offers)]
-        if waiter.request.kind is DemandKind.GROUP and len(picks) > 1 and rivals:
-            return Guard.BARRIER
-        if waiter.request.kind is not DemandKind.TASKS or waiter.gpus <= 1:
-            return None
-        # Those that a running node could take are queued there, and come too late.
-        running = [each.total for each in self._open if each.activity is not Activity.STARTING]
-        narrower = (each for each in rivals if each.gpus < waiter.gpus)
-        is_race = any(not any(fitting.fits(each, total) for total in running) for each in narrower)
-        return Guard.LOTTERY if is_race else None
+            if waiter.gpus and 1 < waiter.lacking <= _MOST_PICKS:
+                layouts = fitting.packed(waiter.demand.bundles * waiter.lacking, joined_widths)
+                self._serve_once(waiter, layouts, count=waiter.lacking)
+        self._serve(reservations)
+        self._draft.only_reserved = self._draft.needed - needed_by_work
 
     def _conclude(self) -> None:
         decision, memory, observed = self._decision, self._memory, self._observed
-        promised = (gpu for slot in observed.promised for gpu in self._offers.keys.get(slot, ()))
-        self._claimed.update(memory.claims.keys() & promised)
-        stamp = int(1000 * (self._now + observed.wall_offset))
-        memory.claims = {gpu: memory.claims.get(gpu, stamp) for gpu in sorted(self._claimed)}
+        for slot in observed.stage_orders:
+            self._claimed_gpus.update(memory.claims.keys() & self._offers.gpu_keys.get(slot, ()))
+        stamp_ms = int(1000 * (self._now + observed.wall_offset))
+        memory.claims = {
+            gpu: memory.claims.get(gpu, stamp_ms) for gpu in sorted(self._claimed_gpus)
+        }
+
         decision.holds.update(self._draft.holds)
-        decision.needed, nodes = self._draft.needed, self._nodes.values()
-        decision.idle = {each.id for each in nodes if each.use is Use.IDLE}
-        behind = [i for i, view in observed.nodes.items() if view.node.is_behind_barrier]
-        if all(each in observed.ray.nodes for each in behind):
-            decision.lower_barriers = behind
+        decision.needed_nodes = self._draft.needed
+        decision.idle_nodes = {node.id for node in self._nodes.values() if node.use is Use.IDLE}
+        behind_barrier = [
+            node_id for node_id, view in observed.nodes.items() if view.node.is_behind_barrier
+        ]
+        more_are_coming = any(promise.has_barrier for promise in decision.promises)
+        if observed.ray.nodes.keys() >= set(behind_barrier) and not more_are_coming:
+            decision.barriers_to_lower = behind_barrier
+
+
+def _is_own_and_busy(tenant: Tenant) -> bool:
+    return isinstance(tenant, OwnNode) and tenant.use is Use.BUSY

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import collections
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ray_slots.model.demand import Activity, Capacity, RayNode
 from ray_slots.model.lifecycle import State
-from ray_slots.model.nodes import Node, SlotStatus, Snapshot
-from ray_slots.model.sharing import Notice, Use, who
-from ray_slots.policy.scheduling.observed import Observation, SchedulerMemory
+from ray_slots.model.nodes import Node, SlotStatus, gpu_key
+from ray_slots.model.sharing import GpuNote, Holding, Notice, Use, who
+from ray_slots.policy.scheduling.observation import Observation, SchedulerMemory
 
 # Ray reports a node's use and the demand one after the other, so a new node's first task may be in
 # both or in neither. Until this has passed, the node counts as starting.
 _YOUNG_S = 0.4
-_GAP_S = 0.25  # A node that is empty for less is between two tasks.
-_RAY_LEARNS_S = 2.0  # Until its autoscaler has stopped counting a node that is draining.
-_QUIET = (Activity.IDLE, Activity.STORING)
-_USES = {Activity.IDLE: Use.IDLE, Activity.STORING: Use.IDLE, Activity.ENDING: Use.GOING}
+_BETWEEN_TASKS_S = 0.25  # A node that has been empty for less is still busy.
+_NOTHING = Capacity({}, {})
 
 
 @dataclass(frozen=True)
@@ -32,113 +27,166 @@ class Tenant:
     used_at: float = 0
     kept_by: str = ""  # What keeps it from giving way.
     activity: Activity = Activity.BUSY
-    # Of this cluster's:
+
+
+@dataclass(frozen=True)
+class OwnNode(Tenant):
     slot: str = ""
     type: str = ""
-    total: Capacity = Capacity({}, {})
-    room: Capacity = Capacity({}, {})
-    is_stage: bool = False
-    # Of another's:
+    total: Capacity = _NOTHING
+    unused: Capacity = _NOTHING
+    has_only_idle_instances: bool = False
+
+
+@dataclass(frozen=True)
+class ForeignNode(Tenant):
+    """One GPU of another cluster's node."""
+
     who: str = ""
-    notice: Notice | None = None
+    notice: Notice | None = None  # Of its cluster, if that says what the node is doing.
 
 
-def _activity(is_listed: bool, ray: RayNode | None, up_at: float | None, now: float) -> Activity:
-    is_empty = ray.is_draining and ray.activity is Activity.IDLE if ray else up_at is not None
-    if is_empty or not is_listed:
+def own_nodes(observed: Observation, memory: SchedulerMemory, now: float) -> list[OwnNode]:
+    _remember_times(observed, memory, now)
+    return [
+        _own_node(status, status.node, observed, memory, now)
+        for name, status in observed.slot_map.statuses.items()
+        if status.node and name in observed.offers.slots
+    ]
+
+
+def _remember_times(observed: Observation, memory: SchedulerMemory, now: float) -> None:
+    in_ray = observed.ray.nodes
+    up_at = {node_id: at for node_id, at in memory.up_at.items() if node_id in observed.nodes}
+    busy_at = {node_id: at for node_id, at in memory.busy_at.items() if node_id in in_ray}
+    for node_id, node in in_ray.items():
+        up_at[node_id] = memory.up_at.get(node_id, now)
+        if node.activity is Activity.BUSY:
+            busy_at[node_id] = now
+    memory.up_at = up_at
+    memory.busy_at = busy_at
+
+
+def _own_node(
+    status: SlotStatus, node: Node, observed: Observation, memory: SchedulerMemory, now: float
+) -> OwnNode:
+    offers = observed.offers
+    in_ray = observed.ray.nodes.get(node.id)
+    activity = _activity(node, observed, memory, now)
+    has_only_idle_instances = status.name in observed.idle_stage_slots
+    is_draining = status.state is State.DRAINING or bool(in_ray and in_ray.is_draining)
+
+    total = unused = offers.capacities.get((status.name, node.type), _NOTHING)
+    if in_ray:
+        total = unused = in_ray.total
+        if activity is not Activity.STARTING:
+            unused = Capacity(in_ray.available, total.labels)
+
+    return OwnNode(
+        id=node.id,
+        gpus=offers.gpu_keys[status.name],
+        width=len(offers.slots[status.name].gpus),
+        use=Use.GOING if is_draining else _use(activity, has_only_idle_instances),
+        up_at=memory.up_at.get(node.id, now),
+        used_at=now - in_ray.idle_s if in_ray else now,
+        kept_by="" if activity is Activity.ENDING else _kept_by(status, node, in_ray, observed),
+        activity=activity,
+        slot=status.name,
+        type=node.type,
+        total=total,
+        unused=unused,
+        has_only_idle_instances=has_only_idle_instances,
+    )
+
+
+def _activity(node: Node, observed: Observation, memory: SchedulerMemory, now: float) -> Activity:
+    in_ray = observed.ray.nodes.get(node.id)
+    if node.id not in observed.nodes:
         return Activity.ENDING
-    is_young = up_at is None or now < up_at + _YOUNG_S
-    return ray.activity if ray and (ray.is_draining or not is_young) else Activity.STARTING
+    if in_ray is None:
+        has_left_ray = node.id in memory.up_at
+        return Activity.ENDING if has_left_ray else Activity.STARTING
+    if in_ray.is_draining and in_ray.activity is Activity.IDLE:
+        return Activity.ENDING
+    is_young = now < memory.up_at[node.id] + _YOUNG_S and not in_ray.is_draining
+    if is_young or node.is_behind_barrier:
+        return Activity.STARTING
+    if node.id in memory.busy_at and now < memory.busy_at[node.id] + _BETWEEN_TASKS_S:
+        return Activity.BUSY
+    return in_ray.activity
 
 
-def _kept_by(observed: Observation, status: SlotStatus, node: Node, ray: RayNode | None) -> str:
+def _use(activity: Activity, has_only_idle_instances: bool) -> Use:
+    if activity is Activity.ENDING:
+        return Use.GOING
+    if activity in (Activity.IDLE, Activity.STORING):
+        return Use.IDLE
+    if activity is Activity.BUSY and has_only_idle_instances:  # To Ray, their holder is work.
+        return Use.IDLE
+    return Use.BUSY
+
+
+def _kept_by(status: SlotStatus, node: Node, in_ray: RayNode | None, observed: Observation) -> str:
     if status.state is State.UNREACHABLE:
         return "is on a host that cannot be reached"
-    if ray and ray.has_group:
+    if in_ray and in_ray.has_group:
         return "has a placement group"
-    if ray and ray.id in observed.with_actors:
-        return "" if status.name in observed.idle_stages else "has an actor"
-    return "has objects that cannot be moved" if node.id in observed.unmovable else ""
+    if in_ray and in_ray.id in observed.nodes_with_actors:
+        return "" if status.name in observed.idle_stage_slots else "has an actor"
+    if node.id in observed.unmovable_nodes:
+        return "has objects that cannot be moved"
+    return ""
 
 
-def own(observed: Observation, memory: SchedulerMemory, now: float) -> Iterator[Tenant]:
-    offers, in_ray = observed.offers, observed.ray.nodes
-    known = (each for each in memory.up_at if each in observed.nodes)
-    memory.up_at = {each: memory.up_at.get(each, now) for each in [*known, *in_ray]}
-    memory.busy_at = {each: at for each, at in memory.busy_at.items() if each in in_ray}
-    for name, status in observed.statuses.items():
-        if not ((node := status.node) and name in offers.slots):
-            continue
-        ray, up_at = in_ray.get(node.id), memory.up_at.get(node.id)
-        activity = _activity(node.id in observed.nodes, ray, up_at, now)
-        is_guarded = name in observed.in_lottery or node.is_behind_barrier
-        if is_guarded and activity is not Activity.ENDING:
-            activity = Activity.STARTING
-        elif ray and ray.activity is Activity.BUSY:
-            memory.busy_at[node.id] = now
-        elif activity in _QUIET and now < memory.busy_at.get(node.id, -math.inf) + _GAP_S:
-            activity = Activity.BUSY
-        is_stage = name in observed.idle_stages
-        use = Use.IDLE if is_stage and activity is Activity.BUSY else _USES.get(activity, Use.BUSY)
-        if status.state is State.DRAINING or (ray and ray.is_draining):
-            use = Use.GOING
-        kept_by = "" if activity is Activity.ENDING else _kept_by(observed, status, node, ray)
-        total = ray.total if ray else offers.of.get((name, node.type), Capacity({}, {}))
-        is_new = not ray or activity is Activity.STARTING
-        yield Tenant(
-            *(node.id, offers.keys[name], len(offers.slots[name].gpus), use),
-            up_at=now if up_at is None else up_at,
-            used_at=now - (ray.idle_s if ray else 0),
-            kept_by=kept_by,
-            activity=activity,
-            slot=name,
-            type=node.type,
-            total=total,
-            room=Capacity(ray.available, total.labels) if ray and not is_new else total,
-            is_stage=is_stage,
-        )
-
-
-def others(
-    host: str, snapshot: Snapshot, observed: Observation, memory: SchedulerMemory
-) -> Iterator[Tenant]:
+def foreign_nodes(observed: Observation, memory: SchedulerMemory) -> list[ForeignNode]:
     """Only a GPU's lock makes a tenant. What is said of it counts if its holder says it."""
-    said = {
-        (note.gpu, notice.who): (notice, note)
-        for notice in snapshot.notices
-        for note in notice.gpus
-        if note.use is not Use.NONE and notice.party != observed.party
-    }
-    for each in (each for each in snapshot.holdings if not each.is_ours):
-        key, name = f"{host}/{each.gpu}", who(each.cluster, each.user)
-        tenancy = f"{key} {each.since}"
-        notice, note = said.get((each.gpu, name), (None, None))
-        # A holder's note may go a moment before its lock does.
-        if note.use is Use.ENDING if note else key in memory.claims:
-            yield Tenant(tenancy, (key,), 1, Use.GOING, activity=Activity.ENDING, who=name)
-        elif note:
-            used_at = -math.inf if key in memory.claims else note.used_at or note.up_at
-            yield Tenant(
-                *(tenancy, (key,), max(1, note.width), note.use),
-                up_at=note.up_at - observed.wall_offset,
-                used_at=used_at - observed.wall_offset,
-                kept_by="has work there that does not give way" if note.use is Use.KEPT else "",
-                who=name,
-                notice=notice,
-            )
-        else:
-            yield Tenant(tenancy, (key,), 1, Use.KEPT, kept_by="does not give way", who=name)
+    found = []
+    for host, snapshot in observed.shared_hosts.items():
+        statements = {
+            (note.gpu, notice.who): (notice, note)
+            for notice in snapshot.notices
+            for note in notice.gpus
+            if note.use is not Use.NONE and notice.party != observed.party
+        }
+        for holding in snapshot.holdings:
+            if not holding.is_ours:
+                statement = statements.get((holding.gpu, who(holding.cluster, holding.user)))
+                found.append(_foreign_node(host, holding, statement, observed, memory))
+    return found
 
 
-def as_ray_counts(
-    observed: Observation, memory: SchedulerMemory, now: float
-) -> collections.Counter[str]:
-    """By type. Ray kills nodes if it finds too many, and it may not know yet that one has ended."""
-    in_ray = observed.ray.nodes
-    draining = (node_id for node_id, node in in_ray.items() if node.is_draining)
-    memory.draining_at = {each: memory.draining_at.get(each, now) for each in draining}
-    types = {i: node.type for i, node in in_ray.items() if not node.is_draining}
-    for node_id, view in observed.nodes.items():
-        if now < memory.draining_at.get(node_id, now) + _RAY_LEARNS_S:
-            types[node_id] = view.node.type
-    return collections.Counter(each for each in types.values() if each in observed.limits.most)
+def _foreign_node(
+    host: str,
+    holding: Holding,
+    statement: tuple[Notice, GpuNote] | None,
+    observed: Observation,
+    memory: SchedulerMemory,
+) -> ForeignNode:
+    gpu = gpu_key(host, holding.gpu)
+    tenancy = f"{gpu} {holding.since}"
+    holder = who(holding.cluster, holding.user)
+    is_claimed = gpu in memory.claims
+    # A holder's note may go a moment before its lock does.
+    is_ending = statement[1].use is Use.ENDING if statement else is_claimed
+    if is_ending:
+        return ForeignNode(
+            id=tenancy, gpus=(gpu,), width=1, use=Use.GOING, activity=Activity.ENDING, who=holder
+        )
+    if not statement:
+        return ForeignNode(
+            id=tenancy, gpus=(gpu,), width=1, use=Use.KEPT, kept_by="does not give way", who=holder
+        )
+    notice, note = statement
+    # One that we have already claimed counts as the least recently used, so the choice stays.
+    used_at = 0 if is_claimed else note.used_at or note.up_at
+    return ForeignNode(
+        id=tenancy,
+        gpus=(gpu,),
+        width=max(1, note.width),
+        use=note.use,
+        up_at=note.up_at - observed.wall_offset,
+        used_at=used_at - observed.wall_offset,
+        kept_by="has work there that does not give way" if note.use is Use.KEPT else "",
+        who=holder,
+        notice=notice,
+    )

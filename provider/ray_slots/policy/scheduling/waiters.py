@@ -4,93 +4,143 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ray_slots.model.demand import Activity, Bundle, Demand, DemandKind
+from ray_slots.model.demand import Activity, Bundle, Capacity, Demand, DemandKind
 from ray_slots.policy.scheduling import fitting
 from ray_slots.policy.scheduling.fitting import Layout
-from ray_slots.policy.scheduling.observed import SchedulerMemory, Waiting
-from ray_slots.policy.scheduling.tenants import Tenant
+from ray_slots.policy.scheduling.observation import SchedulerMemory, WaitHistory
+from ray_slots.policy.scheduling.tenants import OwnNode
 
 _GAP_S = 2.0  # Demand that is missing for less than this has gone on waiting.
 _BACKLOG_GAP_S = 0.8  # A caller's backlog is missing from Ray's reports between two of its leases.
 _LONG_WAIT_S = 300.0  # Then the nodes that it has are taken to be at endless tasks.
 
 
+class PlaceInLine(NamedTuple):
+    """Who has least goes first, so a GPU that was freed for a waiter is not taken back."""
+
+    is_optional: bool  # Minimums come before all else.
+    gpus_had: int
+    served_at: float
+    narrowness: float  # The widest first, or the others could block it.
+    key: str
+
+
 @dataclass
 class Waiter:
-    request: Demand
-    times: Waiting
+    """One demand, during one round."""
+
+    demand: Demand
+    history: WaitHistory
     layouts: list[Layout]
-    lacking: int
-    servers: set[str] = field(default_factory=set)  # The nodes that are at work for it,
-    served: int = 0  # and their GPUs, with those that it has been given in this round.
-    unplaced: int = 0  # Of those for which there is a plan, how many cannot start yet.
-    has_pressed: bool = False  # It takes busy GPUs for one at a time, and then looks again.
+    lacking: int  # How many of the demand's count have no node in sight.
+    rivals: list[Bundle] = field(default_factory=list)  # The other kinds of waiting tasks.
+    gpus_had: int = 0  # Of the nodes at work for it, and those that it was given in this round.
+    delayed: int = 0  # How many have been given GPUs that are not yet free.
+    has_taken_busy_gpus: bool = False  # It takes those for one node at a time, and looks again.
     why: str = ""
 
     @property
-    def gpus(self) -> float:
-        return sum(each.gpus for each in self.request.bundles)
+    def kind(self) -> DemandKind:
+        return self.demand.kind
 
     @property
-    def order(self) -> tuple[int, int, float, float, str]:
-        """Who has least goes first, so a GPU that was freed for it is not taken back."""
-        if (
-            self.request.kind is DemandKind.MINIMUM
-        ):  # The widest first, or the others could block it.
-            return 0, 0, 0, -self.gpus, self.request.key
-        return 1, self.served, self.times.served_at, -self.gpus, self.request.key
+    def gpus(self) -> float:
+        return sum(bundle.gpus for bundle in self.demand.bundles)
+
+    @property
+    def is_for_a_stage(self) -> bool:
+        return self.kind in (DemandKind.HOLDER, DemandKind.STAGE)
+
+    @property
+    def place_in_line(self) -> PlaceInLine:
+        is_optional = self.kind is not DemandKind.MINIMUM
+        return PlaceInLine(
+            is_optional=is_optional,
+            gpus_had=self.gpus_had if is_optional else 0,
+            served_at=self.history.served_at if is_optional else 0,
+            narrowness=-self.gpus,
+            key=self.demand.key,
+        )
 
     @property
     def name(self) -> str:
-        request = self.request
-        if request.kind is DemandKind.TASKS:
-            return "waiting Ray work" + (f" for {self.gpus:g} GPUs" if self.gpus > 1 else "")
-        if request.kind in (DemandKind.STAGE, DemandKind.HOLDER):
-            return f"stage {request.name}" if request.name else "a stage"
-        return (
-            "a placement group" if request.kind is DemandKind.GROUP else f"`{request.kind.value}`"
-        )
+        if self.kind is DemandKind.TASKS:
+            return (
+                f"waiting Ray work for {self.gpus:g} GPUs" if self.gpus > 1 else "waiting Ray work"
+            )
+        if self.is_for_a_stage:
+            return f"stage {self.demand.name}" if self.demand.name else "a stage"
+        if self.kind is DemandKind.GROUP:
+            return "a placement group"
+        return f"`{self.kind.value}`"
 
-
-def _serves(node: Tenant, bundle: Bundle, rivals: Sequence[Bundle]) -> bool:
-    """Whether its next free GPUs will go to such work. Ray does not say what a node runs."""
-    if node.kept_by or not fitting.fits(bundle, node.total):
-        return False
-    if node.width <= 1:
-        return True
-    here = [each for each in rivals if each != bundle and fitting.fits(each, node.total)]
-    takes_any_gap = node.activity is not Activity.BUSY or bundle.gpus <= 1
-    if takes_any_gap and not any(each.gpus > bundle.gpus for each in here):
-        return True
-    used = {n: amount - node.room.resources.get(n, 0) for n, amount in node.total.resources.items()}
-    narrower = (each for each in here if each.gpus < bundle.gpus)
-    return fitting.is_multiple(used, bundle) and not any(
-        fitting.is_multiple(used, each) for each in narrower
-    )
+    def would_lose(self, node: Capacity) -> bool:
+        """Whether narrower waiting tasks would get such a node first. Ray decides that."""
+        if self.kind is not DemandKind.TASKS or self.gpus <= 1:
+            return False
+        return any(rival.gpus < self.gpus and fitting.fits(rival, node) for rival in self.rivals)
 
 
 def gather(
-    requests: Sequence[Demand],
-    nodes: Sequence[Tenant],
+    demands: Sequence[Demand],
+    nodes: Sequence[OwnNode],
     widths: Iterable[int],
     memory: SchedulerMemory,
     now: float,
 ) -> list[Waiter]:
-    memory.waiting = {k: t for k, t in memory.waiting.items() if now < t.seen_at + _GAP_S}
-    for request in requests:
-        memory.waiting.setdefault(request.key, Waiting(now, now, now, now)).seen_at = now
-    missing = (e for e in memory.waiting.values() if e.seen_at < now < e.seen_at + _BACKLOG_GAP_S)
-    requests = [*requests, *(each.backlog for each in missing if each.backlog)]
-    rivals = [each.bundles[0] for each in requests if each.kind is DemandKind.TASKS]
+    _remember(demands, memory, now)
+    demands = [*demands, *_unreported_backlogs(memory, now)]
+    tasks = [demand.bundles[0] for demand in demands if demand.kind is DemandKind.TASKS]
     waiters = []
-    for request in requests:
-        times = memory.waiting[request.key]
-        waiter = Waiter(request, times, fitting.layouts(request, widths), request.count)
-        if request.kind is DemandKind.TASKS:
-            servers = [each for each in nodes if _serves(each, request.bundles[0], rivals)]
-            waiter.servers = {each.id for each in servers}
-            if servers and now < times.started_at + _LONG_WAIT_S:
-                waiter.served, times.served_at = sum(max(1, each.width) for each in servers), now
+    for demand in demands:
+        is_tasks = demand.kind is DemandKind.TASKS
+        waiter = Waiter(
+            demand=demand,
+            history=memory.waits[demand.key],
+            layouts=fitting.layouts(demand, widths),
+            lacking=demand.count,
+            rivals=[task for task in tasks if not (is_tasks and task == demand.bundles[0])],
+        )
+        if is_tasks and now < waiter.history.launched_at + _LONG_WAIT_S:
+            waiter.gpus_had = sum(max(1, node.width) for node in nodes if _serves(node, waiter))
+            if waiter.gpus_had:
+                waiter.history.served_at = now
         waiters.append(waiter)
     return waiters
+
+
+def _remember(demands: Sequence[Demand], memory: SchedulerMemory, now: float) -> None:
+    memory.waits = {key: wait for key, wait in memory.waits.items() if now < wait.seen_at + _GAP_S}
+    for demand in demands:
+        new = WaitHistory(since=now, seen_at=now, served_at=now, launched_at=now)
+        memory.waits.setdefault(demand.key, new).seen_at = now
+
+
+def _unreported_backlogs(memory: SchedulerMemory, now: float) -> list[Demand]:
+    return [
+        wait.backlog
+        for wait in memory.waits.values()
+        if wait.backlog and wait.seen_at < now < wait.seen_at + _BACKLOG_GAP_S
+    ]
+
+
+def _serves(node: OwnNode, waiter: Waiter) -> bool:
+    """Whether its next free GPUs will go to these tasks. Ray does not say what a node runs."""
+    (bundle,) = waiter.demand.bundles
+    if node.kept_by or not fitting.fits(bundle, node.total):
+        return False
+    if node.width <= 1:
+        return True
+    rivals = [rival for rival in waiter.rivals if fitting.fits(rival, node.total)]
+    takes_any_gap = node.activity is not Activity.BUSY or bundle.gpus <= 1
+    if takes_any_gap and all(rival.gpus <= bundle.gpus for rival in rivals):
+        return True
+    used = {
+        name: amount - node.unused.resources.get(name, 0)
+        for name, amount in node.total.resources.items()
+    }
+    narrower = [rival for rival in rivals if rival.gpus < bundle.gpus]
+    could_be_narrower = any(fitting.is_multiple(used, rival) for rival in narrower)
+    return fitting.is_multiple(used, bundle) and not could_be_narrower

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 
 def token_carriers(headers: Mapping[str, str], token: str) -> list[str]:
-    """The headers that have it. Their names are in lower case, as everywhere here."""
+    """The names of the headers that have it."""
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     given = {"authorization": bearer if scheme.lower() == "bearer" else ""}
     given["x-api-key"] = headers.get("x-api-key", "")

@@ -22,16 +22,21 @@ class Lanes:
         self._cold_since: dict[str, float] = {}
 
     def configure(self, table: DoorTable) -> None:
-        self.table, stages = table, {each.name: each for each in table.stages}
+        self.table = table
+        stages = {stage.name: stage for stage in table.stages}
         for name in stages.keys() - self._lanes.keys():
-            lane = self._lanes[name] = Lane(stages[name])
-            measures.QUEUE.labels(name).set_function(lambda e=lane: len(e.held))  # type: ignore[misc]
-            measures.IN_FLIGHT.labels(name).set_function(lambda e=lane: e.requests - len(e.held))  # type: ignore[misc]
+            self._add_lane(stages[name])
         for name, lane in self._lanes.items():
             lane.stage = stages.get(name) or DoorStage(name, refusal="it has left the cluster file")
-        self.by_route = {each.route: self._lanes[each.name] for each in table.stages if each.route}
-        self.by_model = {m: self._lanes[each.name] for each in table.stages for m in each.models}
+        lanes = [self._lanes[name] for name in stages]
+        self.by_route = {lane.stage.route: lane for lane in lanes if lane.stage.route}
+        self.by_model = {model: lane for lane in lanes for model in lane.stage.models}
         self.advance()
+
+    def _add_lane(self, stage: DoorStage) -> None:
+        lane = self._lanes[stage.name] = Lane(stage)
+        measures.QUEUE.labels(stage.name).set_function(lambda: len(lane.held))
+        measures.IN_FLIGHT.labels(stage.name).set_function(lambda: lane.requests - len(lane.held))
 
     def advance(self) -> None:
         for lane in self._lanes.values():
@@ -48,7 +53,8 @@ class Lanes:
                 measures.COLD_STARTS.labels(lane.stage.name).observe(now - began)
 
     async def acquire(self, lane: Lane, job: str, since: float) -> Backend:
-        ticket, now = _Ticket(), time.monotonic()
+        ticket = _Ticket()
+        now = time.monotonic()
         if backend := lane.arrive(ticket, job, since, now):
             return backend
         ticket.is_decided = asyncio.Event()
@@ -70,7 +76,7 @@ class Lanes:
     def release(self, lane: Lane, backend: Backend, was_refused: bool = False) -> None:
         lane.release(backend, time.monotonic(), was_refused)
         self._advance(lane)
-        if backend.id not in lane.in_flight and any(each.held for each in self._lanes.values()):
+        if backend.id not in lane.in_flight and any(other.held for other in self._lanes.values()):
             self._on_news()
 
     def take_counts(self) -> dict[str, LaneCounts]:

@@ -24,7 +24,9 @@ class DoorLink:
         self, scope: str, directory: str, on_report: Callable[[DoorReport | None], None]
     ) -> None:
         """The report is None when the door has gone."""
-        self._name, self._directory, self._on_report = f"door/{scope}", directory, on_report
+        self._name = f"door/{scope}"
+        self._directory = directory
+        self._on_report = on_report
         self._changed = threading.Condition()
         self._table: DoorTable | None = None
         REAL.spawn("following the door", self._follow)
@@ -59,8 +61,8 @@ class DoorLink:
                     REAL.spawn("telling the door", self._tell, line, is_over)
                     try:
                         with line, line.makefile("rb") as lines:
-                            for each in lines:
-                                self._on_report(decode(DoorReport, json.loads(each)))
+                            for report in lines:
+                                self._on_report(decode(DoorReport, json.loads(report)))
                     finally:
                         is_over.set()
                         self._on_report(None)
@@ -74,4 +76,5 @@ class DoorLink:
                     self._changed.wait_for(lambda last=sent: self._table != last, 1)  # type: ignore[misc]
                     table = self._table
                 if table != sent:
-                    line.sendall(json.dumps(encode(sent := table)).encode() + b"\n")
+                    line.sendall(json.dumps(encode(table)).encode() + b"\n")
+                    sent = table

@@ -6,6 +6,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from ray_slots.model.spec import Http
@@ -17,16 +18,22 @@ _MOVE_ONE = (
 )
 
 
+class Match(NamedTuple):
+    route: str
+    target: str  # As the service gets it.
+
+
 def serve_notice(http: Http) -> str:
     return _MOVE_ONE if http.port == _SERVES_PORT else ""
 
 
-def find_route(routes: Iterable[str], target: str) -> tuple[str, str] | None:
-    """The longest route that the request is below, and the request as its service gets it."""
+def find_route(routes: Iterable[str], target: str) -> Match | None:
+    """The longest route that the request is below."""
     for route in sorted(routes, key=len, reverse=True):
-        rest = target.removeprefix(prefix := route.rstrip("/"))
+        prefix = route.rstrip("/")
+        rest = target.removeprefix(prefix)
         if target.startswith(prefix) and rest[:1] in ("", "/", "?"):
-            return route, rest if rest.startswith("/") else f"/{rest}"
+            return Match(route, rest if rest.startswith("/") else f"/{rest}")
     return None
 
 
@@ -35,7 +42,7 @@ def route_of_page(routes: Iterable[str], headers: Mapping[str, str]) -> str | No
     with contextlib.suppress(ValueError):  # It is no URL.
         page = urlsplit(headers.get("referer", ""))
         if page.netloc == headers.get("host") and (found := find_route(routes, page.path)):
-            return found[0].rstrip("/") or None
+            return found.route.rstrip("/") or None
     return None
 
 
@@ -59,16 +66,19 @@ def words(target: str) -> list[str]:
 def field(name: str, content_type: str, body: bytes) -> str | None:
     """From a JSON object or a form. A multipart body may be only the beginning of one."""
     if boundary := re.search(r'(?i)^multipart/.*boundary=(?:"([^"]+)"|([^;\s]+))', content_type):
-        mark = re.escape(f"--{boundary[1] or boundary[2]}".encode("latin-1"))
-        label = rb'(?i:content-disposition):[^\r]*[; ]name="?%s(?![^";\r])' % re.escape(
-            name.encode()
-        )
-        lines = rb"(?:[^\r]{1,4096}\r\n){0,8}?"
-        part = rb"%s\r\n%s%s[^\r]*\r\n%s\r\n([^\r]*)\r\n%s" % (mark, lines, label, lines, mark)
-        return found[1].decode(errors="replace") if (found := re.search(part, body)) else None
+        return _multipart_field(name, boundary[1] or boundary[2], body)
     try:  # curl calls JSON a form, unless it is told better.
         value = json.loads(body).get(name)
     except (ValueError, AttributeError, RecursionError):
         is_form = content_type.lower().startswith("application/x-www-form-urlencoded")
         return dict(parse_qsl(body.decode("latin-1"))).get(name) if is_form else None
     return str(value) if isinstance(value, (str, int)) else None
+
+
+def _multipart_field(name: str, boundary: str, body: bytes) -> str | None:
+    mark = re.escape(f"--{boundary}".encode(errors="surrogateescape"))
+    other_headers = rb"(?:[^\r]{1,4096}\r\n){0,8}?"
+    disposition = rb'(?i:content-disposition):[^\r]*[; ]name="?%s(?![^";\r])[^\r]*\r\n'
+    headers = other_headers + disposition % re.escape(name.encode()) + other_headers
+    found = re.search(rb"%s\r\n%s\r\n([^\r]*)\r\n%s" % (mark, headers, mark), body)
+    return found[1].decode(errors="replace") if found else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import gc
 import itertools
 import json
@@ -11,21 +12,19 @@ import os
 import resource
 import socket
 import sys
-import time
 
 from prometheus_client import generate_latest
 
 from ray_slots.model.door import DoorReport, DoorTable
 from ray_slots.protocol import control, paths
 from ray_slots.protocol.codec import decode, encode
-from ray_slots.stages.connection import Connection
-from ray_slots.stages.door import measures, routing
-from ray_slots.stages.door.clients import OUT_OF_FILES, Client
+from ray_slots.stages.door import aiohttp_parts, measures, routing
+from ray_slots.stages.door.answering import OUT_OF_FILES, Answerer
 from ray_slots.stages.door.lanes import Lanes
 from ray_slots.system import locks, log, ports, procs, store
 
-_TICK_S, _TICKS_TO_WRITE = 0.1, 5
-_IDLE_S = 120.0  # For a request's head. Clients give up a kept connection sooner.
+_TICK_S = 0.1
+_TICKS_TO_WRITE = 5
 _SHED = (
     b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\n"
     b"Content-Length: 45\r\n\r\nray-slots: the door has too many connections\n"
@@ -37,7 +36,8 @@ class Door:
         self._directory = directory
         self._loop = asyncio.get_running_loop()
         self._lanes = Lanes(self._report_soon)
-        self._clients: dict[asyncio.Task[None], Client] = {}
+        self._server = aiohttp_parts.server(Answerer(self._lanes, self._shed).answer)
+        self._accepting: set[asyncio.Task[object]] = set()
         self._listener: socket.socket | None = None
         self._address: tuple[str, int] | None = None
         self._trouble = ""
@@ -56,9 +56,6 @@ class Door:
             if not tick % _TICKS_TO_WRITE:
                 self._listen()
                 self._write_metrics()
-                for each in self._clients.values():
-                    if each.waiting_since and time.monotonic() > each.waiting_since + _IDLE_S:
-                        each.connection.close()
 
     async def _follow_controller(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -66,7 +63,8 @@ class Door:
         with contextlib.closing(writer), contextlib.suppress(OSError):  # Another will come.
             if control.trusted(writer.get_extra_info("socket")):
                 while (line := await reader.readline()).endswith(b"\n"):
-                    self._controller, self._reported = writer, None
+                    self._controller = writer
+                    self._reported = None
                     self._lanes.configure(decode(DoorTable, json.loads(line)))
                     self._listen()
                     self._report()
@@ -77,10 +75,11 @@ class Door:
             self._loop.call_later(0.001, self._report)
 
     def _report(self) -> None:
-        self._is_report_due, writer = False, self._controller
+        self._is_report_due = False
+        writer = self._controller
         if writer and not writer.is_closing() and not writer.transport.get_write_buffer_size():
             report = DoorReport(self._lanes.table.serial, self._lanes.take_counts(), self._trouble)
-            if report != self._reported or any(each.used for each in report.lanes.values()):
+            if report != self._reported or any(lane.used for lane in report.lanes.values()):
                 writer.write(json.dumps(encode(report)).encode() + b"\n")
             self._reported = report
 
@@ -99,10 +98,11 @@ class Door:
             self._loop.remove_reader(self._listener)
             self._listener.close()
             self._listener = None
-        self._address, self._trouble = wanted, ""
+        self._address = wanted
+        self._trouble = ""
         if not wanted or self._listener:
             return
-        family = socket.AF_INET6 if ":" in wanted[0] else socket.AF_INET
+        family = ports.family(wanted[0])
         try:
             self._listener = socket.create_server(wanted, family=family, backlog=socket.SOMAXCONN)
         except OSError as error:
@@ -117,16 +117,17 @@ class Door:
             self._loop.add_reader(self._listener, self._accept, self._listener)
 
     def _accept(self, listener: socket.socket) -> None:
+        """asyncio's own server would leave clients waiting when no descriptor is left."""
         try:
-            sock, peer = listener.accept()
-            connection = Connection(sock)
+            connection, _ = listener.accept()
         except OSError as error:
             if error.errno in OUT_OF_FILES:
                 self._shed(listener)
             return
-        client = Client(connection, peer[0], self._lanes, self._shed)
-        self._clients[task := self._loop.create_task(client.serve())] = client
-        task.add_done_callback(self._clients.pop)
+        side = functools.partial(aiohttp_parts.ClientSide, self._server)
+        task = self._loop.create_task(self._loop.connect_accepted_socket(side, connection))
+        self._accepting.add(task)
+        task.add_done_callback(self._accepting.discard)
 
     def _shed(self, listener: socket.socket | None = None) -> None:
         os.close(self._spare)

@@ -127,7 +127,7 @@ class _Resident:
     def _strays(self) -> set[procs.Process]:
         """Not the preloads, which are adopted too, nor the forks that they made for others."""
         tree = procs.Tree()
-        apart = {each.pid for each in tree.all if _is_from_preload(each.pid)}
+        apart = {process.pid for process in tree.all if _is_from_preload(process.pid)}
         found = tree.below([os.getpid()], None, without={*self._children, *apart})
         scopes = (node.request.spec.scope for node in self._orphaned)
         return found.union(*(tree.marked(envvars.FORKED, scope, scope) for scope in scopes))

@@ -19,7 +19,7 @@ from ray_slots.protocol.control import Done
 from ray_slots.protocol.messages import Handlers
 from ray_slots.protocol.paths import host_dir
 from ray_slots.system import envvars, log, procs, programs, store
-from ray_slots.system.errors import HostError
+from ray_slots.system.errors import HostError, describe
 from ray_slots.system.runtime import REAL
 
 
@@ -36,7 +36,7 @@ def run(request: contained.Begin, lifeline: socket.socket) -> None:
     except survey.LacksGpus as error:
         return control.send(lifeline, encode(contained.Begun(str(error))))
     except (HostError, OSError) as error:
-        return control.send(lifeline, {"error": str(error)})
+        return control.send(lifeline, {"error": describe(error)})
     control.send(lifeline, {})
     runner.serve(lifeline)
 

@@ -66,5 +66,5 @@ def main() -> None:
         gpus = list(_readings(env)) if reads_gpus else []
     except NoAnswer as error:
         why = str(error)
-    uuids = tuple(each.uuid for gpu in gpus for each in (gpu, *gpu.instances) if each.uuid)
+    uuids = tuple(device.uuid for gpu in gpus for device in (gpu, *gpu.instances) if device.uuid)
     print(f"ray-slots-survey:{json.dumps(encode(Inside(uuids, why, limits.shared_memory())))}")

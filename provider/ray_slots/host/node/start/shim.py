@@ -14,7 +14,7 @@ from ray_slots.host.node import folder
 from ray_slots.protocol import control, records
 from ray_slots.protocol.node_shell import HEADS_START, NodeSpec, RayStart, own_spec
 from ray_slots.protocol.paths import AUTOSCALER_FILE, host_dir
-from ray_slots.ray_compat import adaptations, oom, ray_node, variables
+from ray_slots.ray_compat import oom, ray_node, variables
 from ray_slots.system import envvars, programs, store
 from ray_slots.system.errors import HostError
 from ray_slots.system.ports import join_address
@@ -100,7 +100,9 @@ def _start_environment(spec: NodeSpec) -> dict[str, str]:
 def _real_ray(program: str) -> str:
     # Not any node's script: a cluster may have been launched from another cluster's shell.
     path = [
-        each for each in os.get_exec_path() if not re.search(r"/ray-slots-\d+/[\w/]+/bin$", each)
+        folder
+        for folder in os.get_exec_path()
+        if not re.search(r"/ray-slots-\d+/[\w/]+/bin$", folder)
     ]
     return shutil.which(program, path=os.pathsep.join(path)) or sys.exit(
         f"ray-slots: there is no `{program}` on this node's PATH; install it with"
@@ -125,12 +127,7 @@ def main() -> None:
         arguments = [*arguments[: place + 1], *start_arguments(spec, rest, temp_folder)]
         env = {**_start_environment(spec), envvars.TEMP_FOLDER: temp_folder}
         store.write_private(spec.path("ray"), os.fsencode(os.path.abspath(_real_ray(program))))
-    script = _real_ray(program)
-    with open(script, "rb") as file:
-        python = re.fullmatch(rb"#!(/\S*/python[\d.]*)\n", file.readline(4096))
-    command = [script, *arguments]
-    if python and verb in ("start", "drain-node") and adaptations.LEAN_START.is_on():
-        command = [os.fsdecode(python[1]), "-c", ray_node.LEAN_RAY, *command]
+    command = [_real_ray(program), *arguments]
     if spec.is_head and envvars.TEMP_FOLDER in env:
         start = RayStart(tuple(command), env, os.getcwd())
         store.write_private(spec.path(HEADS_START), records.dumps(start))
