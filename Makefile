@@ -1,49 +1,59 @@
 PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
+# With Ray's libraries, PyTorch and the linters. `make demo` and `make test` need none of it.
+FULL := $(VENV)/full/bin/python
+PYTEST := -m pytest -n 3 --dist loadfile --no-loadscope-reorder
+HOOKS := $(wildcard testbed/site/*.*)
 # The oldest and the newest Python that Ray supports, as conda-forge builds them.
 CONDA_PYTHONS := $(if $(shell command -v micromamba),3.10 3.14)
 RAY_3.10 := 'ray[default]==2.52.*' # The oldest Python gets the oldest Ray.
 
-.PHONY: demo environments test test-fast test-gpu simulate lint bench bench-stages chaos soak
+.PHONY: demo test test-all test-long test-fast test-gpu environments
+.PHONY: simulate lint bench bench-stages chaos soak
 
 demo: $(VENV)/.demo
 	@$(RUN) examples/demo.py $(ARGS)
 
-environments: $(VENV)/.dev $(VENV)/plain/.ready $(CONDA_PYTHONS:%=$(VENV)/conda/%/.ready) \
+test: $(VENV)/.ready
+	TESTBED_RARE_GC=1 $(RUN) $(PYTEST) -m 'not long' $(ARGS)
+
+test-all: test test-long
+
+test-long: environments
+	TESTBED_RARE_GC=1 $(FULL) $(PYTEST) -m long $(ARGS)
+
+test-fast: $(VENV)/.ready
+	$(RUN) -m pytest -n 2 -m 'not long' $(ARGS) \
+		$(addprefix tests/,model policy protocol config system stages/test_simulated.py)
+
+environments: $(VENV)/.ready $(VENV)/full/.ready $(CONDA_PYTHONS:%=$(VENV)/conda/%/.ready) \
 	$(if $(CONDA_PYTHONS),$(VENV)/llama/.ready)
-
-test: environments
-	for each in $$(find $(VENV) -maxdepth 5 -name site-packages); do cp testbed/site/*.* $$each; done
-	TESTBED_RARE_GC=1 $(RUN) -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
-
-test-fast: $(VENV)/.dev
-	$(RUN) -m pytest -n 2 $(addprefix tests/,model policy protocol config system stages/test_simulated.py) $(ARGS)
 
 # With your own Python, which has to have PyTorch for your GPU. Nothing is installed.
 test-gpu:
 	PYTHONPATH=provider $(PYTHON) -m testbed.gpu_check $(ARGS)
 
-simulate: $(VENV)/.dev
+simulate: $(VENV)/.ready
 	@$(RUN) -m testbed.simulator $(ARGS)
 
-lint: $(VENV)/.dev
-	$(RUN) -m ruff check .
-	$(RUN) -m ruff format --check .
-	$(RUN) -m mypy
-	$(VENV)/bin/lint-imports --no-cache
+lint: $(VENV)/full/.ready
+	$(FULL) -m ruff check .
+	$(FULL) -m ruff format --check .
+	$(FULL) -m mypy
+	$(VENV)/full/bin/lint-imports --no-cache
 
-bench: $(VENV)/.dev
-	@$(RUN) -m benchmarks $(ARGS)
+bench: $(VENV)/full/.ready
+	@$(FULL) -m benchmarks $(ARGS)
 
-bench-stages: $(VENV)/.dev $(VENV)/llama/.ready
-	@$(RUN) -m benchmarks.stages $(ARGS)
+bench-stages: $(VENV)/full/.ready $(VENV)/llama/.ready
+	@$(FULL) -m benchmarks.stages $(ARGS)
 
-chaos: $(VENV)/.dev
-	@$(RUN) -m benchmarks.chaos $(ARGS)
+chaos: $(VENV)/full/.ready
+	@$(FULL) -m benchmarks.chaos $(ARGS)
 
-soak: $(VENV)/.dev
-	@$(RUN) -m benchmarks.soak $(ARGS)
+soak: $(VENV)/full/.ready
+	@$(FULL) -m benchmarks.soak $(ARGS)
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)
@@ -52,14 +62,16 @@ $(VENV)/.demo: pyproject.toml | $(RUN)
 	$(RUN) -m pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.dev: pyproject.toml | $(RUN)
-	$(RUN) -m pip install --quiet --editable '.[dev]'
+# What a user installs, and pytest. Ray is without its libraries, which slow each of its processes.
+$(VENV)/.ready: pyproject.toml $(HOOKS) | $(RUN)
+	$(RUN) -m pip install --quiet --editable '.[test]'
+	cp $(HOOKS) $(@D)/lib/*/site-packages
 	@touch $@ $(VENV)/.demo
 
-# What a user installs: Ray without its libraries.
-$(VENV)/plain/.ready: pyproject.toml | $(RUN)
+$(VENV)/full/.ready: pyproject.toml $(HOOKS) | $(RUN)
 	$(RUN) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --editable '.[gce]'
+	$(FULL) -m pip install --quiet --editable '.[dev]'
+	cp $(HOOKS) $(@D)/lib/*/site-packages
 	@touch $@
 
 $(VENV)/llama/.ready: | $(RUN)
@@ -68,9 +80,10 @@ $(VENV)/llama/.ready: | $(RUN)
 		--channel conda-forge 'llama.cpp=*=cpu*'
 	@touch $@
 
-$(VENV)/conda/%/.ready: pyproject.toml | $(RUN)
+$(VENV)/conda/%/.ready: pyproject.toml $(HOOKS) | $(RUN)
 	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels \
 		--channel conda-forge python=$* pip uv
 	$(@D)/bin/python -m pip install --quiet --editable . $(RAY_$*)
+	cp $(HOOKS) $(@D)/lib/python$*/site-packages
 	@touch $@

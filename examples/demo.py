@@ -52,6 +52,7 @@ class Demo:
         print(f"  took {time.monotonic() - began:.1f} s", flush=True)
 
     def work(self):
+        """Submit the tasks, and show the slots until all have stopped again."""
         print("\n$ ray submit autoscaler_configs/local.yaml examples/tasks.py\n", flush=True)
         watch = self.start("ray-slots", "status", self.file, "--watch", "--json")
         job = self.start("ray", "submit", self.file, ROOT / "examples/tasks.py")
@@ -70,6 +71,16 @@ class Demo:
         signal.alarm(0)
         lines = self.finish(job).splitlines()
         print("", *(line for line in lines if line.startswith(("request", "done"))), sep="\n")
+
+    def show_autoscalers_calls(self):
+        print("\n$ ray-slots logs autoscaler_configs/local.yaml head | grep _node\n")
+        log = self.finish(self.start("ray-slots", "logs", self.file, "head"))
+        print(*(line for line in log.splitlines() if "_node: " in line), sep="\n")
+
+    def show_reuse(self):
+        print("\n$ ray-slots events autoscaler_configs/local.yaml | grep reused\n")
+        events = self.finish(self.start("ray-slots", "events", self.file))
+        print(*(line for line in events.splitlines() if "reused" in line), sep="\n")
 
     def end(self):
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -93,6 +104,9 @@ def main():
         try:
             demo.ray("up")
             demo.work()
+            demo.work()  # The slots are cached now.
+            demo.show_autoscalers_calls()
+            demo.show_reuse()
             for path in sys.argv[1:]:
                 demo.finish(demo.start("ray-slots", "events", demo.file, "--timeline", path))
         except KeyboardInterrupt:

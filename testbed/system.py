@@ -15,6 +15,8 @@ from pathlib import Path
 
 PATIENCE_S = 240  # Only a hang should reach it, however slow and busy the machine.
 EXIT_S = 45  # For what was told to end. After 60 s without a head, Ray ends by itself.
+# The environment that has Ray without its libraries. The others are inside it.
+PLAIN = Path(sys.prefix.removesuffix("/full"))
 
 
 class Unavailable(Exception):
@@ -36,12 +38,10 @@ def program(name):
 
 
 def environment(name):
-    """One that `make test` has made: `plain`, `conda/3.10` or `conda/3.14`."""
-    prefix = Path(sys.prefix, name)
+    """One that `make test-all` has made, such as `conda/3.10`."""
+    prefix = PLAIN / name
     if not (prefix / ".ready").exists():
-        raise Unavailable(
-            f"needs the environment {name}, which `make test` makes (conda by micromamba)"
-        )
+        raise Unavailable(f"needs the environment {name}: run `make environments`, with micromamba")
     return prefix
 
 
@@ -53,6 +53,7 @@ def python_folders(prefix):
 
 
 def need_root():
+    assert "TESTBED_SHORT" not in os.environ, "`make test` needs no root: mark this test `long`"
     if os.geteuid():
         raise Unavailable("needs root, for namespaces and a second user")
 
@@ -60,7 +61,8 @@ def need_root():
 @contextlib.contextmanager
 def private_network():
     """Move this thread, and all that it starts, to a network with nothing but loopback."""
-    need_root()
+    if os.geteuid():
+        raise Unavailable("needs root, for a network namespace")
     ip, libc, new_network = program("ip"), ctypes.CDLL(None), 0x40000000
     with open("/proc/thread-self/ns/net") as before:
         if libc.unshare(new_network):

@@ -16,7 +16,16 @@ from testbed.cluster import Cluster
 from testbed.gpus import Gpus
 from testbed.relay import Relay
 from testbed.sshd import QUIET_RAY, Sshd, keygen, make_home
-from testbed.system import Unavailable, environment, find, kill, private_network, processes, until
+from testbed.system import (
+    PLAIN,
+    Unavailable,
+    find,
+    kill,
+    need_root,
+    private_network,
+    processes,
+    until,
+)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -31,9 +40,22 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` picks its tests.
 def pytest_collection_modifyitems(items):
-    """The files with real clusters come first, so that the workers end at about the same time."""
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        if marks & {"cluster", "libraries"} and "capability" not in marks:
+            item.add_marker("long")
+    # The files with real clusters come first, so that the workers end at about the same time.
     items.sort(key=lambda item: not item.get_closest_marker("cluster"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Tell `need_root`, so that a test cannot come to need it unnoticed where all run as root."""
+    os.environ.pop("TESTBED_SHORT", None)
+    if not item.get_closest_marker("long"):
+        os.environ["TESTBED_SHORT"] = "1"
 
 
 class Bed:
@@ -41,7 +63,7 @@ class Bed:
 
     def __init__(self, stack, isolated, has_libraries):
         # Ray imports Serve, Arrow and others in each of its processes if it can, which is slow.
-        self.prefix = Path(sys.prefix) if has_libraries else environment("plain")
+        self.prefix = Path(sys.prefix) if has_libraries else PLAIN
         self._isolated = isolated
         self.hosts_have_code = True  # Set it to False to see a host's first visit.
         self.folder = Path(tempfile.mkdtemp(prefix="slots-"))
@@ -96,8 +118,9 @@ class Bed:
         return self._server(kind, self.folder / f"{kind.__name__}-{next(self._numbers)}", **more)
 
     def _server(self, kind, *given, **more):
+        need_root()
         if not self._isolated:
-            raise Unavailable("needs root and the program ip, for a network namespace")
+            raise Unavailable("needs the program ip, and the right to make a network namespace")
         server = kind(*given, **more)
         self.callback(server.close)
         return server

@@ -10,10 +10,10 @@ import pytest
 from ray_slots.system import locks
 from testbed.cluster import LEAN_HEAD, Cluster, next_result
 from testbed.door import Client
-from testbed.system import Unavailable, until
+from testbed.other_users import NOBODY, as_nobody
+from testbed.system import until
 
 pytestmark = pytest.mark.cluster
-NOBODY = 65534
 SLOTS = {"localhost": {"slots": [{"gpus": "0-1", "types": "w"}]}}
 TASK = """
         def slot(seconds=0):
@@ -23,26 +23,36 @@ TASK = """
 """
 
 
+def two_clusters(bed):
+    more = {"env": bed.gpus(2).env, "check_gpus": True, "binaries": bed.prefix / "bin"}
+    tops = [{"cluster_name": n, "head_start_ray_commands": LEAN_HEAD} for n in ("first", "second")]
+    return [Cluster(bed.folder / top["cluster_name"], SLOTS, top, **more) for top in tops]
+
+
 @pytest.fixture(scope="module")
 def pair(shared_bed):
-    bed = shared_bed
-    if os.getuid():
-        raise Unavailable("needs root, to be another user")
-    bed.folder.chmod(0o755)
-    more = {"env": bed.gpus(2).env, "check_gpus": True, "binaries": bed.prefix / "bin"}
-    both = []
-    for name in ("first", "second"):
-        top = {"cluster_name": name, "head_start_ray_commands": LEAN_HEAD}
-        both.append(Cluster(bed.folder / name, SLOTS, top, **more))
-    both[1].prefix = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
-    subprocess.run(["chown", "-R", str(NOBODY), both[1].folder], check=True)
-    for each in both:
-        each.up()
-    return both
+    first, second = two_clusters(shared_bed)
+    second.prefix = as_nobody()
+    shared_bed.folder.chmod(0o755)
+    subprocess.run(["chown", "-R", str(NOBODY), second.folder], check=True)
+    first.up()
+    second.up()
+    return first, second
 
 
 def causes(cluster):
     return " ".join(e["cause"] for e in json.loads(cluster.cli("events", "--json"))["events"])
+
+
+@pytest.mark.capability
+def test_an_idle_node_gives_way_to_another_cluster_of_the_same_user(bed):
+    first, second = two_clusters(bed)
+    first.up()
+    second.up()
+    first.drive("result([keep_busy('w', 'a'), ray.get(where.options(**on('w')).remote())])")
+    assert second.drive(TASK + "        result(ray.get(task.remote()))") == "localhost/1"
+    assert "it gave way to cluster second" in causes(first)
+    assert first.in_state("running") == ["localhost/0"]
 
 
 def test_idle_nodes_give_way_and_a_sweep_yields_its_share_and_loses_nothing(pair):

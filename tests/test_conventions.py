@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -79,3 +80,23 @@ def test_no_text_or_list_is_multiplied_by_a_condition():
     assert [
         (name, n.lineno) for name, tree in trees.items() for n in tree if is_conditional(n)
     ] == []
+
+
+def test_each_class_has_a_name_of_its_own():
+    classes = Counter(re.findall(r"(?m)^class ([A-Z]\w+)", "\n".join(sources().values())))
+    assert len(classes) > 100 and [name for name, count in classes.items() if count > 1] == []
+
+
+def test_a_variable_is_named_for_what_it_holds():
+    def has_each(text):
+        return any(getattr(node, "id", None) == "each" for node in ast.walk(ast.parse(text)))
+
+    assert has_each("[each for each in slots]")
+    assert [name for name, text in sources().items() if has_each(text)] == []
+
+
+def test_no_decision_answers_with_nan_or_infinity():
+    special = re.compile(r"math\.(nan|inf)\b|float\(.-?(nan|inf)")
+    deciding = ("policy/", "controllers/", "stages/")
+    texts = {name: text for name, text in sources().items() if name.startswith(deciding)}
+    assert texts and [name for name, text in texts.items() if special.search(text)] == []

@@ -4,7 +4,6 @@ import json
 
 import pytest
 import yaml
-from PIL import Image
 
 from testbed import models, system
 from testbed.cluster import LEAN_HEAD
@@ -23,6 +22,8 @@ def variables():
 
 
 def test_the_stages_are_forked_and_draw_the_whole_pipelines_image(variables, bed):
+    from PIL import Image  # Not above: `make test` reads this file too, and has no Pillow.
+
     cluster, tiny = bed.cluster({}), bed.folder / "tiny"
     maker = system.__file__.replace("system.py", "tiny_pipeline.py")
     cluster.run("python", maker, tiny, PROMPT, "whole.png", env={**cluster.env, **variables})

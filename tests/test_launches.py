@@ -17,6 +17,7 @@ TASK = "result(ray.get(where.options(**on('t')).remote()))"
 
 
 @pytest.mark.contract("launch-policy", "early-tick")
+@pytest.mark.capability
 def test_ray_status_shows_failed_and_pending_launches_and_drivers_hear_of_them(bed):
     hosts = {
         "localhost": {},

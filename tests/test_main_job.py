@@ -33,7 +33,9 @@ def app(folder):
 
 
 @pytest.mark.contract("quick-teardown", "warm-nodes", "preload")
-@pytest.mark.parametrize("way", ["usual", "no speed-ups", "oldest Ray"])
+@pytest.mark.parametrize(
+    "way", [pytest.param("usual", marks=pytest.mark.capability), "no speed-ups", "oldest Ray"]
+)
 def test_a_task_starts_just_its_slot_which_stops_when_idle_and_is_reused(bed, secret, way):
     is_plain, bed.hosts_have_code = way == "no speed-ups", way != "usual"
     if way == "oldest Ray":

@@ -79,6 +79,7 @@ def two_and_two(cluster):
 
 
 @pytest.mark.contract("launch-policy", "evacuation")
+@pytest.mark.capability
 def test_nodes_join_and_split_and_results_outlive_their_nodes(cluster):
     parts, whole, gpus, after = drive(
         cluster,

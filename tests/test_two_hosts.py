@@ -134,6 +134,7 @@ def test_attach_gives_a_terminal(cluster):
     assert terminal.startswith("/dev/pts/") and address == cluster.status()["head"]["address"]
 
 
+@pytest.mark.capability
 def test_a_job_with_a_working_dir_through_the_forwarded_dashboard(cluster):
     port = free_port()
     (cluster.folder / "job").mkdir()

@@ -1,4 +1,4 @@
-"""A start hook for the heads of tests. `make test` puts it in its environments.
+"""A start hook for the heads of tests. The Makefile puts it in its environments.
 
 Even without a dashboard, Ray starts a server for Ray Client and one for usage statistics, and no
 flag stops either. Together they are a quarter of what a head costs.

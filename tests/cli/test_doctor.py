@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+import pytest
 import yaml
 
 from testbed.system import find
@@ -110,6 +111,7 @@ def test_doctor_refuses_a_ray_without_authentication(bed):
     assert "Ray 2.51.1 has no authentication" in text and "ray[default]>=2.52" in text
 
 
+@pytest.mark.long
 def test_doctor_tries_googles_credentials_on_the_head(bed):
     cloud = bed.compute()
     hosts = {"localhost": {}, "one": cloud.host("one", bed.sshd(start=False))}

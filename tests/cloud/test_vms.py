@@ -14,6 +14,8 @@ from testbed.direct import TYPE
 from testbed.sshd import keygen
 from testbed.system import until
 
+pytestmark = pytest.mark.long  # The stand-in has Google's addresses, in a network namespace.
+
 
 @pytest.fixture
 def cloud(bed):

@@ -76,6 +76,7 @@ def test_work_goes_to_another_type_or_waits_for_its_own(cluster):
 
 
 @pytest.mark.contract
+@pytest.mark.capability
 def test_a_drain_lets_work_finish_admits_none_and_keeps_its_deadline(cluster):
     script = """
         def wait():

@@ -67,6 +67,7 @@ def test_with_both_killed_and_the_record_lost_too_nothing_is_left_behind(bed, da
     assert not alive(orphan)
 
 
+@pytest.mark.long
 def test_a_stalled_supervisor_is_overruled(bed):
     provider = bed.provider(ONE)
     node = provider.start("t")
@@ -106,6 +107,7 @@ def test_nodes_outlive_the_host_program(bed):
 
 
 @pytest.mark.parametrize("outage", ["cut", "frozen"])
+@pytest.mark.long
 def test_an_absent_host_keeps_its_nodes_and_hears_of_terminations_later(bed, outage):
     relay, far = bed.relayed(bed.sshd(), {"gpus": "0-2", "types": "t"})
     provider = bed.provider(hosts={"far": far, "near": bed.sshd().host(ONE)})
@@ -136,6 +138,7 @@ def test_a_lost_reply_never_starts_a_second_node(bed):
     assert provider.history("far/0") + provider.history("far/1") == ["starting", "running"]
 
 
+@pytest.mark.long
 def test_stale_records_after_a_reboot_free_the_slot_and_signal_nobody(bed):
     need_root()
     # Each boot is a PID namespace, so the second one reuses the first one's PIDs.
@@ -188,6 +191,7 @@ with store.locked({str(record.parent)!r}):
 
 
 @pytest.mark.parametrize("trouble", ["full", "read-only"])
+@pytest.mark.long
 def test_on_a_broken_disk_nodes_still_end_and_none_starts(bed, trouble):
     need_root()
     disk = bed.folder / "state"
@@ -216,6 +220,7 @@ def test_on_a_broken_disk_nodes_still_end_and_none_starts(bed, trouble):
     assert provider.is_running(provider.start("t"))
 
 
+@pytest.mark.long
 def test_with_temp_dir_full_no_node_starts_and_the_slot_says_why(bed):
     need_root()
     (disk := bed.folder / "scratch").mkdir()
@@ -228,6 +233,7 @@ def test_with_temp_dir_full_no_node_starts_and_the_slot_says_why(bed):
     provider.await_state(SLOT, "free")
 
 
+@pytest.mark.long
 def test_folders_that_another_user_has_made_first_cost_nothing(bed):
     need_root()
     make_lan()
@@ -247,6 +253,7 @@ def test_folders_that_another_user_has_made_first_cost_nothing(bed):
     assert later.non_terminated_nodes({}) == [node]
 
 
+@pytest.mark.long
 def test_a_cordon_outlasts_the_cleaning_of_var_tmp(bed):
     bed.provider(ONE, tidy=False).cordon(SLOT)
     (marks := bed.folder / "state/gpus").joinpath("unneeded").touch()
@@ -255,6 +262,7 @@ def test_a_cordon_outlasts_the_cleaning_of_var_tmp(bed):
     assert os.listdir(marks) == ["0.json"]
 
 
+@pytest.mark.long
 def test_two_unix_users_race_for_the_same_gpus(bed):
     need_root()
     gpus = bed.gpus(4)
@@ -298,7 +306,9 @@ def test_two_unix_users_race_for_the_same_gpus(bed):
         assert "Permission denied" in result.stderr
 
 
-@pytest.mark.parametrize("plant", ["owned", "writable", "parent"])
+@pytest.mark.parametrize(
+    "plant", [pytest.param("owned", marks=pytest.mark.long), "writable", "parent"]
+)
 def test_a_state_dir_that_another_user_could_have_planted_is_refused(bed, plant):
     state = bed.folder / "open/state"
     shutil.copytree(Path(ray_slots.__file__).parent / "model", state / "code")

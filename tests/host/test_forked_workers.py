@@ -82,6 +82,7 @@ def forked(kind, gpus="0"):
 
 
 @pytest.mark.contract("preload")
+@pytest.mark.capability
 def test_every_worker_is_forked_has_its_own_gpu_and_ends_with_its_node(cluster):
     seen, made, mine, escaped = cluster.drive(f"""{LOOK}
     import pathlib, subprocess

@@ -131,6 +131,7 @@ def test_a_slot_is_free_only_once_its_memory_is_back(bed, stays):
 
 
 @pytest.mark.parametrize("fault", ["lost", "ecc", "hang", "crash"])
+@pytest.mark.long
 def test_a_fault_quarantines_that_slot_alone_until_it_clears(bed, fault):
     gpus = bed.gpus(2)
     provider = bed.provider(TWO, gpus=gpus)
@@ -147,6 +148,7 @@ def test_a_fault_quarantines_that_slot_alone_until_it_clears(bed, fault):
 @pytest.mark.parametrize(
     ("trouble", "logged"), [("hang", "GPU 0 did not answer"), ("unloaded", "GPU 0 cannot be read")]
 )
+@pytest.mark.long
 def test_a_driver_that_stalls_or_cannot_be_loaded_confirms_no_fault(bed, trouble, logged):
     gpus = bed.gpus(1)
     provider = bed.provider({"gpus": 0, "types": "t"}, gpus=gpus)
@@ -244,6 +246,7 @@ def test_a_drain_waits_for_whoever_has_the_gpu_and_names_them(bed, holder):
         assert drain.wait(120) == 0
 
 
+@pytest.mark.long
 def test_a_cordoned_idle_gpu_is_let_go_so_that_it_can_be_reset(bed, stays):
     gpus = bed.gpus(2)
     provider = bed.provider(TWO, gpus=gpus)

@@ -65,6 +65,7 @@ def test_a_node_stays_listed_while_its_record_is_locked_or_cannot_be_rebuilt(bed
     assert provider.is_running(node)
 
 
+@pytest.mark.long
 def test_a_slow_supervisor_keeps_a_drains_deadline(bed):
     provider, cluster = bed.provider(ONE), bed.cluster({"localhost": {"slots": [ONE]}})
     node = provider.start("t")

@@ -27,6 +27,7 @@ def cluster(shared_bed):
 
 
 @pytest.mark.contract
+@pytest.mark.capability
 def test_only_the_slot_over_its_share_loses_a_worker_and_its_driver_is_told_why(cluster):
     memory.check_only_the_greedy_lose(cluster)
 

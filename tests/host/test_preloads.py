@@ -243,6 +243,7 @@ def test_a_module_that_cannot_be_forked_is_named_with_the_fix_and_costs_only_spe
     assert name != "raises" or 'raises.py", line 1, in <module>' in own.log()
 
 
+@pytest.mark.long
 def test_a_module_that_hangs_shows_where_and_ends_with_the_head(own):
     own.write("hangs.py", "import time\ntime.sleep(3600)")
     own.keep("hangs", patience_s=1)

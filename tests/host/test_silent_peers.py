@@ -4,6 +4,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 from ray_slots.ray_compat.variables import NEVER_MS
 from testbed.namespaces import GATEWAY, Machine, make_lan
 from testbed.system import need_root, until
@@ -16,6 +18,7 @@ print(socket.socket(fileno=int(sys.argv[1])).getsockopt(*{TIMEOUT}))
 """
 
 
+@pytest.mark.long
 def test_a_supervisor_gives_a_deadline_only_where_ray_has_none(bed):
     need_root()
     make_lan()

@@ -1,5 +1,6 @@
 """Ray's launcher on one machine, without SSH."""
 
+import re
 import shutil
 import signal
 import subprocess
@@ -133,14 +134,31 @@ def test_from_a_wheel_one_process_twice_creates_a_cluster_whose_hosts_lack_the_p
         process.communicate("\n")
 
 
-def test_the_demo_takes_its_cluster_down_on_ctrl_c(bed):
+def start_demo(bed):
     env = {"PATH": "/usr/bin:/bin", "TMPDIR": str(bed.folder)}
     # A shell's background jobs ignore SIGINT, and so would the demo if the tests were one.
     command = ["env", "--default-signal=INT", bed.prefix / "bin/python", ROOT / "examples/demo.py"]
     with heavy_turn():
         demo = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
         assert any("took" in line for line in demo.stdout)
-    with demo:
+    return demo
+
+
+@pytest.mark.capability
+def test_in_the_demo_rays_autoscaler_scales_each_stage_up_and_down_and_reuses_its_slots(bed):
+    with start_demo(bed) as demo:
+        output = demo.stdout.read()
+    assert demo.returncode == 0 and output.count("request 4: encoder on") == 2, output
+    created = re.findall(r"create_node: (\S+)", output)
+    assert sorted(created) == sorted(re.findall(r"terminate_node: (\S+)", output)), output
+    reused = re.findall(r"(\w+)-localhost\S+ +a node reused the slot", output)
+    for stage in ("encoder", "transformer", "decoder"):
+        assert stage in reused and sum(node.startswith(stage) for node in created) >= 2, output
+    until(lambda: not bed.processes(), EXIT_S, bed.processes)
+
+
+def test_the_demo_takes_its_cluster_down_on_ctrl_c(bed):
+    with start_demo(bed) as demo:
         assert any("running" in line for line in demo.stdout)
         demo.send_signal(signal.SIGINT)
         assert "ray down" in demo.stdout.read()

@@ -24,6 +24,7 @@ def test_every_adaptation_applies_and_has_a_contract_test():
     assert adaptations.obstacles() == {}
 
 
+@pytest.mark.long
 def test_what_the_oldest_ray_does_without():
     code = "from ray_slots.ray_compat import adaptations; print(*adaptations.obstacles())"
     python = environment("conda/3.10") / "bin/python"

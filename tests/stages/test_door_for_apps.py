@@ -110,6 +110,7 @@ def test_the_client_does_not_resend_what_may_have_been_acted_on(door, client):
 
 
 @pytest.mark.parametrize("knows_its_route", [True, False])
+@pytest.mark.libraries
 def test_fastapis_redirects_and_docs_page_work_under_a_route(door, knows_its_route):
     (door.folder / "app.py").write_text(APP)
     env = envvars.of_route("/app") if knows_its_route else {}
@@ -140,6 +141,7 @@ def test_a_websocket_passes_and_counts_as_a_request(door, relayed):
     assert asyncio.run(talk()) == "QUIET" * 10**5
 
 
+@pytest.mark.libraries
 def test_gradio_works_under_a_route(door):
     from gradio_client import Client
 

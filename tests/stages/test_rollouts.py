@@ -77,6 +77,7 @@ def test_a_version_that_never_starts_and_then_a_changed_command(cluster):
     assert replacements and all(each.endswith("from a free slot") for each in replacements)
 
 
+@pytest.mark.capability
 def test_a_drain_and_then_a_changed_file_with_no_spare_slot(cluster):
     slot = cluster.instances("web")[0]["slot"]
     with under_load(cluster):

@@ -54,6 +54,7 @@ def test_a_hot_stage_grows_and_then_gives_its_slot_to_a_starved_one(cluster):
     assert sorted(e["type"] for e in cluster.status()["instances"]) == ["hot", "starved", "starved"]
 
 
+@pytest.mark.capability
 def test_a_stage_on_mig_leaves_zero_for_a_queue_and_returns_to_it(cluster):
     cluster.await_warm(slot := cluster.mig_slot)
     assert "starting" not in cluster.cli("events", slot)

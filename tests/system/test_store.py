@@ -23,6 +23,7 @@ def test_only_a_folder_that_was_shared_opens_what_is_put_in_it(tmp_path):
         store.remove_share_if_empty(f"{tmp_path}/share")
 
 
+@pytest.mark.long
 def test_another_users_mark_shares_nothing(tmp_path):
     need_root()
     store.begin_sharing(str(tmp_path))

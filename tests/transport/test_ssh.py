@@ -214,6 +214,7 @@ def test_openssh_reads_a_pkcs8_key_and_a_known_hosts_command(bed, dot_ssh):
     assert reach(bed, server.host(ONE, ssh={"key": str(key)}), "openssh") == str(server.home)
 
 
+@pytest.mark.long
 def test_a_long_connect_timeout_is_waited_out(bed, client, dot_ssh):
     server, jump = bed.sshd(), bed.sshd()
     ssh = f"{program('ssh')} -F /dev/null -i {bed.key} -o UserKnownHostsFile={dot_ssh}/jump"
