@@ -188,12 +188,15 @@ def tracker(
     return find
 
 
+def is_adopter(process: Process) -> bool:
+    return words(process.pid, "cmdline")[:1] == [programs.TITLE_PREFIX + ADOPTER]
+
+
 def attends_a_fork(process: Process) -> bool:
     """A stand-in or an adopter. Each ends by itself after the fork, which gets its own signals."""
     line = words(process.pid, "cmdline")
-    return line[:1] == [programs.TITLE_PREFIX + ADOPTER] or (
-        line[1:2] == ["-IS"] and f"/{STAND_INS}/" in "".join(line[2:3])
-    )
+    is_stand_in = "".join(line[1:2]).startswith("-IS") and f"/{STAND_INS}/" in "".join(line[2:3])
+    return is_stand_in or is_adopter(process)
 
 
 def _ours(process: Process) -> bool:

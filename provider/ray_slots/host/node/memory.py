@@ -14,11 +14,12 @@ import time
 from collections.abc import Callable
 
 from ray_slots.host.devices import limits
+from ray_slots.host.node import memory_use
 from ray_slots.host.node.children import Children
 from ray_slots.policy import memory as policy
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.ray_compat import oom
-from ray_slots.system import envvars, locks, log, procs, store
+from ray_slots.system import locks, log, procs
 from ray_slots.system.runtime import REAL
 
 _RELEASE_S = 5.0  # For a killed process to give its memory back.
@@ -26,15 +27,6 @@ _RELEASE_S = 5.0  # For a killed process to give its memory back.
 
 def _size(amount: int) -> str:
     return f"{amount / 2**30:.2f} GiB"
-
-
-def use_of(process: procs.Process) -> int:
-    """Without files, which can be dropped, and without what a fork shares with its preload."""
-    found = re.findall(r"(\w+): +(\d+) kB", store.text(f"/proc/{process.pid}/smaps_rollup"))
-    sizes = {name: 1024 * int(size) for name, size in found}
-    if procs.variable(process.pid, envvars.FORKED):
-        return sizes.get("Private_Dirty", 0)
-    return sizes.get("Pss", 0) - sizes.get("Pss_File", 0)
 
 
 class MemoryWatch:
@@ -86,8 +78,7 @@ class MemoryWatch:
             self._short_since = time.monotonic()
             self._claim_excess(sys.maxsize)  # Measuring a large process takes a while.
         began = time.monotonic()
-        sizes = {process: use_of(process) for process in self._children.of_node(self._scope)}
-        slots_use = sum(sizes.values())
+        slots_use, sizes = memory_use.measure(self._children.of_node(self._scope))
         work = [
             process
             for process in sizes.keys() - self._daemons()
@@ -102,9 +93,8 @@ class MemoryWatch:
             return
         if policy.gives_way(excess, self._rivals(), time.monotonic() - self._short_since):
             victim = max(work, key=sizes.__getitem__)
-            program = (
-                procs.command_line(victim).strip().partition(" ")[0]
-            )  # The rest may be secret.
+            # The rest of its command line may be secret.
+            program = procs.command_line(victim).strip().partition(" ")[0]
             self._kill(
                 victim,
                 f"out of memory: {_size(host.used)} of the host's {_size(host.total)} were in use,"
