@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from testbed.cluster import LEAN_HEAD, Cluster
+from testbed.cluster import LEAN_HEAD, Cluster, next_result
 from testbed.system import alive, find, kill, until
 
 pytestmark = pytest.mark.cluster
@@ -33,6 +33,7 @@ def test_a_changed_fleet_then_workers_only_then_down_with_the_head_dead_and_a_ho
     cluster.save()
     cluster.up("--no-restart")
     until(lambda: cluster.records()["b/0"]["node"]["drain_announced"])
+    until(lambda: "b/0 has left the file" in cluster.cli("status"))
     moved = cluster.drive("""
         going = ray.get_actor("t")
         new = ray.get(where.options(**on("t")).remote())
@@ -64,3 +65,36 @@ def test_a_changed_fleet_then_workers_only_then_down_with_the_head_dead_and_a_ho
     c.start()
     stranger.down()
     assert not cluster.processes(RAY_SLOTS_SCOPE="") and not key.exists()
+
+
+def test_no_live_change_ends_a_running_task_or_disturbs_a_group(bed):
+    slots = [{"gpus": "0-1", "types": "t"}, {"gpus": 2, "types": ["g", "t"]}]
+    top = {"head_start_ray_commands": LEAN_HEAD}
+    cluster = bed.cluster({"localhost": {"slots": slots}}, top, warm_slots_per_host=0)
+    cluster.up()
+    script = """
+        def until_told():
+            open(f"started-{os.getpid()}", "w").close()
+            while not os.path.exists("go"): time.sleep(0.1)
+            return os.environ["RAY_SLOTS_SLOT"]
+        task = ray.remote(max_retries=0)(until_told)
+        group = ray.util.placement_group([{"CPU": 1, "GPU": 1, "g": 1}])
+        ray.get(group.ready())
+        slots = ray.get([task.options(**on("t")).remote() for _ in range(2)])
+        inside = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)
+        result([*sorted(slots), ray.get(task.options(scheduling_strategy=inside).remote())])
+    """
+    with cluster.driver(script) as driver:
+        until(lambda: len(list(bed.home.glob("started-*"))) == 2, what=cluster.story)
+        slots[1]["types"] = "t"
+        slots.append({"gpus": 3, "types": "g"})
+        cluster.config.update(max_workers=1, idle_timeout_minutes=10, setup_commands=["true"])
+        cluster.config["provider"].update(env={"NEW": "1"}, share=2, ports="30000-31999")
+        cluster.save()
+        cluster.up("--no-restart")
+        until(lambda: cluster.in_state("draining"), what=cluster.story)
+        until(lambda: "localhost/2 has left the file" in cluster.cli("status"))
+        (bed.home / "go").touch()
+        assert next_result(driver.stdout) == [f"localhost/{gpu}" for gpu in range(3)]
+    until(lambda: len(cluster.in_state("running", "draining")) <= 1, what=cluster.story)
+    until(lambda: "has left the file" not in cluster.cli("status"))

@@ -27,5 +27,12 @@ NODE = Node("n", "t", epoch="now")
 def test_work_on_a_removed_slot_may_finish_and_an_earlier_heads_ends(
     state, present, slot, expected
 ):
-    actions = leftovers.decide(SlotStatus("h/0", state, **present), slot, "now")
+    actions = leftovers.decide(SlotStatus("h/0", state, **present), slot, "now", has_group=False)
     assert list(map(type, actions)) == expected
+
+
+def test_a_removed_slots_work_has_as_long_as_it_takes_and_a_group_is_not_disturbed():
+    status = SlotStatus("h/0", State.RUNNING, node=NODE)
+    (drain,) = leftovers.decide(status, None, "now", has_group=False)
+    assert drain.deadline_s > 30 * 86400
+    assert list(leftovers.decide(status, None, "now", has_group=True)) == []

@@ -37,6 +37,7 @@ _REFRESH_S = 1.0
 class _View:
     def __init__(self, fleet: Fleet) -> None:
         self._waiting: list[dict[str, Any]] = []
+        self._removed_slots: list[str] = []
         self._fleet = fleet
         self._readings: dict[str, tuple[Gpu, ...]] = {}
         self._stages = stages.StagesView()
@@ -49,6 +50,7 @@ class _View:
         self._starts = {node.node_id: node.starts for nodes in by_host for node in nodes}
         self._stages = stages.read(self._from_head(paths.STAGES_FILE))
         self._waiting = waiting.read(self._from_head(paths.WAITING_FILE))
+        self._removed_slots = self._from_head(paths.REMOVED_SLOTS_FILE).split()
 
     def _from_head(self, name: str) -> str:
         if (head := self._fleet.head_node()) and head.node.ray_up:
@@ -115,6 +117,11 @@ class _View:
         joined = {slot.name for slot, _ in pairs if slot.is_joined}
         spared = eviction.mass_faults(faults, len(pairs), joined)
         notices = [eviction.mass_fault_notice(len(spared), len(pairs))] if spared else []
+        notices += [
+            f"{name} has left the file, and its node ends when its work has. To end it sooner, put"
+            " the slot back, and use `ray-slots drain`"
+            for name in self._removed_slots
+        ]
         head = None
         if (view := fleet.head_node()) and view.node.waiting_for:
             notices.append(f"The head is waiting for {view.node.waiting_for}")

@@ -5,28 +5,46 @@ from __future__ import annotations
 import functools
 
 from ray_slots.controllers.context import Context
+from ray_slots.model.lifecycle import State
+from ray_slots.model.nodes import Node
 from ray_slots.policy import leftovers
-from ray_slots.protocol import calls
+from ray_slots.protocol import calls, paths
+from ray_slots.ray_compat.cluster_state import ClusterState
 
 
 class LeftoversController:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, ray: ClusterState) -> None:
         self._context = context
+        self._ray = ray
+        self._written: list[str] | None = None
 
     def step(self) -> None:
         context, plan = self._context, self._context.plan
+        removed = []
         for host in context.fleet.reachable():
             reported = context.cache.snapshot(host).slots
             for status in reported:
                 if status.name == plan.fleet.head_slot:
                     continue
-                for action in leftovers.decide(status, context.cache.slot(status.name), plan.epoch):
+                slot = context.cache.slot(status.name)
+                has_group = False
+                if status.node and leftovers.is_removed(status, slot):
+                    removed.append(status.name)
+                    has_group = status.state is State.RUNNING and self._has_group(status.node)
+                for action in leftovers.decide(status, slot, plan.epoch, has_group):
                     context.act(action)
             if not (reported or host in plan.fleet.hosts or host in context.cleaned):
                 context.ask(host, calls.ClearCluster(), functools.partial(self._finish, host))
         # A VM may still have to be stopped, which takes its link.
         for host in context.cleaned.copy() - context.fleet.power.keys():
             context.fleet.connections[host].close()
+        if removed != self._written:
+            context.write(paths.REMOVED_SLOTS_FILE, "\n".join(removed))
+            self._written = removed
+
+    def _has_group(self, node: Node) -> bool:
+        in_ray = self._ray.read().nodes.get(node.id)
+        return in_ray is not None and in_ray.has_group
 
     def _finish(self, host: str) -> None:
         done = functools.partial(self._context.cleaned.add, host)

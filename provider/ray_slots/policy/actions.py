@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from ray_slots.model.nodes import Slot
 
+NO_DEADLINE_S = 365 * 86400.0  # For a drain that waits for its work.
+
 
 @dataclass(frozen=True)
 class StopNode:

@@ -17,6 +17,7 @@ VIEW_FILE = "private/view.json"
 HTTP_TOKEN_FILE = "private/http_token"
 STAGES_FILE = "private/stages.json"
 WAITING_FILE = "private/waiting.json"
+REMOVED_SLOTS_FILE = "private/removed-slots"  # Those that have left the file, and still have work.
 POOL_FILE = "private/pool.json"
 STAGE_METRICS_FILE = "private/stage-metrics.txt"
 CONTAINERS = "containers"

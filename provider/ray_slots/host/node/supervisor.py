@@ -25,6 +25,7 @@ from ray_slots.host.state.head_watch import HeadWatch
 from ray_slots.host.state.ledger import Ledger
 from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.nodes import Ending, Node, Recipe
+from ray_slots.policy.actions import NO_DEADLINE_S
 from ray_slots.protocol import contained, control, node_shell
 from ray_slots.protocol.control import Done
 from ray_slots.protocol.messages import Handlers
@@ -37,7 +38,6 @@ from ray_slots.system.runtime import REAL
 _AT_REST_S = 3
 _DRAIN_LEAD_S = 2
 _PORTS_CLOSE_S = 5
-_NO_DEADLINE_S = 365 * 86400
 _LOST_GPUS = "its container has lost its GPUs, as after `systemctl daemon-reload`, and is replaced"
 
 
@@ -156,7 +156,7 @@ class Supervisor:
         if self._is_warm() or not self._ray_node_id:
             self._end(_LOST_GPUS)
         elif self._drain_by == math.inf and self._record.declare_draining(_LOST_GPUS):
-            self._drain(_NO_DEADLINE_S, _LOST_GPUS)
+            self._drain(NO_DEADLINE_S, _LOST_GPUS)
 
     def _release(self) -> None:
         if self._contained:
