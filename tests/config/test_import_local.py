@@ -69,13 +69,21 @@ def test_a_head_with_two_addresses_is_the_way_to_the_workers(convert):
         ({}, 0, 192),
         ({"min_workers": 2, "max_workers": 2}, 2, 192),
         ({"min_workers": 9, "max_workers": 9}, 3, 192),
-        ({"min_workers": 0, "max_workers": 1}, 0, 2),
+        ({"min_workers": 0, "max_workers": 1}, 0, 128),
+        ({"max_workers": 0}, 0, 64),
     ],
 )
 def test_counts_of_machines_become_counts_of_slots(convert, counts, least, most):
     new, notes = convert(**counts)
     assert new.config["available_node_types"]["worker"]["min_workers"] == least
     assert new.config["max_workers"] == most and "Changed: max_workers" in notes
+
+
+@pytest.mark.parametrize(("most", "hosts"), [(0, ["192.0.2.1"]), (1, ["192.0.2.1", "192.0.2.2"])])
+def test_a_limit_on_machines_leaves_that_many_with_all_of_their_gpus(convert, most, hosts):
+    new, notes = convert(max_workers=most)
+    assert list(new.fleet.hosts) == hosts
+    assert f"192.0.2.3: `max_workers` allowed only {most} beside the head" in notes
 
 
 def test_a_lone_machine_keeps_its_minimum_and_its_resources(convert):

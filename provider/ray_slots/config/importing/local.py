@@ -55,7 +55,8 @@ class _LocalImport:
     def text(self) -> str:
         hosts = self._hosts(dict(self._old.pop("provider")))
         name = self._name()
-        most, least = self._counts(len(hosts) - 1)
+        hosts = self._allowed(hosts)
+        most, least = self._counts(len(hosts))
         keys = self._rays_keys()
         if least:
             keys["available_node_types"] = {_TYPE: {"min_workers": least}}
@@ -123,26 +124,32 @@ class _LocalImport:
             )
         return count
 
-    def _counts(self, workers: int) -> tuple[int, int]:
-        """Ray counted machines beside the head. These count slots."""
-        most, least = self._count("max_workers"), self._count("min_workers")
-        if most is None or most >= workers:
-            slots = (workers + 1) * (_SLOTS_A_HOST if self._with_gpus else 1)
-            self._changed(
-                "max_workers", f"{slots}, as it now counts slots and is to allow them all"
-            )
-        else:
-            slots = most + 1
-            self._changed("max_workers", f"{slots}, with the head's host; it now counts slots")
+    def _allowed(self, hosts: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        """Ray's `max_workers` counted whole machines beside the head, which no slot count can."""
+        most = self._count("max_workers")
+        if most is None or most >= len(hosts) - 1:
+            return hosts
+        names = list(hosts)
+        self._dropped(
+            f"provider.worker_ips, {', '.join(names[most + 1 :])}",
+            f"`max_workers` allowed only {most} beside the head; add a host to use its GPUs",
+        )
+        return {name: hosts[name] for name in names[: most + 1]}
+
+    def _counts(self, host_count: int) -> tuple[int, int]:
+        """The new `max_workers` and `min_workers`, which count slots."""
+        slots = host_count * (_SLOTS_A_HOST if self._with_gpus else 1)
+        self._changed("max_workers", f"{slots}, as it now counts slots and is to allow them all")
+        least = self._count("min_workers")
         if least is None:
             self._changed(
                 "min_workers", "none, so slots start on demand; Ray started every machine"
             )
         elif least:
-            kept = min(least, workers + 1, slots)  # Each host has a slot, the head's too.
+            kept = min(least, host_count)  # Each host has a slot, the head's too.
             how = f"{kept} under `available_node_types`; it now counts slots"
             if kept < least:
-                how += f", and only {kept} are sure to exist and be allowed"
+                how += f", and only {kept} are sure to exist"
             self._changed("min_workers", how)
             least = kept
         return slots, least or 0
