@@ -50,6 +50,7 @@ static int fault(long device) {
 /* As the driver does with /dev/nvidiaN, this keeps a file open until NVML is shut down. */
 static FILE *opened[100];
 static void attach(unsigned index) {
+    if (!opened[index]) sleep(number(index + 1, "waking_s")); /* Without persistence mode. */
     if (!opened[index]) opened[index] = property(index + 1, "device");
     FILE *log = fopen(getenv("NVML_STANDIN_OPENS") ?: "/dev/null", "a");
     if (log) fprintf(log, "%u %d\n", index, getpid()), fclose(log);

@@ -9,6 +9,7 @@ import pytest
 import yaml
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 
+from ray_slots.host.devices import nvml
 from ray_slots.policy import health
 from ray_slots.protocol import calls
 from testbed.direct import TYPE
@@ -110,6 +111,14 @@ def test_what_a_driver_cannot_say_leaves_a_gpu_usable(bed, old_driver):
     gpus = bed.gpus(2, old_driver=old_driver)
     gpus.set(1, unsupported=1, ecc=9, used_mib=70000)
     assert len(bed.provider(TWO, gpus=gpus).start("t", 2)) == 2
+
+
+@pytest.mark.long
+def test_a_gpu_that_is_slow_to_wake_is_no_faulty_one(bed):
+    (gpus := bed.gpus(1)).set(0, waking_s=int(nvml.CALL_DEADLINE_S) + 1)
+    provider = bed.provider({"gpus": 0, "types": "t"}, gpus=gpus)
+    provider.await_state("localhost/0", "free")
+    assert provider.is_running(provider.start("t"))
 
 
 def test_hosts_get_nvidias_binding_whatever_else_is_called_pynvml(bed):

@@ -17,7 +17,8 @@ from ray_slots.system import procs
 from ray_slots.system.programs import Program
 
 CALL_DEADLINE_S = 5.0
-_FIRST_CALL_DEADLINE_S = 30.0  # Without persistence mode the driver first wakes every GPU.
+# For loading the driver, and for a GPU's first reading: without persistence mode, that wakes it.
+_FIRST_CALL_DEADLINE_S = 30.0
 
 
 class NoAnswer(Exception):
@@ -69,9 +70,11 @@ class Nvml:
             if not self._loaded:
                 self._exchange("count", (), _FIRST_CALL_DEADLINE_S)
                 self._loaded = True
-            if method == "read":
+            deadline_s = self._deadline_s
+            if method == "read" and arguments[0] not in self._opened:
                 self._opened.add(arguments[0])
-            return self._exchange(method, arguments, self._deadline_s + extra_s)
+                deadline_s = _FIRST_CALL_DEADLINE_S
+            return self._exchange(method, arguments, deadline_s + extra_s)
 
     def _start(self) -> None:
         self._discard()
