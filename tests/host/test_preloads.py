@@ -3,14 +3,17 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from ray_slots.system import envvars, procs
 from testbed.direct import ESCAPE
 from testbed.preloads import Preloads
-from testbed.system import EXIT_S, alive, kill, parent, processes, until
+from testbed.system import EXIT_S, Unavailable, alive, kill, need_root, parent, processes, until
 
 WEIGHTS = """
     import logging, os, random
@@ -39,6 +42,21 @@ def made(bed):
 def own(shared_bed):
     with contextlib.closing(made(shared_bed)) as rig:
         yield rig
+
+
+@pytest.fixture
+def control_groups():
+    """A new group below this process's own, in the kernel's second hierarchy."""
+    need_root()
+    mounts = re.findall(r"(?m)^\S+ (\S+) cgroup2 rw", Path("/proc/mounts").read_text())
+    if not mounts:
+        raise Unavailable("needs control groups of version 2 that can be written to")
+    ours = re.search(r"(?m)^0::/(.*)", Path("/proc/self/cgroup").read_text())[1]
+    top = Path(tempfile.mkdtemp(dir=Path(mounts[0], ours)))
+    yield top
+    for folder, _, _ in os.walk(top, topdown=False):
+        until(lambda folder=folder: not Path(folder, "cgroup.procs").read_text(), EXIT_S)
+        os.rmdir(folder)
 
 
 @pytest.fixture(scope="module")
@@ -320,3 +338,18 @@ def test_the_least_recently_used_is_dropped_and_returns_when_used(own):
     own.run(is_fork, name="c")
     own.reach("dropped", "c", "it needs more than `preload_memory` (0.4 GiB); raise that")
     own.reach("ready", "b")
+
+
+@pytest.mark.long
+def test_a_later_login_gets_forks_and_another_control_group_does_not(control_groups, own):
+    def join(group, pid=0):
+        (path := control_groups / group).mkdir(parents=True, exist_ok=True)
+        (path / "cgroup.procs").write_text(str(pid))
+
+    own.keep("weights")
+    own.reach("ready")
+    for pid in processes(HOME=str(own.home)):
+        join("user-1000.slice/session-4.scope", pid)
+    assert own.run(IS_FORK, preexec_fn=lambda: join("user-1000.slice/session-c7.scope"))
+    assert not own.run(IS_FORK, preexec_fn=lambda: join("user-1000.slice/job-7"))
+    assert "control group" in own.why_fresh()

@@ -99,3 +99,9 @@ def setting_obstacle(
         if wanted[name] != before[name]:
             return f"{user} used the {name} at import, and it now differs"
     return None
+
+
+def without_login(control_groups: str) -> str:
+    """systemd gives each SSH login, and so each new link, a group of its own. The limits that
+    matter are those of the user's slice above them."""
+    return re.sub(r"(?m)(/user-\d+\.slice)/session-\w+\.scope$", r"\1", control_groups)

@@ -57,7 +57,8 @@ def _read(pid: int) -> dict[str, object]:
 def _place(pid: int) -> list[object]:
     """What no process can change for itself."""
     spaces = [os.readlink(f"/proc/{pid}/ns/{kind}") for kind in ("mnt", "net", "pid", "user")]
-    return [*spaces, store.text(f"/proc/{pid}/cgroup"), *map(_status(pid).get, _FIXED)]
+    groups = forking.without_login(store.text(f"/proc/{pid}/cgroup"))
+    return [*spaces, groups, *map(_status(pid).get, _FIXED)]
 
 
 class ProcessSettings:
