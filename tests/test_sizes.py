@@ -232,6 +232,16 @@ def train(cluster, workers, before=""):
     return {each[0] for each in ranks}
 
 
+def test_a_fallback_strategy_is_followed_in_its_order(cluster):
+    script = """
+        choices = [{"ray-slots/slot": f"localhost_{gpu}"} for gpu in (9, 3, 2, 0)]
+        rest = [{"label_selector": choice} for choice in choices[1:]]
+        options = {"num_gpus": 1, "label_selector": choices[0], "fallback_strategy": rest}
+        result(ray.get(task.options(**options).remote()))
+    """
+    assert drive(cluster, script) == "localhost/3"
+
+
 @pytest.mark.contract
 def test_ray_train_works_on_narrow_nodes_that_are_already_up(cluster):
     assert len(train(cluster, 2, "fill(2)")) == 2

@@ -20,7 +20,7 @@ class Bundle(NamedTuple):
     """What has to be on one node."""
 
     resources: tuple[tuple[str, float], ...]
-    selectors: tuple[tuple[Condition, ...], ...] = ()  # Any one of them will do.
+    selectors: tuple[tuple[Condition, ...], ...] = ()  # Any will do, the first best.
 
     @property
     def gpus(self) -> float:

@@ -99,6 +99,15 @@ class Chooser:
         self._busy_gpus.difference_update(tenant.gpus)
 
     def choose(self, waiter: Waiter, bundle: Bundle, may_take_busy_gpus: bool) -> Pick | None:
+        """By the first of a `fallback_strategy`'s selectors for which no work is in the way."""
+        for selector in bundle.selectors[:-1]:
+            preferred = bundle._replace(selectors=(selector,))
+            pick = self._cheapest(waiter, preferred, may_take_busy_gpus=False)
+            if pick and not pick.cost.waits_for_work:
+                return pick
+        return self._cheapest(waiter, bundle, may_take_busy_gpus)
+
+    def _cheapest(self, waiter: Waiter, bundle: Bundle, may_take_busy_gpus: bool) -> Pick | None:
         """Free GPUs, idle ones, those that are being freed, and only then busy ones."""
         offers_by_host = self._observed.offers.fitting_by_host(bundle)
         key = bundle, waiter.kind
