@@ -92,6 +92,17 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
+def _link(target: str, path: str) -> None:
+    """In one step, as for a file: a host that shares this folder may be doing the same."""
+    staging = os.path.join(os.path.dirname(path), _STAGING + os.urandom(6).hex())
+    os.symlink(target, staging)
+    try:
+        os.replace(staging, path)
+    except OSError:
+        _remove(staging)
+        raise
+
+
 def _remove_abandoned(folder: str) -> None:
     """What was left half copied by a program that was killed."""
     for path in glob.glob(os.path.join(glob.escape(folder), _STAGING + "[0-9a-f]" * 12)):
@@ -138,9 +149,7 @@ class Files:
             if entry[0] == "d":
                 os.makedirs(path, entry[3] | 0o700, exist_ok=True)
             elif entry[0] == "l" and present != entry:
-                if present:
-                    os.unlink(path)
-                os.symlink(entry[1], path)
+                _link(entry[1], path)
             elif entry[0] == "f" and entry not in (present, _entry(os.path.realpath(path))):
                 needed[name] = path
         folders = (os.path.dirname(os.path.join(target, name)) for name in entries)

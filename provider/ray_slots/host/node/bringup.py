@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import itertools
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ray_slots.host.node.work import Work
 from ray_slots.protocol import node_shell, paths
@@ -15,6 +17,27 @@ from ray_slots.system import log, store
 from ray_slots.system.errors import HostError
 
 SETUP_TIMEOUT_S = 3600
+_HOME_LOCK = "~/.cache/ray-slots/setup.lock"
+
+
+@contextlib.contextmanager
+def _home_to_ourselves(log_path: str) -> Iterator[None]:
+    """Hosts may share a home over NFS, where two `pip install` at once would spoil each other.
+
+    Only the lock of a file that is open for writing reaches an NFS server. Its holder's commands
+    have a deadline, so this wait needs none.
+    """
+    path = os.path.expanduser(_HOME_LOCK)
+    with contextlib.ExitStack() as stack:
+        with log.failure("keep other hosts' setup commands out of this home", OSError):
+            store.make_dirs(os.path.dirname(path))
+            lock = stack.enter_context(open(path, "ab"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                store.append(log_path, b"--- waiting for other setup commands in this home\n")
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 class Commands:
@@ -56,11 +79,12 @@ class Commands:
         if self._is_warm():  # It has no claim on a GPU, and may be killed at any moment.
             store.remove(stamp)  # It is for a container that has gone.
             raise HostError("the setup commands have not run, and only a real launch runs them")
-        deadline = time.monotonic() + SETUP_TIMEOUT_S
         with store.locked(directory, SETUP_TIMEOUT_S):
             if has_run():
                 return
-            for text in commands:
-                self.run(text, max(0.1, deadline - time.monotonic()), setup=True)
+            with _home_to_ourselves(self._log_path):
+                deadline = time.monotonic() + SETUP_TIMEOUT_S
+                for text in commands:
+                    self.run(text, max(0.1, deadline - time.monotonic()), setup=True)
             with log.failure("record that setup has run", OSError):
                 store.write_private(stamp, container_id.encode())
