@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 
 from testbed.cluster import LEAN_HEAD, Cluster
+from testbed.pythons import borrowed
 from testbed.system import EXIT_S, alive, find, heavy_turn, program, until
 
 pytestmark = pytest.mark.cluster
 ROOT = Path(__file__).parents[2]
+OURS = "ray_slots"
 HOLD, RUN = "hold('t', 'x').run.remote()", "where.options(**on('t')).remote()"
 TASK = f"result(ray.get({RUN}))"
 
@@ -83,19 +85,6 @@ def test_an_interrupted_up_then_autoscalers_v1_and_v2_on_one_host_then_stop(bed)
     assert (bed.home / "in-tmux").exists() and not (bed.home / "sudo-was-called").exists()
 
 
-def borrowed(like, path, *left_out):
-    """A Python with another's libraries, but not this checkout."""
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", path], check=True)
-    (site,) = path.glob("lib/*/site-packages")
-    for entry in like.glob("lib/*/site-packages/*"):
-        if not any(word in entry.name for word in ("ray_slots", *left_out)):
-            (site / entry.name).symlink_to(entry)
-    script = (Path(sys.executable).parent / "ray").read_text().split("\n", 1)[1]
-    (path / "bin/ray").write_text(f"#!{path}/bin/python\n{script}")
-    (path / "bin/ray").chmod(0o755)
-    return path / "bin"
-
-
 SDK = """
 import sys
 from ray.autoscaler import sdk
@@ -110,15 +99,15 @@ input()
 
 def test_from_a_wheel_one_process_twice_creates_a_cluster_whose_hosts_lack_the_package(bed):
     bed.hosts_have_code = False
-    launcher = borrowed(Path(sys.prefix), bed.folder / "with-wheel", "fastapi", "starlette")
+    launcher = borrowed(Path(sys.prefix), bed.folder / "with-wheel", OURS, "fastapi", "starlette")
     shutil.copytree(ROOT / "provider", bed.folder / "source/provider")
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, bed.folder / "source")
     install = ["install", "--no-deps", "--no-index", "--no-build-isolation", bed.folder / "source"]
     subprocess.run([launcher / "python", "-m", "pip", *install], check=True, capture_output=True)
     head, worker = (
-        borrowed(bed.prefix, bed.folder / "head"),
-        borrowed(bed.prefix, bed.folder / "worker", "paramiko", "nvml"),
+        borrowed(bed.prefix, bed.folder / "head", OURS),
+        borrowed(bed.prefix, bed.folder / "worker", OURS, "paramiko", "nvml"),
     )
     hosts = {
         "a": bed.sshd().host(activate=f"PATH={head}:/usr/bin:/bin"),

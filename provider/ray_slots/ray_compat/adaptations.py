@@ -136,7 +136,7 @@ IDLE_RELEASE = _add(
     },
 )
 
-# Nodes: `ray_node.py`, `gcs_storage.py` and `agents.py`.
+# Nodes: `ray_node.py`, `gcs_storage.py`, `agents.py` and `runtime_envs.py`.
 START_HOOK = _add(
     "start-hook",
     "A raylet must not start before its GPUs are locked, and its supervisor has to know it.",
@@ -169,6 +169,12 @@ QUIET_AGENT = _add(
         "dashboard/modules/reporter/gpu_providers.py": ["class NvidiaGpuProvider", "is_available"],
         "_private/process_watcher.py": ["def report_raylet_error_logs"],
     },
+)
+_PLUGIN_MARKS = ["def _get_path_from_hash", "_created_hash_bytes", "def delete_uri"]
+SHARED_ENVIRONMENTS = _add(
+    "shared-environments",
+    "A `pip` or `uv` environment is built once for each host, where Ray would for each node.",
+    {"_private/runtime_env/pip.py": _PLUGIN_MARKS, "_private/runtime_env/uv.py": _PLUGIN_MARKS},
 )
 
 # Speed-ups. Without them, Ray does what it always does.

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ray_slots.ray_compat import adaptations, ray_node, session
+from ray_slots.ray_compat import adaptations, ray_node, runtime_envs, session
 from ray_slots.ray_compat.package import package_folder
 from ray_slots.system import store
 from ray_slots.system.runtime import REAL
@@ -93,8 +93,12 @@ def patch(role: str) -> None:
         _accept_a_drain()
         if role == "dashboard_agent":
             _keep_off_gpus()
-    if role == "runtime_env_agent" and adaptations.PRELOAD.applies():
-        _unpack_once()
+    if role == "runtime_env_agent":
+        runtime_envs.quote_python()
+        if adaptations.SHARED_ENVIRONMENTS.applies():
+            runtime_envs.share_between_nodes()
+        if adaptations.PRELOAD.applies():
+            _unpack_once()
 
 
 def _unpack_once() -> None:
@@ -140,7 +144,7 @@ def _accept_a_drain() -> None:
 def in_command(raylet: list[str]) -> list[str]:
     """The raylet's command, with this program before each agent's script."""
     for flag in FLAGS:
-        plain = f"{flag}{sys.executable} -u "
+        plain = f"{flag}{subprocess.list2cmdline([sys.executable])} -u "
         ours = f"{plain}{subprocess.list2cmdline([os.path.abspath(__file__)])} "
         raylet = [word.replace(plain, ours, 1) for word in raylet]
     return raylet

@@ -78,7 +78,8 @@ def flags(command: list[str]) -> dict[str, str]:
 
 def with_program(raylet: list[str], flag: str, program: str) -> list[str]:
     """The raylet's command, with `program` in place of Python in the command of that flag."""
-    return [word.replace(f"{flag}{sys.executable} ", f"{flag}{program} ", 1) for word in raylet]
+    python = subprocess.list2cmdline([sys.executable])
+    return [word.replace(f"{flag}{python} ", f"{flag}{program} ", 1) for word in raylet]
 
 
 def write_address(raylet: list[str]) -> None:

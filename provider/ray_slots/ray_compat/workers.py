@@ -90,7 +90,8 @@ def enter_runtime_env(arguments: list[str]) -> Worker | None:
     context = {k: v for k, v in json.loads(flags(arguments).get(_CONTEXT) or "{}").items() if v}
     env, prefix = context.pop("env_vars", {}), context.pop("command_prefix", [])
     moves = len(prefix) == 3 and prefix[::2] == ["cd", "&&"]
-    has_more = context.pop("py_executable", sys.executable) != sys.executable or context
+    own_python = shlex.quote(sys.executable)
+    has_more = context.pop("py_executable", own_python) != own_python or context
     if has_more or (prefix and not moves) or rest[:1] not in ([script()], [_OUR_SCRIPT]):
         return None
     for name, value in env.items():

@@ -41,6 +41,9 @@ USERS_START_HOOK = "RAY_SLOTS_USER_HOOK"
 TEMP_FOLDER = "_RAY_SLOTS_TEMP_FOLDER"
 MEMORY_THRESHOLD = "_RAY_SLOTS_MEMORY_THRESHOLD"
 
+# From `ray start` to its runtime_env agent: how the paths of the host's environments begin.
+SHARED_ENVIRONMENTS = "_RAY_SLOTS_ENVIRONMENTS"
+
 # For `ray up`:
 ON_TRIAL = "_RAY_SLOTS_ON_TRIAL"  # This cluster is the one on which the speed-ups are being tried.
 

@@ -16,6 +16,8 @@ from collections.abc import Iterable
 
 CODE_DIR = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 TITLE_PREFIX = "ray-slots: "
+# Python's flags for our own programs. Paths and variables are UTF-8, whatever the host's locale.
+ISOLATED = ("-I", "-S", "-Xutf8")
 
 
 class Program(enum.Enum):
@@ -51,7 +53,7 @@ class Program(enum.Enum):
     def isolated_arguments(self) -> list[str]:
         """For any Python. The user's Python settings do not reach the program."""
         flag, code = self.arguments
-        return ["-I", "-S", flag, f"import sys; sys.path.insert(0, {CODE_DIR!r}); {code}"]
+        return [*ISOLATED, flag, f"import sys; sys.path.insert(0, {CODE_DIR!r}); {code}"]
 
     @property
     def command(self) -> list[str]:

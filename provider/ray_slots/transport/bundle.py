@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol.codec import digest
-from ray_slots.system import bash, envvars
+from ray_slots.system import bash, envvars, programs
 
 MARK = "ray-slots-boot:"  # Begins each line of `host/boot.py`.
 _PACKAGE = Path(__file__).parent.parent
@@ -54,7 +54,7 @@ def boot_source() -> str:
 
 
 def arguments(settings: HostSettings) -> list[str]:
-    return ["-I", "-S", "-c", _RUN_BOOT, "host", MARK, settings.state_dir, version()]
+    return [*programs.ISOLATED, "-c", _RUN_BOOT, "host", MARK, settings.state_dir, version()]
 
 
 def remote_script(settings: HostSettings) -> bytes:

@@ -18,7 +18,7 @@ from ray_slots.host.agent.slot import SlotManager
 from ray_slots.host.container.lifecycle import RunningContainers
 from ray_slots.host.devices import limits
 from ray_slots.host.devices.inventory import Inventory
-from ray_slots.host.state import cleanup, preloads
+from ray_slots.host.state import cleanup, environments, preloads
 from ray_slots.host.state.ledger import Ledger
 from ray_slots.model.hardware import Facts, Gpu, Hold
 from ray_slots.model.lifecycle import Event, State
@@ -227,6 +227,7 @@ class Host:
         for name in ("private", paths.HEADS_FILES, paths.WORKERS_FILES):
             self.discard(name)
         preloads.end_all(self._directory)
+        environments.remove_all(self.settings)
         RunningContainers(self.settings).forget()
         cleanup.forget_setup(self.settings)
         for manager in self._every_manager():

@@ -68,7 +68,8 @@ def write_shell(spec: NodeSpec, on_host: bool) -> None:
     if on_host and spec.launch.order:
         settings = replace(settings, activate="")  # It is for where Ray runs.
     shim = shlex.join(Program.RAY_SHIM.command)
-    script = defaults(variables.patience(settings.timing))
+    # The cluster file's paths and variables are UTF-8, also on a host whose locale is not.
+    script = defaults({**variables.patience(settings.timing), "PYTHONUTF8": "1"})
     if spec.is_head:  # Setup may build for the host's GPUs, and the host's workers rely on it.
         script += f'[ "$_is_setup" = 1 ] || export {VISIBLE_GPUS}=\n'
     script += activation(settings, {**settings.env, **spec.launch.slot.env}, not on_host)

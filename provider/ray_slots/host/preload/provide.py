@@ -28,8 +28,8 @@ from ray_slots.system import envvars, locks, procs, programs, store
 from ray_slots.system.programs import Program
 
 _RAY_IMPORT_S = 30.0
-_LONGEST_FIRST_LINE = 127  # Of a script, before Linux 5.1.
-_SCRIPT = """#!{python} -IS
+_INTERPRETER = ".python"
+_SCRIPT = """#!{interpreter} -ISXutf8
 import sys
 sys.path.insert(0, {code!r})
 from {module} import main
@@ -106,8 +106,11 @@ def keep(preload_spec: PreloadSpec) -> None:
 
 def write_stand_ins(place: str, spec: NodeSpec, wanted: Preloading) -> None:
     python, directory = sys.executable, host_dir(spec.settings)
-    if len(os.fsencode(f"#!{python} -IS")) > _LONGEST_FIRST_LINE or len(python.split()) > 1:
-        raise OSError(f"no script can begin with {python}; give it a short path without spaces")
+    # A script's first line has no room for a long path, or for one with a space.
+    interpreter = os.path.join(place, _INTERPRETER)
+    store.make_dirs(place)
+    store.remove(interpreter)
+    os.symlink(os.path.realpath(python), interpreter)
 
     def source(preload: Preload) -> tuple[bytes, str]:
         folder = preloads.PreloadFolder(directory, preload.name)
@@ -115,6 +118,7 @@ def write_stand_ins(place: str, spec: NodeSpec, wanted: Preloading) -> None:
 
     rays = {stand_in.WORKER: wanted.ray, stand_in.AGENT: wanted.agents}
     text = _SCRIPT.format(
+        interpreter=interpreter,
         python=python,
         module=Program.STAND_IN.value,
         code=programs.CODE_DIR,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
+import shlex
 import shutil
 
 from ray_slots.host.state import disks
@@ -33,7 +34,9 @@ def make(ledger: Ledger, node: Node, place: str) -> str:
                 " set `temp_dir` to a folder that you can write"
             ) from None
     folder = os.readlink(link)
-    return folder if len(os.fsencode(folder)) <= session.LONGEST_TEMP_PATH else link
+    is_short = len(os.fsencode(folder)) <= session.LONGEST_TEMP_PATH
+    is_plain = shlex.quote(folder) == folder  # Ray pastes it into commands.
+    return folder if is_short and is_plain else link
 
 
 def _make(ledger: Ledger, node: Node, place: str, link: str) -> None:

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from ray_slots.host.node.start import gate
 from ray_slots.host.preload import provide
+from ray_slots.host.state import environments
 from ray_slots.protocol.codec import encode
 from ray_slots.protocol.node_shell import NodeSpec, own_spec
 from ray_slots.protocol.paths import host_dir
@@ -24,6 +25,7 @@ from ray_slots.ray_compat import (
     adaptations,
     agents,
     gcs_storage,
+    gloo,
     installed,
     ray_node,
     variables,
@@ -118,6 +120,9 @@ def main(parameters: Any, head: bool) -> None:
     if spec.is_head:
         gcs_storage.turn_on(spec.node.directory)
         ray_node.add_system_config(parameters, variables.system_config(os.environ))
+    gloo.default_to_interface_of(spec.node.ip)
+    with log.failure("share runtime environments between nodes", OSError, HostError):
+        os.environ[envvars.SHARED_ENVIRONMENTS] = environments.path_prefix(spec)
     if spec.gpus:
         installed.name_accelerator([gpu.name for gpu in spec.gpus])
     store.write_private(spec.path("python"), os.fsencode(sys.executable))
