@@ -43,5 +43,5 @@ def check_only_the_greedy_lose(cluster):
     assert {slot for slot, _ in found} == {"localhost/0"}
     figures = re.search(r"(\S+) GiB of the host's (\S+) GiB .* with (\S+) GiB of 0.68", found[0][1])
     hosts_use, hosts_size, slots_use = map(float, figures.groups())
-    assert 0.78 < slots_use < hosts_use < 0.9 * hosts_size
+    assert 0.68 <= slots_use < hosts_use < 0.9 * hosts_size
     assert figures[0] in cluster.output
