@@ -74,7 +74,11 @@ class Demo:
 
     def show_autoscalers_calls(self):
         print("\n$ ray-slots logs autoscaler_configs/local.yaml head | grep _node\n")
-        log = self.finish(self.start("ray-slots", "logs", self.file, "head"))
+        for _ in range(10):  # Ray's last call comes a tick or two after its node has ended.
+            log = self.finish(self.start("ray-slots", "logs", self.file, "head"))
+            if log.count("terminate_node") >= log.count("create_node"):
+                break
+            time.sleep(1)
         print(*(line for line in log.splitlines() if "_node: " in line), sep="\n")
 
     def show_reuse(self):
