@@ -232,6 +232,18 @@ def train(cluster, workers, before=""):
     return {each[0] for each in ranks}
 
 
+@pytest.mark.contract("launch-policy")
+def test_a_topology_strategy_keeps_a_group_on_one_host(two_and_two):
+    script = """
+        actor = Holder.options(num_gpus=1, label_selector={"ray-slots/host": "localhost"}).remote()
+        ray.get(actor.run.remote())
+        topology = {"ray.io/node-id": "STRICT_SPREAD", "ray-slots/host": "STRICT_PACK"}
+        result(ray.util.placement_group([{"GPU": 1}] * 2, topology_strategy=topology).wait(60))
+    """
+    assert drive(two_and_two, script), two_and_two.story()
+    assert two_and_two.in_state("starting", "running") == ["b/0", "b/1", "localhost/0"]
+
+
 def test_a_fallback_strategy_is_followed_in_its_order(cluster):
     script = """
         choices = [{"ray-slots/slot": f"localhost_{gpu}"} for gpu in (9, 3, 2, 0)]

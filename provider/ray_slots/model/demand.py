@@ -26,6 +26,11 @@ class Bundle(NamedTuple):
     def gpus(self) -> float:
         return dict(self.resources).get("GPU", 0)
 
+    def narrowed(self, *conditions: Condition) -> Bundle:
+        """The same, for nodes that also meet these."""
+        selectors = tuple((*own, *conditions) for own in self.selectors or [()])
+        return self._replace(selectors=selectors)
+
 
 class DemandKind(enum.Enum):
     MINIMUM = "min_workers"
@@ -43,6 +48,7 @@ class Demand:
     count: int = 1
     name: str = ""  # A group's id, or a stage's name.
     strategy: str = "PACK"
+    same_label: str = ""  # Of a `topology_strategy`: all of the group's nodes have one value of it.
 
     @property
     def key(self) -> str:

@@ -71,15 +71,25 @@ def _counted(kind: DemandKind, requests: Iterable[Any]) -> list[Demand]:
     return [Demand(kind, (bundle,), count) for bundle, count in sorted(counts.items()) if count]
 
 
+def _group(details: str, wanted: Any) -> Demand:
+    name, strategy, *_ = [*re.split("[:|]", details), "PACK"]
+    bundles = tuple(map(_bundle, wanted.resource_requests))
+    locality = getattr(wanted, "locality_requirement", None)  # An older Ray has none.
+    if locality is None:
+        return Demand(DemandKind.GROUP, bundles, name=name, strategy=strategy)
+    # A group that has lost a node has to stay where its others are.
+    if staying := _conditions(locality.label_selector):
+        bundles = tuple(bundle.narrowed(*staying) for bundle in bundles)
+    label = locality.locality_constraint.label_name
+    return Demand(DemandKind.GROUP, bundles, name=name, strategy=strategy, same_label=label)
+
+
 def _demands(state: Any) -> Iterator[Demand]:
     yield from _counted(DemandKind.TASKS, state.pending_resource_requests)
     for gang in state.pending_gang_resource_requests:
-        name, strategy, *_ = [*re.split("[:|]", gang.details), "PACK"]
         # `gang.requests` has the same bundles, but without their label selectors.
-        requests = gang.bundle_selectors[0].resource_requests if gang.bundle_selectors else ()
-        if requests:
-            bundles = tuple(map(_bundle, requests))
-            yield Demand(DemandKind.GROUP, bundles, name=name, strategy=strategy)
+        if gang.bundle_selectors and gang.bundle_selectors[0].resource_requests:
+            yield _group(gang.details, gang.bundle_selectors[0])
     for constraint in state.cluster_resource_constraints:  # Ray keeps only the latest.
         yield from _counted(DemandKind.RESERVE, constraint.resource_requests)
 

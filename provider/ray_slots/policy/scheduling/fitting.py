@@ -89,6 +89,12 @@ def is_multiple(used: Mapping[str, float], bundle: Bundle) -> bool:
     )
 
 
+def confined(layout: Layout, label: str, value: str) -> Layout:
+    """The same, on nodes whose label has this value."""
+    condition = Condition(label, (value,))
+    return layout._replace(parts=tuple(part.narrowed(condition) for part in layout.parts))
+
+
 def packed(bundles: Sequence[Bundle], widths: Iterable[int]) -> list[Layout]:
     """On as few nodes as each width allows, the widest first."""
     found: list[Layout] = []

@@ -38,6 +38,11 @@ class Offers:
     def least_width(self, node_type: str) -> int:
         return min((offer.width for offer in self.all if offer.type == node_type), default=0)
 
+    def label_values(self, label: str) -> list[str]:
+        """In the order of the file."""
+        labels = (offer.capacity.labels for offer in self.all)
+        return list(dict.fromkeys(own[label] for own in labels if label in own))
+
     def fitting_by_host(self, bundle: Bundle) -> dict[str, list[SlotOffer]]:
         """Those that could take the bundle. On each host, the narrowest comes first."""
         if bundle not in self._fitting:

@@ -90,6 +90,9 @@ def _doing(tenant: Tenant, chooser: Chooser) -> str:
 
 def hopeless(waiter: Waiter, offers: Offers, running: Sequence[Capacity]) -> str | None:
     """For work that only a change to the file could help. `running` includes the head."""
+    label = waiter.demand.same_label
+    if label and not offers.label_values(label):
+        return f"{_NEVER}: no slot has the label {label}; give it to the workers' `ray start`"
     for bundle in dict.fromkeys(waiter.layouts[-1].parts):
         fits_a_node = any(fitting.fits(bundle, total) for total in running)
         if not (offers.fitting_by_host(bundle) or fits_a_node):

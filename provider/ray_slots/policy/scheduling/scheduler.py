@@ -224,9 +224,23 @@ class _Round:
         return False
 
     def _assign(self, waiter: Waiter, layout: Layout, may_launch: bool) -> _Assignment | None:
+        may_take_busy_gpus = not (waiter.has_taken_busy_gpus or waiter.kind is DemandKind.RESERVE)
+        label = waiter.demand.same_label
+        if not label:
+            return self._assign_parts(waiter, layout, may_launch, may_take_busy_gpus)
+        # Each value of the label in turn, and first without anyone's busy GPUs.
+        for takes_busy_gpus in sorted({False, may_take_busy_gpus}):
+            for value in self._offers.label_values(label):
+                confined = fitting.confined(layout, label, value)
+                if assignment := self._assign_parts(waiter, confined, may_launch, takes_busy_gpus):
+                    return assignment
+        return None
+
+    def _assign_parts(
+        self, waiter: Waiter, layout: Layout, may_launch: bool, may_take_busy_gpus: bool
+    ) -> _Assignment | None:
         """All parts of the layout, or else none, with the draft as it was."""
         before = self._draft.copy() if len(layout.parts) > 1 else self._draft
-        may_take_busy_gpus = not (waiter.has_taken_busy_gpus or waiter.kind is DemandKind.RESERVE)
         assignment = _Assignment(nodes=[], picks=[])
         for part in layout.parts:
             node = self._draft.first_fit(part, self._nodes_for(waiter, layout, assignment))
