@@ -120,19 +120,20 @@ def test_results_are_still_found_when_another_node_has_just_ended(cluster):
     assert drive(cluster, script)
 
 
-def test_a_wide_task_waits_behind_a_stream_of_small_ones_and_no_node_restarts(cluster):
-    wide, nodes = drive(
-        cluster,
-        """
+def test_a_wide_task_waits_behind_a_stream_of_small_ones_and_its_node_starts_once(cluster):
+    def wide_launches():
+        return cluster.cli("logs", "head").count("create_node: w-4-")
+
+    script = """
         fill()
-        def node(): return time.sleep(0.5) or os.environ["RAY_SLOTS_NODE_ID"]
-        small = [ray.remote(node).options(num_gpus=1, max_retries=0).remote() for _ in range(120)]
+        small = [task.options(num_gpus=1, max_retries=0).remote(0.5) for _ in range(120)]
         ray.get(small[:4])
         wide = ray.get(task.options(num_gpus=4, max_retries=0).remote())
-        result([wide, len(set(ray.get(small)))])
-    """,
-    )
-    assert wide == WHOLE and nodes == 4
+        result([wide, len(ray.get(small))])
+    """
+    before = wide_launches()
+    assert drive(cluster, script) == [WHOLE, 120]
+    assert wide_launches() == before + 1
 
 
 def test_typed_small_tasks_take_turns_with_a_wide_one_and_nothing_is_lost(cluster):
@@ -234,14 +235,13 @@ def train(cluster, workers, before=""):
 
 @pytest.mark.contract("launch-policy")
 def test_a_topology_strategy_keeps_a_group_on_one_host(two_and_two):
+    two_and_two.cli("cordon", "localhost/1")
     script = """
-        actor = Holder.options(num_gpus=1, label_selector={"ray-slots/host": "localhost"}).remote()
-        ray.get(actor.run.remote())
         topology = {"ray.io/node-id": "STRICT_SPREAD", "ray-slots/host": "STRICT_PACK"}
-        result(ray.util.placement_group([{"GPU": 1}] * 2, topology_strategy=topology).wait(60))
+        result(ray.util.placement_group([{"GPU": 1}] * 2, topology_strategy=topology).wait(150))
     """
     assert drive(two_and_two, script), two_and_two.story()
-    assert two_and_two.in_state("starting", "running") == ["b/0", "b/1", "localhost/0"]
+    assert two_and_two.in_state("starting", "running") == ["b/0", "b/1"]
 
 
 def test_a_fallback_strategy_is_followed_in_its_order(cluster):

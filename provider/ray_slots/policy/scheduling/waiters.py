@@ -93,6 +93,9 @@ def gather(
     _remember(demands, memory, now)
     demands = [*demands, *_unreported_backlogs(memory, now)]
     tasks = [demand.bundles[0] for demand in demands if demand.kind is DemandKind.TASKS]
+    # On a busy host a backlog is missing for longer. That starts no node, but it is still a rival.
+    backlogs = [wait.backlog.bundles[0] for wait in memory.waits.values() if wait.backlog]
+    tasks = list(dict.fromkeys([*tasks, *backlogs]))
     waiters = []
     for demand in demands:
         is_tasks = demand.kind is DemandKind.TASKS
