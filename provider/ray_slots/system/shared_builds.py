@@ -46,16 +46,8 @@ def size(folder: str) -> int:
     return int(store.text(folder + _SIZE) or 0)
 
 
-def _try_lock(file: IO[bytes], kind: int) -> bool:
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 async def _lock(file: IO[bytes], kind: int) -> None:
-    while not _try_lock(file, kind):
+    while not store.try_lock(file.fileno(), kind):
         await asyncio.sleep(_POLL_S)
 
 
@@ -65,7 +57,7 @@ def _make_room(root: str) -> None:
     total = sum(map(size, folders))
     for folder in filter(os.path.isdir, folders):
         with open(folder + _USE_LOCK, "ab") as use_lock:
-            if _try_lock(use_lock, fcntl.LOCK_EX) and (total > MOST_BYTES or _is_spoilt(folder)):
+            if store.try_lock(use_lock.fileno()) and (total > MOST_BYTES or _is_spoilt(folder)):
                 total -= size(folder)
                 store.remove(folder + _SIZE)
                 shutil.rmtree(folder, ignore_errors=True)

@@ -126,6 +126,15 @@ def trim(path: str, limit: int) -> None:
             os.truncate(path, 0)
 
 
+def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
+    """False if someone else's lock is in the way."""
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def locked(directory: str, timeout_s: float = 10) -> Iterator[None]:
     """Exclude other threads and processes. Locking the folder works on a full disk too."""
@@ -133,14 +142,10 @@ def locked(directory: str, timeout_s: float = 10) -> Iterator[None]:
     descriptor = os.open(directory, os.O_RDONLY)
     deadline = time.monotonic() + timeout_s
     try:
-        while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() >= deadline:
-                    raise HostError(f"{directory} is being changed; try again", soon=True) from None
-                time.sleep(0.005)
+        while not try_lock(descriptor):
+            if time.monotonic() >= deadline:
+                raise HostError(f"{directory} is being changed; try again", soon=True)
+            time.sleep(0.005)
         yield
     finally:
         os.close(descriptor)

@@ -32,9 +32,7 @@ def _home_to_ourselves(log_path: str) -> Iterator[None]:
         with log.failure("keep other hosts' setup commands out of this home", OSError):
             store.make_dirs(os.path.dirname(path))
             lock = stack.enter_context(open(path, "ab"))
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not store.try_lock(lock.fileno()):
                 store.append(log_path, b"--- waiting for other setup commands in this home\n")
                 fcntl.flock(lock, fcntl.LOCK_EX)
         yield
