@@ -15,7 +15,7 @@ from ray_slots.host.state import preloads
 from ray_slots.model.nodes import Launch, Node, Preloading, Slot
 from ray_slots.model.preloads import Preload
 from ray_slots.model.spec import HostSettings
-from ray_slots.protocol import starts
+from ray_slots.protocol import records, starts
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.paths import host_dir
 from ray_slots.system import envvars, procs, programs, store
@@ -39,6 +39,7 @@ class Preloads:
         self._spec = NodeSpec(settings, launch, node, self.scope)
         self._directory, self._known = host_dir(settings), {}
         store.make_dirs(os.path.dirname(self._spec.log_path))
+        store.write_private(self._spec.path("spec.json"), records.dumps(self._spec))
         self.env = {
             "HOME": str(self.home),
             "LANG": "C.UTF-8",

@@ -63,13 +63,16 @@ def ray_with_another_scheduler(bed):
 
 @pytest.mark.contract("launch-policy")
 def test_where_our_policy_does_not_apply_ray_decides_alone_and_the_main_job_works(bed):
-    hosts = {"localhost": {"slots": [{"gpus": "0-1", "types": "t"}]}}
+    hosts = {"localhost": {"slots": [{"gpus": 0, "types": "t"}]}}
     top = {"head_start_ray_commands": LEAN_HEAD, "idle_timeout_minutes": 0.03}
     cluster = bed.cluster(hosts, top, env=ray_with_another_scheduler(bed), warm_slots_per_host=1)
     assert "`launch-policy` is off" in cluster.up()
+    used = set()
     for _ in range(2):
-        assert cluster.drive(TASK)["RAY_SLOTS_SLOT"] == "localhost/0"
+        used.add(cluster.drive(TASK)["RAY_SLOTS_NODE_ID"])
         cluster.await_slot("localhost/0", state="cached")
     log = cluster.cli("logs", "head")
-    assert "decides alone" in log and log.count("create_node") == 2
+    # Alone, Ray may launch one more, for a task that its last report still shows as waiting.
+    launched = set(re.findall(r"create_node: (\S+)", log))
+    assert "decides alone" in log and len(used) == 2 and used <= launched
     cluster.assert_every_worker_was_launched()

@@ -8,7 +8,8 @@ import pytest
 
 from ray_slots.ray_compat.variables import NEVER_MS
 from testbed.namespaces import GATEWAY, Machine, make_lan
-from testbed.system import need_root, until
+from testbed.preloads import Preloads
+from testbed.system import PATIENCE_S, PLAIN, need_root, until
 
 TIMEOUT = socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT
 ASK_LATER = f"""
@@ -16,15 +17,47 @@ import socket, sys
 sys.stdin.read()
 print(socket.socket(fileno=int(sys.argv[1])).getsockopt(*{TIMEOUT}))
 """
+CALL_AND_WAIT = f"""
+import socket, sys, time
+connection = socket.create_connection((sys.argv[1], 22))
+connection.setsockopt(*{TIMEOUT}, {NEVER_MS})
+print("_FORKED" in open("/proc/%s/environ" % sys.argv[2]).read(), flush=True)
+sys.stdin.readline()
+connection.sendall(b"ping")
+while connection.getsockopt(*{TIMEOUT}) == {NEVER_MS}: time.sleep(0.2)
+"""
 
 
-@pytest.mark.long
-def test_a_supervisor_gives_a_deadline_only_where_ray_has_none(bed):
+@pytest.fixture
+def peer(bed):
     need_root()
     make_lan()
     bed.callback((machine := Machine()).close)
     ip = machine.take_address(1)
     bed.sshd(address=ip, port=22, prefix=machine.enter)
+    return machine, ip
+
+
+@pytest.mark.long
+def test_an_adopter_gives_a_deadline_to_what_a_fork_has_started(bed, peer):
+    machine, ip = peer
+    bed.callback((own := Preloads(bed.folder, PLAIN / "bin/python")).close)
+    own.keep("json")
+    own.reach("ready")
+    script = f"""
+        import subprocess
+        subprocess.run([sys.executable, "-c", {CALL_AND_WAIT!r}, {ip!r}, str(os.getpid())])
+    """
+    with own.start(script, stdin=subprocess.PIPE) as fork:
+        assert fork.stdout.readline() == "True\n"
+        machine.set_cable(False)
+        fork.communicate("\n", timeout=PATIENCE_S)
+    assert fork.returncode == 0
+
+
+@pytest.mark.long
+def test_a_supervisor_gives_a_deadline_only_where_ray_has_none(bed, peer):
+    machine, ip = peer
     near = socket.create_server((GATEWAY, 0))
     bed.callback(near.close)
 

@@ -96,9 +96,13 @@ def in_rays_python(program: Program, *given: str) -> str:
     return f'"$(cat "${envvars.NODE_DIR}/python")" {flag} "{code}" {shlex.join(given)}'
 
 
+def spec_in(node_directory: str) -> NodeSpec | None:
+    return records.load(NodeSpec, os.path.join(node_directory, "spec.json"))
+
+
 def own_spec() -> NodeSpec:
     """The node that this process belongs to."""
-    spec = records.load(NodeSpec, os.path.join(os.environ.get(envvars.NODE_DIR, ""), "spec.json"))
+    spec = spec_in(os.environ.get(envvars.NODE_DIR, ""))
     if spec is None:
         sys.exit("ray-slots: this shell's node has ended; start a new one with `ray attach`")
     return spec

@@ -102,6 +102,11 @@ class KilledAtLogout(Request[Optional[str]]):
 
 
 @dataclass(frozen=True)
+class StoppedOnOom(Request[Optional[str]]):
+    """The unit that systemd would stop, with the nodes in it, if the kernel killed one process."""
+
+
+@dataclass(frozen=True)
 class FreeBlocks(Request[int]):
     nodes: int
     cpus: int

@@ -130,6 +130,13 @@ def system_config(env: Mapping[str, str]) -> dict[str, int]:
     return {name: int(env[f"RAY_{name}"]) for name in _FOR_DRIVERS if f"RAY_{name}" in env}
 
 
+def beside_the_head() -> dict[str, str]:
+    """Defaults for a worker on the head's host. Ray Serve starts a proxy on each node that has a
+    replica, and all would share the head's port. One that is to stop would then go on getting
+    requests, fail health checks, and keep its node from ending."""
+    return {"RAY_SERVE_WORKER_PROXY_HTTP_PORT": "0", "RAY_SERVE_WORKER_PROXY_GRPC_PORT": "0"}
+
+
 def metrics_ports(autoscaler: int, dashboard: int) -> dict[str, str]:
     return {"AUTOSCALER_METRIC_PORT": str(autoscaler), "DASHBOARD_METRIC_PORT": str(dashboard)}
 

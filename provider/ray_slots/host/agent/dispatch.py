@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ray_slots.host.agent import oom_policy
 from ray_slots.host.agent.containers import Containers
 from ray_slots.host.agent.log_files import LogFiles
 from ray_slots.host.agent.probes import Probes
@@ -65,6 +66,7 @@ def add(handlers: Handlers, host: Host) -> None:
     handlers.add(questions.TryImage, probes.try_image)
     handlers.add(questions.TryCommand, probes.try_command)
     handlers.add(questions.KilledAtLogout, probes.killed_at_logout)
+    handlers.add(questions.StoppedOnOom, oom_policy.unit_that_would_stop)
     handlers.add(questions.FreeBlocks, probes.free_blocks)
     handlers.add(questions.Unwritable, probes.unwritable)
     handlers.add(questions.Listen, probes.listen)

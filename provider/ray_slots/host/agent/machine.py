@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from ray_slots.host.agent import oom_policy
 from ray_slots.host.boot import Unsafe, private_dir, users_folder
 from ray_slots.host.container import shares
 from ray_slots.host.devices.nvml import Nvml
@@ -191,7 +192,7 @@ class Machine:
             "gpus": gpus,
         }
         result = subprocess.run(
-            Program.GUARD.command,
+            [*oom_policy.way_out(), *Program.GUARD.command],
             input=json.dumps(handed).encode(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,

@@ -13,12 +13,14 @@ import signal
 import socket
 from collections.abc import Iterable
 
+from ray_slots.host.node import silent_peers
 from ray_slots.host.preload import stand_in
 from ray_slots.host.preload.proc_environ import ProcEnviron
 from ray_slots.protocol import control
-from ray_slots.system import log, procs, programs
+from ray_slots.system import envvars, log, procs, programs
 
 _TO_GROUP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL)
+_SILENT_PEERS_MS = 20_000
 
 
 def fork_under(environ: ProcEnviron, unneeded: Iterable[socket.socket]) -> socket.socket:
@@ -52,7 +54,7 @@ def _adopt(child: int, line: socket.socket, environ: ProcEnviron) -> None:
         # Without this, the stand-in has given up waiting, and has become a Python itself.
         if caller.recv(1) == stand_in.GO:
             line.sendall(stand_in.GO)
-            _relay(child, caller)
+            _relay(child, caller, marks[envvars.NODE_DIR])
     except OSError:  # The fork has stepped aside, or its caller has.
         pass
     line.close()
@@ -61,7 +63,7 @@ def _adopt(child: int, line: socket.socket, environ: ProcEnviron) -> None:
             os.wait()
 
 
-def _relay(child: int, caller: socket.socket) -> None:
+def _relay(child: int, caller: socket.socket, node_directory: str) -> None:
     """Until the fork has ended. It is not reaped before, so its number cannot change hands."""
     wakeups, wake = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -70,7 +72,10 @@ def _relay(child: int, caller: socket.socket) -> None:
     poller.register(wakeups, select.POLLIN)
     poller.register(caller, select.POLLIN)
     while (code := procs.reap_all().get(child)) is None:
-        ready = dict(poller.poll())
+        ready = dict(poller.poll(_SILENT_PEERS_MS))
+        if not ready:
+            with log.failure("look for silent hosts", OSError):
+                silent_peers.check_descendants(node_directory)
         if wakeups in ready:
             os.read(wakeups, 4096)
         if caller.fileno() in ready:

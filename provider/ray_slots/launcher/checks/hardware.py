@@ -50,6 +50,12 @@ def check(fleet: Fleet, config: dict[str, Any], connection: Connection) -> Itera
             " run: sudo systemctl restart systemd-logind"
         )
         yield Finding(name, "logout", "warning", text)
+    if unit := connection.call(questions.StoppedOnOom()):
+        text = (
+            f"systemd stops {unit}, with every node here, when the kernel kills one process for"
+            " memory; give that unit `OOMPolicy=continue`, or reach this host by an SSH login"
+        )
+        yield Finding(name, "memory", "warning", text)
 
 
 def _gpu_problems(host: HostSpec, facts: Facts) -> Iterator[str]:

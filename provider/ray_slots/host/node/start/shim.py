@@ -94,6 +94,8 @@ def _start_environment(spec: NodeSpec) -> dict[str, str]:
     env.update(folder.gpu_variables(spec))  # A start command may have named another slot's.
     if recipe := spec.launch.recipe:
         env.update(variables.offering(recipe.offer.resources, recipe.offer.labels))
+        if recipe.head.ip == spec.node.ip:
+            env = {**variables.beside_the_head(), **env}
     return env
 
 
