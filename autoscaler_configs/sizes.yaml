@@ -14,5 +14,4 @@ provider:
     localhost:
       slots:
         - {gpus: 0-3, types: worker}
-        - {gpus: 0-3, gpus_per_slot: 2, types: worker-2}
-        - {gpus: 0-3, gpus_per_slot: 4, types: worker-4}
+        - {gpus: 0-3, gpus_per_slot: any, types: worker-wide}

@@ -78,7 +78,7 @@ def two_and_two(cluster):
     return cluster
 
 
-@pytest.mark.contract("launch-policy", "evacuation")
+@pytest.mark.contract("launch-policy")
 @pytest.mark.capability
 def test_nodes_join_and_split_and_results_outlive_their_nodes(cluster):
     parts, whole, gpus, after = drive(
@@ -105,6 +105,7 @@ def test_nodes_join_and_split_and_results_outlive_their_nodes(cluster):
     cluster.assert_every_worker_was_launched()
 
 
+@pytest.mark.contract("evacuation")
 def test_results_are_still_found_when_another_node_has_just_ended(cluster):
     script = """
         from ray_slots.ray_compat import evacuation

@@ -6,7 +6,7 @@ from ray_slots.host.devices.nvml import NoAnswer, Xid
 from ray_slots.model.hardware import Gpu, GpuProcess
 
 
-@dataclass
+@dataclass(eq=False)
 class Card:
     index: int
     uuid: str

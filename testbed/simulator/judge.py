@@ -39,10 +39,18 @@ class Judge:
         if not node.ending:
             self._fail("silence is not death", f"Ray was told that {node.id} has ended")
 
-    def drained_with_actor(self, node):
-        self._fail(
-            "healthy work is never ended", f"{node.id} was drained under an actor or a group"
-        )
+    def drained_with_group(self, node):
+        self._fail("healthy work is never ended", f"{node.id} was drained under a group")
+
+    def working(self, node, cards):
+        for card in (card for card in cards if card not in node.cards):
+            self._fail("a GPU has at most one node", f"{node.id} uses {card.uuid}, handed on")
+
+    def handing_on(self, node, cards):
+        in_ray = node.ray.nodes.get(node.id)
+        used = in_ray.gpu_use(("task", "actor", "group")) if in_ray else ()
+        for card in (card for card in cards if node.all_cards.index(card) in used):
+            self._fail("a GPU has at most one node", f"{node.id} hands on {card.uuid}, in use")
 
     def check(self, hosts, clusters):
         nodes = [node for host in hosts for node in host.supervisors.values() if node.real_since]
@@ -70,6 +78,6 @@ class Judge:
 
 def _is_free(node):
     try:
-        return node.ledger.read().state in (*READY, State.COOLING)
+        return node.ledger.of_node(node.id).read().state in (*READY, State.COOLING)
     except records.Damaged:
         return False

@@ -3,8 +3,9 @@
 import contextlib
 from dataclasses import replace
 
-from ray_slots.host.agent.machine import Census, LockOwner, Machine
+from ray_slots.host.agent.machine import Census, Machine
 from ray_slots.host.state import presence
+from ray_slots.host.state.gpu_locks import LockOwner
 from ray_slots.protocol import paths
 from ray_slots.protocol.notices import plain
 from ray_slots.system import store
@@ -104,7 +105,9 @@ class SimulatedMachine(Machine):
             raise HostError("the slot's last supervisor is still ending", soon=True)
         presence.hold(paths.slot_dir(self._settings, spec.launch.slot.name), spec.scope).close()
         directory = self.node_directory(spec.node.id)
-        node = replace(spec.node, ports=spec.launch.wanted_ports, directory=directory)
+        node = replace(
+            spec.node, ports={"node_manager": 1, **spec.launch.wanted_ports}, directory=directory
+        )
         return contextlib.nullcontext((replace(spec, node=node), []))
 
     def start(self, spec, reserved, gpus):

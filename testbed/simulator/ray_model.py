@@ -5,9 +5,22 @@ Where Ray's choice is a matter of chance, this one makes the worse: narrow work 
 
 import collections
 import functools
+import math
 from dataclasses import dataclass, field
 
-from ray_slots.model.demand import Activity, Bundle, Capacity, Demand, DemandKind, RayNode, RayState
+from ray_slots.controllers.drivers import Unmovable
+from ray_slots.model.demand import (
+    Activity,
+    Actor,
+    ActorRole,
+    Bundle,
+    Capacity,
+    Demand,
+    DemandKind,
+    RayNode,
+    RayState,
+    Workers,
+)
 
 _MISSED_HEARTBEATS_S = 430  # As `unreachable_timeout_s` has it by default.
 
@@ -16,13 +29,18 @@ _MISSED_HEARTBEATS_S = 430  # As `unreachable_timeout_s` has it by default.
 class Work:
     resources: dict  # Of each of its bundles.
     seconds: float
-    kind: str = "task"  # Or actor, or group.
+    kind: str = "task"  # Or actor, group or placeholder.
     bundles: int = 1
     stores_s: float = 0  # How long its result is wanted.
+    owns_s: float = 0  # How long what its worker owns is wanted, once it has ended.
+    parent: object = None  # The work that has started it, and waits for it.
     submitted_at: float = 0
     began_at: float | None = None
     is_done: bool = False
     slots: tuple = ()
+    gpus: tuple = ()  # Of its hosts.
+    children: int = 0  # That have yet to end.
+    finish: object = None  # Once its own time is over.
 
 
 @dataclass(eq=False)
@@ -32,7 +50,10 @@ class Raylet:
     total: Capacity
     idle_since: float
     running: list = field(default_factory=list)  # Once for each bundle.
+    positions: dict = field(default_factory=dict)  # By work: how much it has of which GPUs.
+    ordered: list = field(default_factory=list)  # Placeholders that have yet to start.
     stores_until: float = 0
+    owns_until: float = 0
     is_draining: bool = False
     has_crashed: bool = False
 
@@ -42,6 +63,23 @@ class Raylet:
         for work in self.running:
             left.subtract(work.resources)
         return left
+
+    def gpu_use(self, kinds=("task", "actor", "group", "placeholder")):
+        used = collections.Counter()
+        for work, positions in self.positions.items():
+            used.update(positions if work.kind in kinds else {})
+        return used
+
+    def take_gpus(self, work):
+        """The first that have room, as Ray does."""
+        wanted, used = work.resources.get("GPU", 0), self.gpu_use()
+        each = min(wanted, 1)
+        roomy = [
+            at for at in range(int(self.total.resources.get("GPU", 0))) if used[at] + each <= 1
+        ]
+        taken = dict.fromkeys(roomy[: math.ceil(wanted)], each)
+        self.positions.setdefault(work, collections.Counter()).update(taken)
+        return [self.supervisor.all_cards[at] for at in taken] if self.supervisor.all_cards else []
 
     def room_for(self, work, resources=None):
         if self.is_draining or self.has_crashed:
@@ -53,7 +91,7 @@ class Raylet:
 
 
 class Gcs:
-    """With the methods of `ClusterState` and of `Evacuator`."""
+    """With the methods of `ClusterState` and of `Drivers`."""
 
     def __init__(self, clock, head):
         self.head, self.nodes, self.waiting = head, {}, []
@@ -61,10 +99,12 @@ class Gcs:
         self.silent_until = 0
         self._clock = clock
 
-    def submit(self, node_type, seconds, gpus=0, **more):
-        resources = {"CPU": 1, **({node_type: 1} if node_type else {})}
-        resources.update({"GPU": gpus} if gpus or not node_type else {})
+    def submit(self, node_type, seconds, gpus=0, cpus=1, **more):
+        resources = {"CPU": cpus, "GPU": gpus, **({node_type: 1} if node_type else {})}
+        resources = {name: amount for name, amount in resources.items() if amount}
         self.waiting.append(work := Work(resources, seconds, submitted_at=self._clock.now, **more))
+        if work.parent:
+            work.parent.children += 1
         self.schedule()
         return work
 
@@ -76,8 +116,26 @@ class Gcs:
             is_late = new is not None and has_queue and work.resources.get("GPU", 0) <= 1
             return not (new and work.kind == "group"), is_late, work.resources.get("GPU", 0)
 
+        # A placeholder comes after the tasks and actors that wait, and before the groups.
+        ordered = sorted(self.waiting, key=order)
+        closing = [node for node in self.nodes.values() if node.ordered]
+        if closing:
+            self._place([work for work in ordered if work.kind != "group"])
+            for node in closing:
+                self._start_placeholders(node)
+        self._place([work for work in ordered if work.began_at is None])
+
+    def _start_placeholders(self, node):
+        for work in node.ordered.copy():
+            if not node.is_draining and node.available["GPU"] >= work.resources["GPU"]:
+                node.ordered.remove(work)
+                node.running.append(work)
+                node.take_gpus(work)
+                work.began_at = self._clock.now + self._clock.random.uniform(0, 0.3)
+
+    def _place(self, ordered):
         full = []
-        for work in sorted(self.waiting, key=order):
+        for work in ordered:
             if (shape := (work.resources, work.bundles)) in full:
                 continue
             nodes = sorted(self.nodes.values(), key=lambda each: -each.room_for(work))
@@ -93,15 +151,27 @@ class Gcs:
         self.gpu_seconds += work.seconds * work.bundles * work.resources.get("GPU", 0)
         for node in places:
             node.running.append(work)
+            cards = node.take_gpus(work)
+            work.gpus += tuple(card.index for card in cards)
+            node.supervisor.host.judge.working(node.supervisor, cards)
         self._clock.after(work.seconds, functools.partial(self._finish, work, places))
 
     def _finish(self, work, places):
+        if work.children:
+            work.finish = functools.partial(self._finish, work, places)
+            return
         work.is_done = True
         for node in places:
             node.running.remove(work)
+            node.positions.pop(work, None)
             node.stores_until = max(node.stores_until, self._clock.now + work.stores_s)
+            node.owns_until = max(node.owns_until, self._clock.now + work.owns_s)
             node.idle_since = node.stores_until
             self._clock.after(work.stores_s, functools.partial(self._end_if_empty, node))
+        if work.parent:
+            work.parent.children -= 1
+            if work.parent.finish:
+                work.parent.finish()
         self.schedule()
 
     def _activity(self, node):
@@ -114,12 +184,20 @@ class Gcs:
             node.supervisor.end("the autoscaler drained it")
 
     def has_work(self, node_id):
-        return node_id in self.nodes and self._activity(self.nodes[node_id]) is not Activity.IDLE
+        """Whether anything would be lost with it."""
+        node = self.nodes.get(node_id)
+        is_wanted = node and max(node.stores_until, node.owns_until) > self._clock.now + 1e-6
+        return bool(
+            is_wanted or (node and any(each.kind != "placeholder" for each in node.running))
+        )
 
     def register(self, supervisor):
         launch = supervisor.spec.launch
         shares = {"GPU": len(launch.slot.gpus), "CPU": launch.slot.cpus}
-        total = Capacity({**launch.recipe.offer.resources, **shares}, launch.recipe.offer.labels)
+        resources = {
+            name: n for name, n in {**launch.recipe.offer.resources, **shares}.items() if n
+        }
+        total = Capacity(resources, launch.recipe.offer.labels)
         self.nodes[supervisor.id] = node = Raylet(supervisor, launch.type, total, self._clock.now)
         self.schedule(node)
 
@@ -147,30 +225,77 @@ class Gcs:
         return None if not node or node.has_crashed or node.supervisor.host.is_cut_off() else node
 
     def release(self, node_id, reason):
-        return bool(self._reach(node_id)) and not self.has_work(node_id) and self.preempt(node_id)
+        node = self._reach(node_id)
+        return bool(node) and self._activity(node) is Activity.IDLE and self.preempt(node_id)
 
     def drain(self, node_id, reason):
         node = self._reach(node_id)
-        if node and any(each.kind != "task" for each in node.running):
-            node.supervisor.host.judge.drained_with_actor(node.supervisor)
+        if node and any(each.kind == "group" for each in node.running):
+            node.supervisor.host.judge.drained_with_group(node.supervisor)
         return bool(node) and self.preempt(node_id)
 
-    def evacuate(self, node_id, reason):
-        node = self._reach(node_id)
-        if not node or self._activity(node) is not Activity.STORING:
-            return False
-        node.is_draining, node.stores_until = True, 0
+    def place(self, node_id, gpus):
+        def arrive():
+            if not (node := self.nodes.get(node_id)):
+                return
+            have = [each for each in (*node.running, *node.ordered) if each.kind == "placeholder"]
+            lacking = max(1, gpus) - sum(each.resources["GPU"] == min(gpus, 1) for each in have)
+            node.ordered += [Work({"GPU": min(gpus, 1)}, 0, "placeholder") for _ in range(lacking)]
+            self.schedule()
+
+        self._clock.after(self._clock.random.uniform(0, 0.3), arrive)
+
+    def kill(self, actor_id):
+        self._answer()
+        for node in list(self.nodes.values()):
+            for works in (node.running, node.ordered):
+                for work in [each for each in works if str(id(each)) == actor_id]:
+                    works.remove(work)
+                    node.positions.pop(work, None)
+                    self._end_if_empty(node)
+
+    def evacuate(self, node_id):
+        if not (node := self._reach(node_id)):
+            raise Unmovable("its host is cut off")
+        node.stores_until = 0
         node.supervisor.host.judge.terminated.add(node_id)
-        return True
+
+    def workers(self, own, with_tasks=False):
+        if not (node := self._reach(own.id)):
+            raise ConnectionError("the raylet does not answer")
+        unplaced = (work for work in self.waiting if with_tasks and work.parent in node.running)
+        return Workers(
+            gpu_use=node.gpu_use(("task", "actor", "placeholder")),
+            has_task=any(work.kind == "task" for work in node.running),
+            has_owner=node.owns_until > self._clock.now or any(e.children for e in node.running),
+            unplaced_tasks=frozenset(str(id(work)) for work in unplaced),
+        )
 
     def mark_dead(self, node_ids):
         for node_id in sorted(self.read().nodes.keys() & self.nodes.keys() & node_ids):
             node = self.nodes.pop(node_id).supervisor
             node.host.judge.marked_dead(node)
 
-    def nodes_with_actors(self):
+    def actors(self):
         self._answer()
-        return {i for i, node in self.nodes.items() if any(e.kind != "task" for e in node.running)}
+        found = [self._actor(work, "") for work in self.waiting if work.kind == "actor"]
+        for node_id, node in self.nodes.items():
+            works = (
+                e for e in (*node.running, *node.ordered) if e.kind in ("actor", "placeholder")
+            )
+            found += [self._actor(work, node_id, node.positions.get(work, ())) for work in works]
+        return found
+
+    def _actor(self, work, node_id, positions=()):
+        is_alive = work.began_at is not None and work.began_at <= self._clock.now
+        return Actor(
+            id=str(id(work)),
+            node=node_id,
+            role=ActorRole.PLACEHOLDER if work.kind == "placeholder" else ActorRole.WORK,
+            is_alive=is_alive,
+            uses_the_slot=any(n for name, n in work.resources.items() if name != "CPU"),
+            gpu_positions=tuple(positions) if is_alive else (),
+        )
 
     def read(self):
         self._answer()
@@ -180,13 +305,13 @@ class Gcs:
                 *(node.type, node.is_draining, i, self._activity(node), node.available, node.total),
                 idle_s=max(0, self._clock.now - node.idle_since),
                 has_group=any(each.kind == "group" for each in node.running),
+                has_objects=node.stores_until > self._clock.now + 1e-6,
             )
         tasks, groups = collections.Counter(), []
         for work in self.waiting:
             bundle = Bundle(tuple(sorted(work.resources.items())))
             if work.kind == "group":
-                name = f"{work.submitted_at} {work.seconds}"
-                groups.append(Demand(DemandKind.GROUP, (bundle,) * work.bundles, 1, name))
+                groups.append(Demand(DemandKind.GROUP, (bundle,) * work.bundles))
             else:
                 tasks[bundle] += 1
         return RayState(

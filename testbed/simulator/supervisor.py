@@ -19,6 +19,7 @@ class SimulatedSupervisor:
         self.spec, self.host, self.locks = spec, host, locks
         self.id, self.slot = spec.node.id, spec.launch.slot.name
         self.cards = [host.cards[int(ref)] for ref in spec.launch.slot.gpus if host.cards]
+        self.all_cards = self.cards.copy()  # Also those that it has handed on.
         self.ray = host.rays.get(spec.settings.cluster)
         self.process = Process(host.clock)
         self.ending = self.drain_by = self.real_since = None
@@ -92,6 +93,8 @@ class SimulatedSupervisor:
                 self.drain_by = self.drain_by or self.process.now() + deadline_s
                 self.process.later(deadline_s, "the deadline", lambda: self.end(reason))
                 self.process.spawn("announcing", self._announce_drain)
+            case control.HandOn(lock_names):
+                self._hand_on({gpu: name for gpu, name in lock_names.items() if name in self.locks})
             case control.LowerBarrier():
                 self.process.spawn("lowering the barrier", self._lower_barrier)
             case control.Retype(node, recipe):
@@ -104,6 +107,16 @@ class SimulatedSupervisor:
                 self.spec = replace(self.spec, node=node)
                 self._release()
         return control.Done()
+
+    def _hand_on(self, lock_names):
+        cards = [self.host.cards[int(gpu)] for gpu in lock_names]
+        self.host.judge.handing_on(self, cards)
+        self._record.hand_on(list(lock_names))
+        self.locks = [name for name in self.locks if name not in lock_names.values()]
+        for card in cards:
+            card.users.remove(self)
+            self.cards.remove(card)
+        self.host.announce()
 
     def _announce_drain(self):
         self._take_up_to(self.process, 3)
@@ -126,7 +139,7 @@ class SimulatedSupervisor:
         self._leave_gpus()
         presence.clear(self.ledger.directory, self.spec.scope)
         with contextlib.suppress(records.Damaged):  # The host program mends it.
-            self.ledger.release(self.id, cause, failed)
+            self.ledger.of_node(self.id).release(self.id, cause, failed)
         self._take_up_to(self.process, self.host.stop_s / 100)
         self.vanish()
 

@@ -28,7 +28,7 @@ _SLOTS = {
 }
 _PEERS_SLOTS = {
     "b": [{"gpus": "1-2", "types": "p"}],
-    "c": [{"gpus": "1-3", "types": "p"}, {"gpus": "2-3", "gpus_per_slot": 2, "types": "pair"}],
+    "c": [{"gpus": "1-3", "types": "p"}, {"gpus": "1-3", "gpus_per_slot": "any", "types": "many"}],
 }
 _GPUS = {"a": 2, "b": 3, "c": 4}
 _WORKER = {"ray-node-type": "worker"}
@@ -118,6 +118,7 @@ class World(Lab):
     def _submit(self, gcs, node_type, gpus=0):
         kind = self.random.choice(["task"] * 8 + ["actor", "group"])
         more = {"kind": kind, "stores_s": self.random.choice([0] * 6 + [60])}
+        more["owns_s"] = self.random.choice([0] * 6 + [40])
         if kind == "group" and gpus == 1:
             more["bundles"] = self.random.choice([2, 3])
         for _ in range(self.random.choice([1, 1, 3]) if len(gcs.waiting) < 6 else 0):
@@ -133,7 +134,7 @@ class World(Lab):
 
     @operation(20)
     def submit_the_peers_work(self):
-        self._submit(self.peer.gcs, None, self.random.choice([1, 1, 2]))
+        self._submit(self.peer.gcs, None, self.random.choice([0, 1, 1, 1, 2, 2, 3]))
 
     @operation(25)
     def let_a_cluster_idle(self):

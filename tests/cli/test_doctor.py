@@ -66,7 +66,7 @@ def test_init_over_ssh_finds_ray_and_names_the_key_that_the_head_lacks(bed):
     config = yaml.safe_load(text)
     worker = config["provider"]["hosts"]["127.0.0.1-2"]
     assert worker["ssh"] == {"key": "~/.ssh/id_ed25519"} and "will copy" in text
-    assert [each["types"] for each in worker["slots"]] == ["worker", "worker-2", "worker-4"]
+    assert [each["types"] for each in worker["slots"]] == ["worker", "worker-wide"]
     assert worker["activate"] == f"source {bed.prefix}/bin/activate"
     cluster.path.write_text(text)
     assert json.loads(cluster.cli("doctor", "--json"))["ok"]

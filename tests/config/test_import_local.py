@@ -38,7 +38,7 @@ def test_every_machine_becomes_a_host_and_the_rest_is_kept(convert):
     assert new.config.items() >= kept.items()
     assert (new.fleet.cluster, new.fleet.head) == ("lab", "192.0.2.1")
     groups = [(g.gpus, g.types) for host in new.fleet.hosts.values() for g in host.groups]
-    assert groups == [(None, (f"worker{size}",)) for size in ("", "-2", "-4", "-8", "-all")] * 3
+    assert groups == [(None, ("worker",)), (None, ("worker-wide",))] * len(new.fleet.hosts)
 
 
 def test_containers_are_carried_over(convert):
@@ -46,7 +46,7 @@ def test_containers_are_carried_over(convert):
     new, notes = convert(docker={**docker, "head_image": "lead"})
     found = {name: (each.image, each.options) for name, each in new.fleet.containers.items()}
     assert found.pop("head") == ("lead", "-v /data:/data")
-    assert len(found) == 5 and set(found.values()) == {("team/trainer:1", "-v /data:/data")}
+    assert len(found) == 2 and set(found.values()) == {("team/trainer:1", "-v /data:/data")}
     assert "docker" not in notes
 
 

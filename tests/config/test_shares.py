@@ -140,22 +140,39 @@ def linked(pairs, numa):
     return Facts(32, 400 * GIB, 400 * GIB, gpus=gpus)
 
 
-def test_sizes_follow_nvlink_and_then_numa_whether_listed_or_counted():
+def test_counted_sizes_follow_nvlink_and_then_numa():
     facts = linked([(0, 3), (1, 2), (4, 6), (5, 7)], numa=4)
-    listed = [{"gpus": "0-7", "types": "t"}, *cluster_file.wider_sizes(facts, "t")]
-    for entries in (listed, sizes("all", (2, 4, 8))):
-        fleet = cluster.complete(written(*entries)).fleet
-        found = ["".join(sorted(s.gpus)) for s in slots.fleet_slots(fleet, {"a": facts})["a"]]
-        assert sorted(found[8:]) == ["0123", "01234567", "03", "12", "4567", "46", "57"]
+    fleet = cluster.complete(written(*sizes("all", (2, 4, 8)))).fleet
+    found = ["".join(sorted(s.gpus)) for s in slots.fleet_slots(fleet, {"a": facts})["a"]]
+    assert sorted(found[8:]) == ["0123", "01234567", "03", "12", "4567", "46", "57"]
 
 
-@pytest.mark.parametrize(
-    ("count", "entries"),
-    [(1, []), (3, [("0-1", 2), ("0-2", 3)]), (6, [("0-5", 2), ("0-3", 4), ("0-5", 6)])],
-)
-def test_sizes_go_up_to_the_whole_host(count, entries):
-    found = cluster_file.wider_sizes(host(*"A" * count)["a"], "t")
-    assert [(each["gpus"], each["gpus_per_slot"]) for each in found] == entries
+@pytest.mark.parametrize(("count", "gpus"), [(1, []), (3, ["0-2"])])
+def test_a_host_with_several_gpus_gets_an_entry_that_joins_them(count, gpus):
+    found = cluster_file.joining_all(host(*"A" * count)["a"], "t")
+    assert found == [{"gpus": each, "gpus_per_slot": "any", "types": "t-wide"} for each in gpus]
+
+
+@pytest.mark.parametrize("gpus", ["0-6", "all"])
+def test_only_gpus_of_one_model_are_joined(gpus):
+    entries = {"gpus": gpus, "types": "t"}, cluster_file.joining(gpus, "t")
+    fleet = cluster.complete(written(*entries)).fleet
+    found = slots.fleet_slots(fleet, host(*"ABABAAC"))["a"][7:]
+    assert [(slot.name, "".join(slot.gpus)) for slot in found] == [
+        ("a/wide-0", "0245"),
+        ("a/wide-1", "0245"),
+        ("a/wide-2", "13"),
+    ]
+
+
+def test_any_needs_slots_of_one_gpu_and_suits_no_stage():
+    narrow, wide = {"gpus": "0-2", "types": "t"}, cluster_file.joining("0-3", "t")
+    with pytest.raises(ConfigError, match=r"slots\[1\].gpus_per_slot: `any` joins slots of one"):
+        cluster.complete(written(narrow, wide))
+    config = written({**narrow, "gpus": "0-3"}, wide)
+    config["provider"]["stages"] = {"t-wide": {"command": "true", "route": "/t"}}
+    with pytest.raises(ConfigError, match=r"stages\.t-wide: the slots of `t-wide` have no fixed"):
+        cluster.complete(config)
 
 
 def test_minimums_that_cannot_all_hold_are_refused():

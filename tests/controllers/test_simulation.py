@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 
 from ray_slots.controllers.unreported_nodes import UnreportedNodes
 from ray_slots.errors import Refused
-from ray_slots.policy import health
+from ray_slots.policy import handing_on, health
 from ray_slots.protocol import calls, control
 from testbed.simulator.machine import SimulatedMachine
 from testbed.simulator.ray_model import Gcs
@@ -85,9 +86,15 @@ def test_a_slot_that_keeps_failing_backs_off_and_is_quarantined():
         assert len(pauses) == 3 and pauses[-1] > 2 * pauses[0]
 
 
-def test_it_finds_a_drain_under_an_actor(monkeypatch):
-    monkeypatch.setattr(Gcs, "nodes_with_actors", lambda self: set())
-    assert "was drained under an actor" in first_failure()
+def test_it_finds_a_drain_under_a_group(monkeypatch):
+    monkeypatch.setattr(handing_on, "_needs_drain", lambda *_: True)
+    assert "was drained under a group" in first_failure()
+
+
+def test_it_finds_an_owner_that_is_taken_for_idle(monkeypatch):
+    real = Gcs.workers
+    monkeypatch.setattr(Gcs, "workers", lambda *given: replace(real(*given), has_owner=False))
+    assert "healthy work is never ended" in first_failure()
 
 
 def test_it_finds_an_eviction_for_a_fault_that_is_not_confirmed(monkeypatch):

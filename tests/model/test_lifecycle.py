@@ -16,10 +16,10 @@ def test_each_state_leads_back_to_free(state):
     assert State.FREE in reached
 
 
-def test_a_node_leaves_only_through_stopping():
+def test_a_node_leaves_only_through_stopping_or_to_linger():
     with_node = {State.STARTING, State.RUNNING, State.DRAINING, State.STOPPING}
     exits = {edge for edge in TRANSITIONS if edge[0] in with_node and edge[1] not in with_node}
-    assert exits == {(State.STOPPING, State.COOLING)}
+    assert exits == {(state, State.COOLING) for state in with_node - {State.STARTING}}
 
 
 def test_the_manuals_diagram_is_drawn_from_the_table():

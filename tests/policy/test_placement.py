@@ -31,10 +31,11 @@ def slot_map(running=()):
         ((), 1, ("a/3",), ("a/3",), ["a/3"]),
         ((), 4, (), ("a/0", "a/1"), ["a/2", "a/3"]),
         (("a/3",), 1, ("a/3",), (), ["a/2"]),  # A promise that can no longer be kept.
-        ((), 1, ("a/0+1", "gone/0"), (), ["a/0"]),
+        ((), 1, ("a/0+1",), (), ["a/0"]),
         ((), 0, ("a/3",), (), []),
     ],
 )
 def test_a_promise_comes_first_and_then_the_best_slot(running, count, promised, held, chosen):
-    found = choose_slots(slot_map(running), "t", count, promised, held)
+    slots = slot_map(running)
+    found = choose_slots(slots, "t", count, [slots.slots[name] for name in promised], held)
     assert [slot.name for slot in found] == chosen

@@ -43,7 +43,9 @@ def waited(work):
 
 
 def nodes(cluster):
-    return sorted(each.supervisor.slot for each in cluster.gcs.nodes.values())
+    """Those that have a GPU."""
+    supervisors = (each.supervisor for each in cluster.gcs.nodes.values())
+    return sorted(each.slot for each in supervisors if each.cards)
 
 
 def reasons(cluster):
@@ -315,16 +317,6 @@ def test_work_that_no_slot_could_serve_says_what_to_add(make, work, remedy):
     cluster.sleep(3)
     (wait,) = cluster.waits()
     assert not wait.can_be_served and remedy in wait.why and not nodes(cluster)
-
-
-def test_without_overlaps_a_busy_node_is_never_asked_to_give_way():
-    with simulated(0, {"a": 1}) as lab:
-        cluster = lab.cluster("own", {"a": [{"gpus": 0, "types": ["x", "y"]}]})
-        stream = submit(cluster, 1, 2, 20, "x")
-        lab.me.sleep(5)
-        (other,) = submit(cluster, 1, 1, node_type="y")
-        lab.me.sleep(60)
-        assert 0 < other.began_at - stream[-1].began_at < 4
 
 
 def test_the_whole_host_is_a_size_whatever_its_count():

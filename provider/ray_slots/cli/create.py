@@ -138,7 +138,7 @@ def init(addresses: tuple[str, ...], types: str) -> None:
         notes.append(f"--types leaves {spare} of the GPUs unused.")
     slots = cluster_file.split(facts, wanted)
     for name, found in facts.items() if has_sizes else ():
-        slots[name] += cluster_file.wider_sizes(found, _TYPE)
+        slots[name] += cluster_file.joining_all(found, _TYPE)
     provider["hosts"] = {name: {**host, "slots": slots[name]} for name, host in hosts.items()}
     click.echo(
         cluster_file.render("slots", provider, sum(n for _, n, _ in wanted), notes), nl=False

@@ -14,7 +14,7 @@ from ray_slots.cli.hosts import connected, slots_of
 from ray_slots.config.reading import file
 from ray_slots.errors import SlotsError
 from ray_slots.fleet.connection import Connection
-from ray_slots.model.nodes import HEAD
+from ray_slots.model.nodes import HEAD, home_slot
 from ray_slots.protocol import calls
 
 _LogRequest = calls.HostLog | calls.SlotLog | calls.StageLog
@@ -24,17 +24,19 @@ def events(path: str, target: str | None, as_json: bool, drawing: str | None) ->
     with connected(file.load(path).fleet, target) as fleet:
         hosts = [name for name in fleet.spec.hosts if not fleet.is_off(name)]
         slots = [slot.name for slot, _ in fleet.cache.slots()]
-        joined = {slot.name for slot, _ in fleet.cache.slots() if slot.is_joined}
+        joined = {
+            slot.name for slot, _ in fleet.cache.slots() if slot.is_joined or slot.is_on_demand
+        }
         if target:
             host, slots = slots_of(fleet, target, head_too=True)
-            hosts = [host]
+            hosts, slots = [host], list(map(home_slot, slots))
         results = fleet.each(hosts, lambda connection: connection.call(calls.History()))
     found = []
     for result in results.values():
         if isinstance(result, SlotsError):
             click.echo(f"Error: the history is incomplete: {result.message}", err=True)
         else:
-            found += [event for event in result if not target or event.slot in slots]
+            found += [event for event in result if not target or home_slot(event.slot) in slots]
     found.sort(key=lambda event: event.time)
     if drawing:
         unused = joined - {event.slot for event in found if event.node_id}

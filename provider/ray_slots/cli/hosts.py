@@ -41,7 +41,8 @@ def slots_of(fleet: Fleet, target: str, head_too: bool = False) -> tuple[str, li
     if fleet.is_off(host):
         raise SlotsError(f"host {host} is off, and its records are on it; try again when it is on")
     fleet.connections[host].link()
-    names = [slot.name for slot, _ in fleet.cache.slots(host)]
+    listed = [*fleet.cache.slots(host), *fleet.cache.slots_in_use(host)]
+    names = list(dict.fromkeys(slot.name for slot, _ in listed))
     if target != host and target not in names:
         raise _unknown(target, names)
     return host, names if target == host else [target]

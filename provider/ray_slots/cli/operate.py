@@ -30,7 +30,7 @@ def _changing(path: str, target: str) -> Iterator[tuple[Fleet, Connection, tuple
     with connected(file.load(path).fleet, target, to_change=True) as fleet:
         host, slots = slots_of(fleet, target)
         yield fleet, fleet.connections[host], tuple(slots)
-        changed = [status for slot, status in fleet.cache.slots(host) if slot.name in slots]
+        changed = [status for slot, status in fleet.cache.slots_in_use(host) if slot.name in slots]
     rows = [[status.name, status.state.value, status.reason] for status in changed]
     output.show(output.table(["SLOT", "STATE", "DETAIL"], rows))
 
@@ -62,10 +62,12 @@ def drain(path: str, target: str, reason: str, deadline_s: float, wait: bool) ->
 
 def _on_their_gpus(fleet: Fleet, host: Connection, slots: tuple[str, ...]) -> list[SlotStatus]:
     """Those slots, and any of another size that has a node on one of their GPUs."""
+    present = fleet.cache.slots_in_use(host.host.name)
+    gpus = {gpu for slot, _ in present if slot.name in slots for gpu in slot.gpus}
     return [
         status
-        for slot, status in fleet.cache.slots(host.host.name)
-        if slot.name in slots or (status.node and set(slot.overlaps).intersection(slots))
+        for slot, status in present
+        if slot.name in slots or (status.node and gpus.intersection(slot.gpus))
     ]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import sys
 import time
 from typing import Any, TypeVar
@@ -19,7 +20,7 @@ from ray_slots.errors import SlotsError
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.launcher.checks.suite import autoscaler_notice
 from ray_slots.model.hardware import Gpu
-from ray_slots.model.nodes import Slot, SlotStatus
+from ray_slots.model.nodes import Slot, SlotStatus, slot_name_for
 from ray_slots.model.preloads import Phase, PreloadKind, PreloadStatus
 from ray_slots.policy import eviction, health, placement
 from ray_slots.policy.power import reason_to_stay_on
@@ -38,6 +39,7 @@ class _View:
     def __init__(self, fleet: Fleet) -> None:
         self._waiting: list[dict[str, Any]] = []
         self._removed_slots: list[str] = []
+        self._remarks: dict[str, str] = {}  # By node.
         self._fleet = fleet
         self._readings: dict[str, tuple[Gpu, ...]] = {}
         self._stages = stages.StagesView()
@@ -50,6 +52,7 @@ class _View:
         self._starts = {node.node_id: node.starts for nodes in by_host for node in nodes}
         self._stages = stages.read(self._from_head(paths.STAGES_FILE))
         self._waiting = waiting.read(self._from_head(paths.WAITING_FILE))
+        self._remarks = json.loads(self._from_head(paths.REMARKS_FILE) or "{}")
         self._removed_slots = self._from_head(paths.REMOVED_SLOTS_FILE).split()
 
     def _from_head(self, name: str) -> str:
@@ -78,6 +81,7 @@ class _View:
         node = status.node or status.warm
         step = f"waiting for {node.waiting_for}" if node and node.waiting_for else ""
         behind = placement.refusal(status, "") if status.behind else ""
+        remark = self._remarks.get(status.node.id, "") if status.node else ""
         return {
             "name": slot.name,
             "host": slot.host,
@@ -86,7 +90,8 @@ class _View:
             "state": status.state.value,
             "node_id": status.node and status.node.id,
             "node_type": status.node and status.node.type,
-            "reason": "; ".join(filter(None, [status.reason, behind, step, *blocked])),
+            "reason": "; ".join(filter(None, [status.reason, remark, behind, step, *blocked])),
+            "handed_on": gpu_list(status.node.handed_on if status.node else ()),
             "failed_starts": status.failures,
             "warm": bool(status.warm and status.warm.parked),
             "utilisation": utilisation and utilisation // len(gpus),
@@ -112,7 +117,7 @@ class _View:
 
     def report(self) -> dict[str, Any]:
         fleet = self._fleet
-        pairs = fleet.cache.slots()
+        pairs = fleet.cache.slots_in_use()
         faults = {status.name: status.fault for _, status in pairs if status.fault}
         joined = {slot.name for slot, _ in pairs if slot.is_joined}
         spared = eviction.mass_faults(faults, len(pairs), joined)
@@ -167,6 +172,13 @@ def _instance_detail(instance: dict[str, Any]) -> str:
     remarks = {instance["state"]: not instance["ready"], "made by hand": instance["by_hand"]}
     remarks[output.how_started(instance)] = instance["ready"]
     return ", ".join(text for text, applies in remarks.items() if applies)
+
+
+def _slot_title(slot: dict[str, Any]) -> str:
+    """With its GPUs, where its name does not say them."""
+    gpus = ",".join(map(str, slot["gpus"]))
+    is_unsaid = gpus and slot["name"] != slot_name_for(slot["host"], tuple(gpus.split(",")))
+    return f"{slot['name']} ({gpus})" if is_unsaid else str(slot["name"])
 
 
 def _slot_detail(slot: dict[str, Any]) -> str:
@@ -245,7 +257,7 @@ def _slots_table(report: dict[str, Any], every: bool) -> RenderableType:
 
     rows = [
         [
-            slot["name"],
+            _slot_title(slot),
             slot["node_type"] or ",".join(slot["types"]),
             slot["state"],
             "-" if slot["utilisation"] is None else f"{slot['utilisation']}%",

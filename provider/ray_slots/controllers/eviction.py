@@ -13,7 +13,7 @@ class EvictionController:
 
     def step(self) -> None:
         context = self._context
-        pairs = context.cache.slots()
+        pairs = context.cache.slots_in_use()
         actions, self._memory = eviction.decide(
             slots=[status for _, status in pairs],
             all_hosts_tried=all(link.attempts for link in context.fleet.connections.values()),

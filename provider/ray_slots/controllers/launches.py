@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
+from ray_slots.model.nodes import gpu_key, host_of
 from ray_slots.policy.scheduling.decision import Decision, GpuHold, Promise
 from ray_slots.system.runtime import Runtime
+
+
+def _rounded(resources: Mapping[str, float]) -> dict[str, float]:
+    return {name: round(amount, 4) for name, amount in resources.items() if amount}
 
 
 class Launches:
@@ -22,12 +28,18 @@ class Launches:
         self._decision: Decision | None = None
         self._promises: list[Promise] = []
         self._asked: Counter[str] = Counter()  # By type: Ray has yet to call `create_node`.
+        self._announced: dict[str, Promise] = {}  # By slot: those that Ray was told of.
         self._has_news = runtime.event()
 
     @property
     def holds(self) -> Mapping[str, GpuHold]:
         """By GPU, as the scheduler last decided."""
         return self._decision.holds if self._decision else {}
+
+    @property
+    def owners(self) -> Collection[str]:
+        """The idle nodes that stay for what a worker owns."""
+        return self._decision.owners if self._decision else ()
 
     # For the scheduler, with the lock held.
 
@@ -50,20 +62,36 @@ class Launches:
             self._asked &= unallocated  # Ray ignores its scheduler until the head is up.
             launches = Counter(promise.type for promise in self._promises) - self._asked
             self._asked += launches
+            self._announced.update({promise.slot: promise for promise in self._promises})
         return launches
 
     def is_needed(self, node_id: str) -> bool:
-        return self._decision is None or node_id in self._decision.needed_nodes
+        return self._decision is None or node_id not in self._decision.unneeded_nodes
 
     def is_hopeless(self, resources: dict[str, float]) -> bool:
         waits = self._decision.waits.values() if self._decision else ()
-        return any(wait.resources == resources and not wait.can_be_served for wait in waits)
+        hopeless = (wait.resources for wait in waits if not wait.can_be_served)
+        return _rounded(resources) in map(_rounded, hopeless)
 
     # For `create_node`, with the lock held.
 
     def take(self, node_type: str, count: int) -> list[Promise]:
-        """There may be fewer, if the work has gone since Ray's tick."""
+        """If the work has gone since Ray's tick, a node still starts as it was promised. Any
+        other slot of the type could have more GPUs than were ever wanted."""
         self._asked -= Counter({node_type: count})
-        taken = [promise for promise in self._promises if promise.type == node_type][:count]
+        dropped = [
+            promise
+            for promise in reversed(self._announced.values())
+            if promise not in self._promises and not self._is_held(promise)
+        ]
+        of_type = (promise for promise in [*self._promises, *dropped] if promise.type == node_type)
+        taken = list(itertools.islice(of_type, count))
         self._promises = [promise for promise in self._promises if promise not in taken]
+        for slot, promise in list(self._announced.items()):
+            if promise in taken or (promise.type == node_type and not self._asked[node_type]):
+                del self._announced[slot]
         return taken
+
+    def _is_held(self, promise: Promise) -> bool:
+        gpus = promise.shape.gpus if promise.shape else ()
+        return any(gpu_key(host_of(promise.slot), gpu) in self.holds for gpu in gpus)

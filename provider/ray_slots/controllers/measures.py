@@ -20,7 +20,7 @@ class MetricsController:
         cache = self._context.cache
         if self._version == cache.version:
             return
-        self._version, slots = cache.version, cache.slots()
+        self._version, slots = cache.version, cache.slots_in_use()
         self._count_slots(slots)
         self._count_quarantines([status for _, status in slots])
         self._time_launches()

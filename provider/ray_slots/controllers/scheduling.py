@@ -7,14 +7,18 @@ from dataclasses import replace
 
 from ray_slots.config.reading.offers import offers_of
 from ray_slots.controllers.context import Context
-from ray_slots.controllers.giving_way import Evacuator, GivingWay
+from ray_slots.controllers.drivers import Drivers
+from ray_slots.controllers.giving_way import GivingWay
 from ray_slots.controllers.notices import Notices
 from ray_slots.controllers.usage import UsageController
 from ray_slots.controllers.waits import Waits
+from ray_slots.controllers.workers import WorkerWatch
 from ray_slots.fleet import addresses
-from ray_slots.model.demand import Bundle, Demand, DemandKind, RayState
+from ray_slots.model.demand import Actor, Bundle, Demand, DemandKind, RayState
+from ray_slots.model.nodes import gpu_key
 from ray_slots.policy.placement import SlotMap
 from ray_slots.policy.scheduling import scheduler
+from ray_slots.policy.scheduling.decision import Decision
 from ray_slots.policy.scheduling.observation import Observation, SchedulerMemory
 from ray_slots.policy.scheduling.offers import Offers
 from ray_slots.protocol import calls, paths, stages
@@ -27,24 +31,25 @@ from ray_slots.system.errors import describe
 logger = logging.getLogger(__name__)
 _QUICK_ROUND_S = 0.1
 _ROUND_S = 1.0
-_ACTORS_S = 0.3  # How old the list of actors may be. It is read afresh before a drain.
+_ACTORS_S = 0.3  # How old the list of actors may be.
 
 
 class SchedulingController:
-    def __init__(self, context: Context, ray: ClusterState, evacuator: Evacuator) -> None:
+    def __init__(self, context: Context, ray: ClusterState, drivers: Drivers) -> None:
         self._context = context
         self._runtime = context.runtime
         self._ray = ray
-        self._giving_way = GivingWay(context, ray, evacuator)
+        self._giving_way = GivingWay(context, ray, drivers)
+        self._workers = WorkerWatch(context, ray)
         self._notices = Notices(context)
         self._waits = Waits(context)
         self._usage = UsageController(context)
         self._memory = SchedulerMemory()
         self._wall_offset = self._runtime.wall_time() - self._runtime.now()
         self._is_blind = False
-        self._offers = Offers(())
+        self._offers = Offers((), {})
         self._offers_basis: object = None
-        self._nodes_with_actors: set[str] = set()
+        self._actors: list[Actor] = []
         self._actors_due_at = self._runtime.now()
 
     @property
@@ -76,8 +81,9 @@ class SchedulingController:
             view = observed.nodes[node_id]
             context.ask(view.host, calls.LowerNodesBarrier(view.slot, node_id))
         self._giving_way.follow(decision, observed)
+        self._workers.follow(decision, observed)
         self._notices.post(decision.notices)
-        self._waits.show(decision)
+        self._waits.show(decision, _remarks(decision, observed) | self._giving_way.remarks)
         self._usage.count(decision, observed)
 
     def _read_actors(self, ray: RayState) -> None:
@@ -88,7 +94,7 @@ class SchedulingController:
         now = self._runtime.now()
         if somebody_waits and now >= self._actors_due_at:
             has_workers = len(ray.nodes) > 1
-            self._nodes_with_actors = self._ray.nodes_with_actors() if has_workers else set()
+            self._actors = self._ray.actors() if has_workers else []
             self._actors_due_at = now + _ACTORS_S
 
     def _observe(self, plan: Plan, ray: RayState, stages_view: stages.StagesView) -> Observation:
@@ -103,8 +109,9 @@ class SchedulingController:
             nodes=nodes,
             ray=ray,
             limits=plan.limits,
-            nodes_with_actors=self._nodes_with_actors,
-            unmovable_nodes=self._giving_way.unmovable_nodes,
+            actors=self._actors,
+            blocked_nodes=self._workers.blocked_nodes,
+            has_owner=self._workers.has_owner(ray),
             shared_hosts=shared_hosts,
             party=plan.epoch,
             share=plan.fleet.share,
@@ -117,22 +124,30 @@ class SchedulingController:
         node_ips = {host: addresses.node_ip(self._context.fleet, host) for host in plan.fleet.hosts}
         basis = plan.edition, slot_map.slots, node_ips
         if basis != self._offers_basis:
-            self._offers = offers_of(slot_map.slots.values(), plan.types, node_ips)
+            slots, stated_shares = slot_map.slots.values(), self._context.recipes.stated_shares
+            self._offers = offers_of(slots, plan.types, plan.facts, node_ips, stated_shares)
             self._offers_basis = basis
         return self._offers
 
 
+def _remarks(decision: Decision, observed: Observation) -> dict[str, str]:
+    """By node, where its state does not say it all."""
+    remarks = {}
+    for node_id, view in observed.nodes.items() if decision.idle_gpus else ():
+        gpus = view.node.gpus
+        idle = sum(gpu_key(view.host, gpu) in decision.idle_gpus for gpu in gpus)
+        if node_id in decision.owners:
+            remarks[node_id] = "it is idle, and stays for what one of its workers owns"
+        elif 0 < idle < len(gpus):
+            remarks[node_id] = f"{idle} of its {len(gpus)} GPUs are idle"
+    return remarks
+
+
 def _with_stages(ray: RayState, stages_view: stages.StagesView, plan: Plan) -> RayState:
-    """Holders are told from other actors by what they ask for."""
-    holders = {}
-    for name, stage in plan.fleet.stages.items():
-        resources = stages.holders_resources(plan, stage.slot_type)
-        holders[name] = Bundle(tuple(sorted(resources.items())))
-    demands = []
-    for demand in ray.demands:
-        is_holder = demand.kind is DemandKind.TASKS and demand.bundles[0] in holders.values()
-        demands.append(replace(demand, kind=DemandKind.HOLDER) if is_holder else demand)
+    demands = list(ray.demands)
     for name in stages_view.unmet:
-        if name in holders:
-            demands.append(Demand(DemandKind.STAGE, (holders[name],), name=name))
+        if stage := plan.fleet.stages.get(name):
+            resources = stages.holders_resources(plan, stage.slot_type)
+            holder = Bundle(tuple(sorted(resources.items())))
+            demands.append(Demand(DemandKind.STAGE, (holder,), name=name))
     return replace(ray, demands=tuple(demands))

@@ -6,7 +6,7 @@ import logging
 
 from ray_slots import metrics
 from ray_slots.controllers import head_log
-from ray_slots.controllers.giving_way import Evacuator
+from ray_slots.controllers.drivers import Drivers
 from ray_slots.controllers.nodes import AutoscalerNodes
 from ray_slots.controllers.scheduling import SchedulingController
 from ray_slots.fleet.connection import Access
@@ -29,7 +29,7 @@ def start(plan_path: str) -> AutoscalerNodes:
         ray_autoscaler.follow(context.launches)
         if adaptations.EARLY_TICK.name in plan.speedups:
             ray_autoscaler.replace_sleep(context.launches.sleep)
-        nodes.start(ray, SchedulingController(context, ray, Evacuator(ray.address)))
+        nodes.start(ray, SchedulingController(context, ray, Drivers(ray.address)))
     else:
         logger.warning("Ray's own scheduler decides alone, so no node will give way.")
         nodes.start(ray, scheduling=None)

@@ -37,7 +37,7 @@ class UnreportedNodes:
             return
         self._is_blind = False
         by_stem = {
-            node_id_stem(slot, node_type): slot for slot in slots for node_type in slot.types
+            node_id_stem(slot, node_type): slot for slot in slots for node_type in slot.node_types
         }
         for node_id, node in in_ray.items():
             if slot := by_stem.get(node_id.rpartition("-")[0]):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ray_slots import metrics
 from ray_slots.controllers.context import Context
 from ray_slots.errors import SlotsError
+from ray_slots.model.nodes import gpu_key
 from ray_slots.model.sharing import Spent
 from ray_slots.policy.scheduling.decision import Decision
 from ray_slots.policy.scheduling.observation import Observation
@@ -117,12 +118,9 @@ def _uses(decision: Decision, observed: Observation) -> list[_GpuUse]:
     for key, node_type in decision.wanted_gpus.items():
         host, _, gpu = key.partition("/")
         uses.append(_GpuUse(host, gpu, node_type, _Measure.WAITED))
-    for node_id, view in observed.nodes.items():
-        slot = observed.offers.slots.get(view.slot)
-        if view.pending or slot is None:
-            continue
-        for gpu in slot.gpus:
+    for view in observed.nodes.values():
+        for gpu in () if view.pending else view.node.gpus:
             uses.append(_GpuUse(view.host, gpu, view.node.type, _Measure.HELD))
-            if node_id in decision.idle_nodes:
+            if gpu_key(view.host, gpu) in decision.idle_gpus:
                 uses.append(_GpuUse(view.host, gpu, view.node.type, _Measure.IDLE))
     return uses

@@ -37,7 +37,8 @@ class ViewController:
     def _summaries(self) -> tuple[SlotSummary, ...]:
         """The best slot first."""
         slot_map = self._context.cache.slot_map()
-        slots = sorted(slot_map.slots.values(), key=lambda slot: placement.rank(slot_map, slot, ""))
+        fixed = [slot for slot in slot_map.slots.values() if not slot.is_on_demand]
+        slots = sorted(fixed, key=lambda slot: placement.rank(slot_map, slot, ""))
         return tuple(self._summary(slot, slot_map.statuses[slot.name]) for slot in slots)
 
     def _summary(self, slot: Slot, status: SlotStatus) -> SlotSummary:
@@ -54,6 +55,7 @@ class ViewController:
             alike=self._alike(slot, node.type) if node else (),
             memory=self._gpu_memory(slot),
             wanted_by=self._wanted_by(slot),
+            has_owner=bool(node and node.id in self._context.launches.owners),
         )
 
     def _alike(self, slot: Slot, node_type: str) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Shows what waits, and why: to `status`, in the log, and in metrics."""
+"""Shows what waits and why, and what keeps a node: to `status`, in the log, and in metrics."""
 
 from __future__ import annotations
 
@@ -30,24 +30,25 @@ class Waits:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._runtime = context.runtime
-        self._written: list[Wait] | None = None
+        self._written: dict[str, object] = {}  # By file.
         self._write_at = self._runtime.now()
         self._logged: dict[str, _Logged] = {}  # By a demand's key.
 
-    def show(self, decision: Decision) -> None:
+    def show(self, decision: Decision, remarks: dict[str, str]) -> None:
         waits = dict(itertools.islice(decision.waits.items(), _MOST_LISTED))
-        self._write(list(waits.values()))
+        self._write({paths.WAITING_FILE: list(waits.values()), paths.REMARKS_FILE: remarks})
         self._log(waits)
         wall_time = self._runtime.wall_time()
         metrics.WAITING_GPUS.set(len(decision.wanted_gpus))
         metrics.LONGEST_WAIT.set(max([0, *(wall_time - wait.since for wait in waits.values())]))
 
-    def _write(self, waits: list[Wait]) -> None:
+    def _write(self, files: dict[str, object]) -> None:
         now = self._runtime.now()
-        if waits != self._written and now >= self._write_at:
-            self._context.write(paths.WAITING_FILE, json.dumps(encode(waits)))
-            self._written = waits
-            self._write_at = now + _WRITE_S
+        for name, content in files.items() if now >= self._write_at else ():
+            if content != self._written.get(name):
+                self._context.write(name, json.dumps(encode(content)))
+                self._written[name] = content
+                self._write_at = now + _WRITE_S
 
     def _log(self, waits: dict[str, Wait]) -> None:
         now = self._runtime.now()

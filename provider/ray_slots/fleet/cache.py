@@ -10,8 +10,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from ray_slots.model.lifecycle import LIVE, State
-from ray_slots.model.nodes import Node, NodeView, Slot, SlotStatus, Snapshot, host_of
-from ray_slots.policy.placement import SlotMap
+from ray_slots.model.nodes import (
+    Node,
+    NodeView,
+    Slot,
+    SlotStatus,
+    Snapshot,
+    home_slot,
+    host_of,
+    in_use,
+    lingering_slot,
+    lingering_token,
+)
+from ray_slots.policy.placement import SlotMap, is_at_rest
 from ray_slots.system.runtime import Runtime
 
 # A node that has ended is forgotten once it is beyond both.
@@ -38,6 +49,7 @@ class _HostView:
     # Ray takes a while to miss one that has crashed.
     presumed: dict[str, NodeView] = field(default_factory=dict)
     statuses: dict[str, SlotStatus] = field(default_factory=dict)
+    lingering: list[SlotStatus] = field(default_factory=list)
     node_ids: set[str] = field(default_factory=set)
 
     @property
@@ -59,7 +71,7 @@ class FleetCache:
         return self.live.get(node_id) or self._ended.get(node_id)
 
     def slot(self, name: str) -> Slot | None:
-        return self._hosts[host_of(name)].slots.get(name)
+        return self._hosts[host_of(name)].slots.get(home_slot(name))
 
     def status(self, name: str) -> SlotStatus | None:
         host = self._hosts.get(host_of(name))
@@ -70,13 +82,27 @@ class FleetCache:
             views = [self._hosts[host]] if host else sorted(self._hosts.values(), key=_place)
             return [(slot, v.statuses[slot.name]) for v in views for slot in v.slots.values()]
 
+    def slots_in_use(self, host: str | None = None) -> list[tuple[Slot, SlotStatus]]:
+        """As people are shown them: with the nodes that linger, with the GPUs that a node has of
+        those that it could have, and without the slots that stand for nothing just now."""
+        with self.changed:
+            views = [self._hosts[host]] if host else sorted(self._hosts.values(), key=_place)
+            return [
+                (in_use(slot, status.node), status)
+                for view in views
+                for name, status in view.statuses.items()
+                if (slot := _slot_of(view, name))
+                if status.node or status.failures or not slot.is_on_demand
+            ]
+
     def slot_map(self) -> SlotMap:
         with self.changed:
             pairs = self.slots()
             vm_hosts = {name for name, view in self._hosts.items() if view.cloud}
+            lingering = [status for view in self._hosts.values() for status in view.lingering]
         slots = {slot.name: slot for slot, _ in pairs}
         statuses = {slot.name: status for slot, status in pairs}
-        return SlotMap(slots, statuses, vm_hosts)
+        return SlotMap(slots, statuses, vm_hosts, lingering)
 
     def snapshot(self, host: str) -> Snapshot:
         return self._hosts[host].snapshot
@@ -240,11 +266,12 @@ class FleetCache:
                 status = replace(status, state=State.STARTING, reason=waiting, node=node)
                 status = replace(status, available=False)
             view.statuses[name] = status
-        active = {name for name, status in view.statuses.items() if _is_active(status)}
-        for name, slot in view.slots.items():
-            behind = tuple(other for other in slot.overlaps if other in active)
-            if behind and view.statuses[name].available:
-                view.statuses[name] = replace(view.statuses[name], available=False, behind=behind)
+        _mark_blocked_slots(view)
+        view.lingering = [
+            status
+            for name, status in view.statuses.items()
+            if lingering_token(name) and status.node
+        ]
         for node_id in sorted(view.node_ids - nodes.keys()):
             self._ended[node_id] = replace(self.live[node_id], ended=True)
             self._endings.append((now, node_id))
@@ -260,10 +287,22 @@ def _place(view: _HostView) -> int:
     return view.place
 
 
-def _is_active(status: SlotStatus) -> bool:
-    """Whether its GPUs may still have something of its last node."""
-    is_cooling = status.state is State.COOLING and status.available
-    return bool(status.node or is_cooling or not status.is_known)
+def _slot_of(view: _HostView, name: str) -> Slot | None:
+    return lingering_slot(name) if lingering_token(name) else view.slots.get(name)
+
+
+def _mark_blocked_slots(view: _HostView) -> None:
+    """Those that share a GPU with a slot that is not at rest."""
+    active = collections.defaultdict(list)  # By GPU.
+    for name, status in view.statuses.items():
+        if not is_at_rest(status) and (slot := _slot_of(view, name)):
+            for gpu in in_use(slot, status.node).gpus if status.is_known else slot.gpus:
+                active[gpu].append(name)
+    for name, slot in view.slots.items():
+        others = (other for gpu in slot.gpus for other in active.get(gpu, ()) if other != name)
+        behind = () if slot.takes_any else tuple(dict.fromkeys(others))
+        if behind and view.statuses[name].available:
+            view.statuses[name] = replace(view.statuses[name], available=False, behind=behind)
 
 
 def _unknown_slots(view: _HostView) -> list[Slot]:

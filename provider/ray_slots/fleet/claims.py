@@ -51,11 +51,15 @@ class Claims:
         held_gpus: Collection[str] = (),
     ) -> list[Attempt]:
         """Give slots to as many new nodes as fit. Their hosts are asked in the background."""
-        promised = [promise.slot for promise in promises]
         behind_barrier = {promise.slot for promise in promises if promise.has_barrier}
         attempts = []
         with self._cache.changed:
             slot_map = self._cache.slot_map()
+            promised = [
+                slot_map.slots[promise.slot].shaped(promise.shape)
+                for promise in promises
+                if promise.slot in slot_map.slots
+            ]
             for slot in placement.choose_slots(slot_map, node_type, count, promised, held_gpus):
                 warm_id = self._from_warm(slot, slot_map.statuses[slot.name], node_type)
                 node = Node(
@@ -64,6 +68,7 @@ class Claims:
                     claim=self._runtime.token(8),
                     tags=dict(tags),
                     is_behind_barrier=slot.name in behind_barrier,
+                    shape=slot.shape,
                 )
                 view = self._cache.reserve(slot.name, node)
                 attempts.append(Attempt(view, decided=self._runtime.event()))
@@ -141,7 +146,9 @@ class Claims:
 
     def is_fresh(self, slot: Slot, warm: Node) -> bool:
         """Whether a warm node was prepared for this head, this file and this environment."""
-        if not (self.recipes and warm.type in slot.types and warm.type in self.recipes.plan.types):
+        if not (
+            self.recipes and warm.type in slot.node_types and warm.type in self.recipes.plan.types
+        ):
             return False
         return self.request(slot, warm).fingerprint == warm.fingerprint
 
@@ -193,7 +200,8 @@ class Claims:
                 break  # Terminated during the wait.
             try:
                 tags = current.node.tags
-                connection.call(calls.Claim(self._offer(slot, replace(view.node, tags=tags))))
+                shaped = slot.shaped(view.node.shape)
+                connection.call(calls.Claim(self._offer(shaped, replace(view.node, tags=tags))))
                 break
             except (Refused, TransientError) as error:
                 if self._runtime.now() > deadline or not getattr(error, "soon", True):

@@ -31,6 +31,7 @@ class Fleet:
         self.power: dict[str, HostPower] = {}  # Of the hosts that are VMs.
         self.spec = FleetSpec("", "", {})
         self._facts: Mapping[str, Facts] = {}
+        self._adds_cpu_slots = False
         self._positions: dict[str, tuple[int, int]] = {}
 
     def configure(
@@ -42,6 +43,7 @@ class Fleet:
     ) -> None:
         """Take on a fleet, or a changed one."""
         self.spec, self._facts = spec, facts or {}
+        self._adds_cpu_slots = not spec.has_slots_without_gpus
         slots = slot_config.fleet_slots(spec, self._facts)
         position = 0
         for place, (name, host) in enumerate(spec.hosts.items()):
@@ -49,9 +51,14 @@ class Fleet:
                 host = replace(host, login=None, vm=None)  # We are on it, so it is on.
             self._positions[name] = place, position
             position += len(slots[name])
-            self.cache.set_slots(name, slots[name], place, host.vm is not None)
+            self._set_slots(host, slots[name], self._facts.get(name))
             self._connect(host, (hops_by_host or {}).get(name))
         self.add_retired(retired, hops_by_host)
+
+    def _set_slots(self, host: HostSpec, listed: list[Slot], facts: Facts | None) -> None:
+        added = slot_config.cpu_slots(self.spec, host, facts) if self._adds_cpu_slots else []
+        place, _ = self._positions[host.name]
+        self.cache.set_slots(host.name, [*listed, *added], place, host.vm is not None)
 
     def add_retired(
         self, hosts: Iterable[HostSpec], hops_by_host: Mapping[str, Hops] | None = None
@@ -81,9 +88,8 @@ class Fleet:
         """`ray up` fixes a cluster's slots and shares. Without it, the host says them now."""
         if name in self.spec.hosts and name not in self._facts:
             host = self.spec.hosts[name]
-            place, position = self._positions[name]
-            slots = slot_config.host_slots(self.spec, host, facts, position)
-            self.cache.set_slots(name, slots, place, host.vm is not None)
+            _, position = self._positions[name]
+            self._set_slots(host, slot_config.host_slots(self.spec, host, facts, position), facts)
         return [slot for slot, _ in self.cache.slots(name)]
 
     def await_contact(

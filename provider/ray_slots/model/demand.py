@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -26,10 +27,23 @@ class Bundle(NamedTuple):
     def gpus(self) -> float:
         return dict(self.resources).get("GPU", 0)
 
+    @property
+    def uses_the_slot(self) -> bool:
+        """Whether it asks for a GPU or a type, and not only for what any node has."""
+        names = (name for name, _ in self.resources)
+        return any(name not in ("CPU", "memory") and not name.startswith("node:") for name in names)
+
     def narrowed(self, *conditions: Condition) -> Bundle:
         """The same, for nodes that also meet these."""
         selectors = tuple((*own, *conditions) for own in self.selectors or [()])
         return self._replace(selectors=selectors)
+
+
+# Every node has one of each resource whose name begins so. These two tell our own actors apart.
+IMPLICIT_RESOURCE = "node:__internal_implicit_resource_"
+HOLDERS_MARK = f"{IMPLICIT_RESOURCE}ray-slots-holder"
+PLACEHOLDERS_MARK = f"{IMPLICIT_RESOURCE}ray-slots-placeholder"
+MARKS_AMOUNT = 0.001
 
 
 class DemandKind(enum.Enum):
@@ -46,13 +60,14 @@ class Demand:
     kind: DemandKind
     bundles: tuple[Bundle, ...]  # Only a group has several.
     count: int = 1
-    name: str = ""  # A group's id, or a stage's name.
+    name: str = ""  # Of a stage or a type.
     strategy: str = "PACK"
     same_label: str = ""  # Of a `topology_strategy`: all of the group's nodes have one value of it.
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
-        return f"{self.kind.name} {self.name or self.bundles}"
+        """Groups that are alike are one demand. Ray Train makes its own anew every minute."""
+        return f"{self.kind.name} {self.name or self.bundles} {self.strategy} {self.same_label}"
 
     @property
     def needs_new_node(self) -> bool:
@@ -83,10 +98,42 @@ class RayNode:
     total: Capacity = Capacity({}, {})
     idle_s: float = 0
     has_group: bool = False
+    has_objects: bool = False
+    is_fetching: bool = False  # The arguments of a task, which has no GPU until they have come.
+
+    def used(self, resource: str) -> float:
+        return self.total.resources.get(resource, 0) - self.available.get(resource, 0)
 
     @property
     def is_idle(self) -> bool:
         return self.activity is Activity.IDLE and not self.is_draining
+
+
+class ActorRole(enum.Enum):
+    WORK = enum.auto()
+    SERVICE = enum.auto()  # A stage's holder or a Serve replica. It does not end by itself.
+    PLACEHOLDER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Actor:
+    id: str
+    node: str  # Ray's id. One that has yet to start may be waiting at a node.
+    role: ActorRole = ActorRole.WORK
+    is_alive: bool = True
+    uses_the_slot: bool = True  # It has asked for a GPU or a type, outside a placement group.
+    gpu_positions: tuple[int, ...] = ()  # In its node's CUDA_VISIBLE_DEVICES, once it is alive.
+
+
+@dataclass(frozen=True)
+class Workers:
+    """What a raylet says of its worker processes."""
+
+    gpu_use: Mapping[int, float] = field(default_factory=dict)  # By position.
+    has_task: bool = False
+    has_driver: bool = False
+    has_owner: bool = False  # Of an object, an actor or a task, which would fail without it.
+    unplaced_tasks: frozenset[str] = frozenset()  # Those that they own, and that have no node.
 
 
 @dataclass(frozen=True)

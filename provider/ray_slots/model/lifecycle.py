@@ -39,6 +39,8 @@ TRANSITIONS: dict[tuple[State, State], str] = {
     (State.RUNNING, State.DRAINING): "the node is to finish its work and end",
     (State.RUNNING, State.STOPPING): "the node was terminated or died",
     (State.DRAINING, State.STOPPING): "the node is empty, or the deadline has come",
+    (State.RUNNING, State.COOLING): "the node has handed on GPUs, and lingers apart",
+    (State.DRAINING, State.COOLING): "the same, while it finishes its work",
     (State.STOPPING, State.COOLING): "every process is gone and every port closed",
     (State.COOLING, State.FREE): "the cooldown is over",
     (State.COOLING, State.CACHED): "the cooldown is over, and the slot is kept for reuse",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.hardware import Hold
@@ -24,6 +24,16 @@ TYPE_LABEL = "ray-slots/type"
 LEAST_OBJECT_STORE = 80 * 2**20
 OBJECT_STORE_ON_DISK = 2 * 2**30  # At most.
 PORT_UNIT = 20  # Ports are locked in aligned runs of this many, and a node needs at least one run.
+_LINGERING = "~"  # Between a slot's name and a node's token.
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What one node has. It is chosen at the launch, within what its slot allows."""
+
+    gpus: tuple[str, ...]
+    cpus: int
+    memory: int
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,46 @@ class Slot:
     service_ports: dict[str, tuple[int, ...]] = field(default_factory=dict)
     overlaps: tuple[str, ...] = ()  # The slots with which it shares a GPU.
     is_joined: bool = False  # Some of those are narrower.
+    # Each of its nodes has some of `gpus`. Its shares are then those for one GPU.
+    takes_any: bool = False
+    # Of the slot that a host has for work without a GPU, and that has no `types`: the type whose
+    # setup its nodes have.
+    borrowed_type: str = ""
+    # How far a node's shares may grow for work that asks for more. 0 if the file states them.
+    most_cpus: int = 0
+    most_memory: int = 0
+
+    @property
+    def node_types(self) -> tuple[str, ...]:
+        return (self.borrowed_type,) if self.borrowed_type else self.types
+
+    @property
+    def is_on_demand(self) -> bool:
+        """Whether it stands for nothing until it has a node."""
+        return self.takes_any or bool(self.borrowed_type)
+
+    @property
+    def shape(self) -> Shape:
+        """Of a slot that is `shaped`."""
+        return Shape(self.gpus, self.cpus, self.memory)
+
+    def usual_shape(self, gpus: tuple[str, ...] | None = None) -> Shape:
+        gpus = self.gpus if gpus is None else gpus
+        parts = len(gpus) if self.takes_any else 1
+        return Shape(gpus, parts * self.cpus, parts * self.memory)
+
+    def shaped(self, shape: Shape | None) -> Slot:
+        """As one launch has it."""
+        if shape is None:
+            return self
+        parts = len(shape.gpus) if self.takes_any else 1
+        return replace(
+            self,
+            gpus=shape.gpus,
+            cpus=shape.cpus,
+            memory=shape.memory,
+            object_store_memory=parts * self.object_store_memory,
+        )
 
 
 @dataclass(frozen=True)
@@ -129,6 +179,9 @@ class Node:
     is_behind_barrier: bool = False  # It takes no task until the rest of its group has come.
     drain_announced: bool = False
     gives_way: bool = False  # Its drain has no deadline.
+    shape: Shape | None = None  # An earlier release did not record it.
+    keeps: int | None = None  # Once it has been told to hand GPUs on: how many it may keep.
+    handed_on: tuple[str, ...] = ()
     claimed_at: float = 0
     up_at: float = 0
     # Of the release that started it, which its processes run for as long as it lives:
@@ -139,6 +192,12 @@ class Node:
     container: str = ""  # and the name of that, once the node is in it.
     waiting_for: str = ""  # A slow step of its start, while that lasts.
     notice: str = ""  # The last thing that it has come through, such as a head's restart.
+
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        """Those that it still has."""
+        launched_with = self.shape.gpus if self.shape else ()
+        return tuple(gpu for gpu in launched_with if gpu not in self.handed_on)
 
 
 @dataclass(frozen=True)
@@ -184,9 +243,39 @@ def gpu_key(host: str, gpu: str) -> str:
     return f"{host}/{gpu}"
 
 
-def gpu_keys(slot: Slot) -> tuple[str, ...]:
-    """What only one node can have. A slot without a GPU goes by its own name."""
-    return tuple(gpu_key(slot.host, gpu) for gpu in slot.gpus) or (slot.name,)
+def gpu_keys(slot: Slot, gpus: tuple[str, ...] | None = None) -> tuple[str, ...]:
+    """What only one node can have, of the slot or of these of its GPUs. A slot without a GPU goes
+    by its own name."""
+    if not slot.gpus:
+        return (slot.name,)
+    return tuple(gpu_key(slot.host, gpu) for gpu in (slot.gpus if gpus is None else gpus))
+
+
+def slot_name_for(host: str, gpus: tuple[str, ...]) -> str:
+    return f"{host}/{'+'.join(gpu[:12] for gpu in gpus)}"
+
+
+def lingering_name(slot_name: str, node_id: str) -> str:
+    """What stands for the slot of a node that has handed on GPUs, and so has left its own."""
+    return f"{home_slot(slot_name)}{_LINGERING}{token_of(node_id)}"
+
+
+def home_slot(slot_name: str) -> str:
+    return slot_name.partition(_LINGERING)[0]
+
+
+def lingering_token(slot_name: str) -> str:
+    """Empty for a slot of the file."""
+    return slot_name.partition(_LINGERING)[2]
+
+
+def in_use(slot: Slot, node: Node | None) -> Slot:
+    """The slot, with just the GPUs that it stands for now."""
+    return replace(slot, gpus=node.gpus if node else ()) if slot.takes_any else slot
+
+
+def lingering_slot(name: str) -> Slot:
+    return Slot(name, host_of(name), gpus=(), types=(), is_joined=True, takes_any=True)
 
 
 def is_head(slot_name: str) -> bool:
@@ -240,3 +329,4 @@ class SlotSummary:
     alike: tuple[str, ...] = ()  # The types whose services its node can run.
     memory: int = 0  # Of its GPUs, if that is known.
     wanted_by: str = ""  # Who is next in line for one of its GPUs.
+    has_owner: bool = False  # Its node is idle, but cannot just end.

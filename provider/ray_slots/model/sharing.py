@@ -57,6 +57,7 @@ class Holding:
     cluster: str
     since: int = 0  # An earlier release does not say.
     is_ours: bool = False
+    is_tied: bool = False  # To its cluster, by a node that has handed it on and is still near it.
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,8 @@ class RayInvocation:
 
 
 WHOLE_HOST = 2**20  # `gpus_per_slot: all`, until the host's GPUs have been counted.
+ANY_WIDTH = WHOLE_HOST + 1  # `gpus_per_slot: any`.
+WIDTH_WORDS = {"all": WHOLE_HOST, "any": ANY_WIDTH}
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,13 @@ class SlotGroup:
         return 0 if self.count else self.gpus_per_slot
 
     @property
+    def takes_any(self) -> bool:
+        return self.width == ANY_WIDTH
+
+    @property
     def listed_slots(self) -> int:
-        return self.count or len(self.gpus or ()) // self.gpus_per_slot
+        least_width = 2 if self.takes_any else self.gpus_per_slot
+        return self.count or len(self.gpus or ()) // least_width
 
 
 @dataclass(frozen=True)
@@ -217,6 +224,10 @@ class FleetSpec:
     @property
     def has_door(self) -> bool:
         return any(stage.is_served for stage in self.stages.values())
+
+    @property
+    def has_slots_without_gpus(self) -> bool:
+        return any(group.count for host in self.hosts.values() for group in host.groups)
 
     def preload_type(self, name: str) -> str:
         """The type of the slots on which that preload is used."""

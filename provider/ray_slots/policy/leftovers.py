@@ -14,7 +14,7 @@ def is_removed(status: SlotStatus, slot: Slot | None) -> bool:
     """Whether it has a node that the file no longer allows. `slot` is None if that has left too."""
     if status.node is None or status.state not in LIVE:
         return False
-    return slot is None or status.node.type not in slot.types
+    return slot is None or status.node.type not in slot.node_types
 
 
 def decide(

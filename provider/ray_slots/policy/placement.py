@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ray_slots.model.lifecycle import READY, State
-from ray_slots.model.nodes import Slot, SlotStatus, gpu_keys
+from ray_slots.model.nodes import Slot, SlotStatus, gpu_keys, in_use, slot_name_for
 
 _NAMES_SHOWN = 4
 
@@ -20,11 +20,22 @@ class SlotMap:
     slots: Mapping[str, Slot]
     statuses: Mapping[str, SlotStatus]
     vm_hosts: Collection[str] = ()
+    lingering: Sequence[SlotStatus] = ()  # Of the nodes that have handed on GPUs.
 
     @functools.cached_property
     def host_positions(self) -> dict[str, int]:
         hosts = dict.fromkeys(slot.host for slot in self.slots.values())
         return {host: position for position, host in enumerate(hosts)}
+
+    def joined_by(self, slot: Slot) -> list[SlotStatus]:
+        """The one-GPU slots that tell how the GPUs of a slot that `takes_any` are."""
+        gpus = slot.gpus if slot.takes_any else ()
+        return [self.statuses[slot_name_for(slot.host, (gpu,))] for gpu in gpus]
+
+    def can_start(self, slot: Slot, node_type: str) -> bool:
+        """`slot` has the GPUs of this launch."""
+        are_free = all(status.available and is_at_rest(status) for status in self.joined_by(slot))
+        return are_free and serves(self.statuses[slot.name], node_type)
 
 
 class Rank(NamedTuple):
@@ -49,7 +60,7 @@ def choose_slots(
     slot_map: SlotMap,
     node_type: str,
     count: int,
-    promised: Sequence[str] = (),
+    promised: Sequence[Slot] = (),
     held_gpus: Collection[str] = (),
 ) -> list[Slot]:
     """The slots for up to `count` new nodes: those that were promised, and then the best.
@@ -68,21 +79,21 @@ def choose_slots(
 
 
 def _candidates(
-    slot_map: SlotMap, node_type: str, promised: Sequence[str], held_gpus: Collection[str]
+    slot_map: SlotMap, node_type: str, promised: Sequence[Slot], held_gpus: Collection[str]
 ) -> Iterator[Slot]:
-    free = {
-        name: slot
-        for name, slot in slot_map.slots.items()
-        if node_type in slot.types and serves(slot_map.statuses[name], node_type)
-    }
-    yield from (free[name] for name in promised if name in free)
+    of_type = (slot for slot in promised if node_type in slot.node_types)
+    yield from (slot for slot in of_type if slot_map.can_start(slot, node_type))
 
     held = set(held_gpus)
     occupied_gpus = set(held)
+    unheld = []
     for name, slot in slot_map.slots.items():
-        if slot_map.statuses[name].node:
-            occupied_gpus.update(gpu_keys(slot))
-    unheld = [slot for slot in free.values() if held.isdisjoint(gpu_keys(slot))]
+        if node := slot_map.statuses[name].node:
+            occupied_gpus.update(gpu_keys(slot, in_use(slot, node).gpus))
+        is_free = node_type in slot.types and slot_map.can_start(slot, node_type)
+        if is_free and held.isdisjoint(gpu_keys(slot)):
+            # Ray takes a type's nodes to be alike, so without a promise a wide one has every GPU.
+            unheld.append(slot.shaped(slot.usual_shape()) if slot.takes_any else slot)
     yield from sorted(unheld, key=lambda slot: rank(slot_map, slot, node_type, occupied_gpus))
 
 
@@ -108,13 +119,21 @@ def rank(slot_map: SlotMap, slot: Slot, node_type: str, occupied_gpus: Container
 
 
 def _blocked_gpus(slot_map: SlotMap, slot: Slot, occupied_gpus: Container[str]) -> int:
-    blocked = 0
+    blocked = joinable = 0
     for name in slot.overlaps:
-        gpus = gpu_keys(slot_map.slots[name])
-        is_empty = not any(gpu in occupied_gpus for gpu in gpus)
-        if is_empty and slot_map.statuses[name].usable:
-            blocked += len(gpus)
-    return blocked
+        other = slot_map.slots[name]
+        empty = sum(gpu not in occupied_gpus for gpu in gpu_keys(other))
+        if other.takes_any:
+            joinable = empty  # Its twins have the same GPUs.
+        elif empty == len(other.gpus) and slot_map.statuses[name].usable:
+            blocked += empty
+    return blocked + joinable
+
+
+def is_at_rest(status: SlotStatus) -> bool:
+    """Whether its GPUs have nothing left of its last node."""
+    is_cooling = status.state is State.COOLING and status.available
+    return status.is_known and not (status.node or is_cooling)
 
 
 def serves(status: SlotStatus, node_type: str) -> bool:

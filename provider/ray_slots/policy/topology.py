@@ -3,29 +3,42 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from ray_slots.model.hardware import Gpu
 
 
-def _closeness(one: Gpu, other: Gpu) -> tuple[int, bool, int]:
-    links = one.nvlinks.count(other.bus) if other.bus else 0
-    return links, one.cpus == other.cpus, -abs(one.index - other.index)
+class _Closeness(NamedTuple):
+    """Of a group. Groups are compared by these, in this order. Higher is better."""
+
+    links: int
+    pairs_on_one_numa_node: int
+    preferred_gpus: int
+    nearness_of_indices: int
 
 
-def closest(free: Sequence[Gpu], width: int) -> list[Gpu]:
+def _closeness(group: Sequence[Gpu], preferred: Collection[int]) -> _Closeness:
+    pairs = list(itertools.combinations(group, 2))
+    return _Closeness(
+        links=sum(one.nvlinks.count(other.bus) for one, other in pairs if other.bus),
+        pairs_on_one_numa_node=sum(one.cpus == other.cpus for one, other in pairs),
+        preferred_gpus=sum(gpu.index in preferred for gpu in group),
+        nearness_of_indices=-sum(abs(one.index - other.index) for one, other in pairs),
+    )
+
+
+def closest(free: Sequence[Gpu], width: int, preferred: Collection[int] = ()) -> list[Gpu]:
+    """`preferred` has the indices of those to take where the connections are no worse."""
+
     def grown(seed: Gpu) -> list[Gpu]:
         group = [seed]
         while len(group) < width:
             rest = (gpu for gpu in free if gpu not in group)
-            group.append(max(rest, key=lambda gpu: score([*group, gpu])))
+            group.append(max(rest, key=lambda gpu: _closeness([*group, gpu], preferred)))
         return group
 
-    def score(group: list[Gpu]) -> list[int]:
-        pairs = [_closeness(*pair) for pair in itertools.combinations(group, 2)]
-        return [sum(column) for column in zip(*pairs, strict=True)]
-
-    best = max(map(grown, free), key=score)
+    best = max(map(grown, free), key=lambda group: _closeness(group, preferred))
     return sorted(best, key=lambda gpu: gpu.index)
 
 
@@ -36,8 +49,3 @@ def nested(gpus: Sequence[Gpu]) -> list[Gpu]:
         return whole
     first = closest(whole, 2 ** ((len(whole) - 1).bit_length() - 1))
     return [*nested(first), *nested([gpu for gpu in whole if gpu not in first])]
-
-
-def sizes(gpus: int) -> list[int]:
-    """Of joined slots: 2, 4 and so on, and then all."""
-    return [*(2**n for n in range(1, (gpus - 1).bit_length())), gpus] if gpus > 1 else []

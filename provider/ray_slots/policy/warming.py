@@ -51,6 +51,7 @@ def decide(
         (slot, status)
         for slot, status in host.slots
         if is_warmable(status) and not (status.warm or slot.is_joined)
+        if status.cached_type or not slot.is_on_demand
         if _likely_type(slot, status) in host.set_up_types
     ]
     if len(warm) >= host.limit:
@@ -60,7 +61,9 @@ def decide(
             status, node = unused[-1]
             return StopNode(status.name, node.id, "another slot is to be warm"), memory
     elif cold and now >= memory.not_before:
-        slot, status = min(cold, key=lambda pair: (not pair[1].cached_type, len(pair[0].types)))
+        slot, status = min(
+            cold, key=lambda pair: (not pair[1].cached_type, len(pair[0].node_types))
+        )
         return Warm(slot, _likely_type(slot, status)), replace(memory, awaited=slot.name)
     return None, memory
 
@@ -76,4 +79,4 @@ def _judge_last_try(host: HostSlots, memory: WarmingMemory, now: float) -> Warmi
 
 
 def _likely_type(slot: Slot, status: SlotStatus) -> str:
-    return status.cached_type if status.cached_type in slot.types else slot.types[0]
+    return status.cached_type if status.cached_type in slot.node_types else slot.node_types[0]

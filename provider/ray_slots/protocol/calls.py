@@ -104,11 +104,21 @@ class DrainSlots(Change[None]):
 
 @dataclass(frozen=True)
 class NoteGivingWay(Change[None]):
-    """The head has drained the node, with no deadline."""
+    """The node is to hand on all but so many GPUs. With none to keep, it is also to end."""
 
     slot: str
     node_id: str
     reason: str
+    keeps: int
+
+
+@dataclass(frozen=True)
+class HandOnGpus(Change[None]):
+    """Ray can no longer give these to any work on the node."""
+
+    slot: str
+    node_id: str
+    gpus: tuple[str, ...]
 
 
 @dataclass(frozen=True)

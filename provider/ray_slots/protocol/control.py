@@ -101,6 +101,11 @@ class LowerBarrier(Request[Done]):
 
 
 @dataclass(frozen=True)
+class HandOn(Request[Done]):
+    lock_names: dict[str, str]  # By GPU.
+
+
+@dataclass(frozen=True)
 class StopRay(Request[Done]):
     force: bool
 

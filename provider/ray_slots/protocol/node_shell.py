@@ -19,7 +19,7 @@ from ray_slots.system.programs import Program
 PER_NODE = (
     *(envvars.NODE_DIR, envvars.TYPE, envvars.SLOT, envvars.RANK, envvars.NODE_ID),
     *(envvars.SCOPE, envvars.STARTED_BY_RAY, "TMUX_TMPDIR", "RAY_AUTH_TOKEN_PATH"),
-    envvars.SUPERVISOR_SOCKET,
+    *(envvars.SUPERVISOR_SOCKET, envvars.NODES_GPUS),
 )
 # In a node's shell, this before any way of naming `ray` keeps that command to the node.
 SHIM = '"${_ray_slots_shim[@]?this is not the shell of a node}"'

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from ray_slots.model.nodes import home_slot
 from ray_slots.model.spec import HostSettings
 
 # In a host's folder for one cluster. Only the head has the private ones.
@@ -20,6 +21,8 @@ WAITING_FILE = "private/waiting.json"
 REMOVED_SLOTS_FILE = "private/removed-slots"  # Those that have left the file, and still have work.
 POOL_FILE = "private/pool.json"
 STAGE_METRICS_FILE = "private/stage-metrics.txt"
+REMARKS_FILE = "private/remarks.json"  # What the scheduler has to say of each node.
+LINGERING = "lingering"  # The records of nodes that have handed on GPUs.
 CONTAINERS = "containers"
 PRELOADS = "preloads"
 # Where mounted files wait to be copied into containers.
@@ -33,7 +36,7 @@ def host_dir(settings: HostSettings) -> str:
 
 
 def slot_dir(settings: HostSettings, slot: str) -> str:
-    return os.path.join(host_dir(settings), "slots", slot.rpartition("/")[2])
+    return os.path.join(host_dir(settings), "slots", home_slot(slot).rpartition("/")[2])
 
 
 def stage_log(settings: HostSettings, stage: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field
 
+from ray_slots.model.demand import HOLDERS_MARK, MARKS_AMOUNT
 from ray_slots.protocol.codec import decode
 from ray_slots.protocol.plan import Plan
 
@@ -46,7 +47,7 @@ class StagesView:
 
 def holders_resources(plan: Plan, slot_type: str) -> dict[str, float]:
     gpus = plan.types[slot_type]["resources"].get("GPU", 0)
-    return {slot_type: 1, "GPU": gpus} if gpus else {slot_type: 1}
+    return {slot_type: 1, HOLDERS_MARK: MARKS_AMOUNT, **({"GPU": gpus} if gpus else {})}
 
 
 def read(text: str) -> StagesView:

@@ -101,12 +101,18 @@ LAUNCH_POLICY = _add(
             "idle_duration_ms",
         ],
         "autoscaler/v2/sdk.py": ["def get_cluster_resource_state"],
-        "core/generated/gcs_service_pb2_grpc.py": ["GetAllActorInfo"],
+        "core/generated/gcs_service_pb2_grpc.py": ["GetAllActorInfo", "KillActorViaGcs"],
+        "core/generated/common_pb2.py": ["num_owned_objects", "num_running_tasks"],
+        "core/generated/gcs_pb2.py": ["resource_mapping"],
+        "_private/utils.py": [
+            "def set_visible_accelerator_ids",
+            "def reset_visible_accelerator_env_vars",
+        ],
     },
 )
 EVACUATION = _add(
     "evacuation",
-    "A node that holds a result never ends, so its objects are moved when it has to give way.",
+    "Where many nodes linger only for the results that they hold, those are moved to the head.",
     {
         "_private/internal_api.py": ["def node_stats"],
         "_private/serialization.py": ["deserialize_and_register_object_ref"],

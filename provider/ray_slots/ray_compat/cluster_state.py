@@ -10,7 +10,11 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from ray_slots.model.demand import (
+    HOLDERS_MARK,
+    PLACEHOLDERS_MARK,
     Activity,
+    Actor,
+    ActorRole,
     Bundle,
     Capacity,
     Condition,
@@ -18,11 +22,15 @@ from ray_slots.model.demand import (
     DemandKind,
     RayNode,
     RayState,
+    Workers,
 )
-from ray_slots.ray_compat import adaptations
+from ray_slots.model.nodes import Node
+from ray_slots.ray_compat import adaptations, placeholders, raylet
 
 _SEEN_DEAD = "its host reports that it has ended; `ray-slots events` says why"
 _OF_A_GROUP = re.compile(r"_group_(\d+_)?[0-9a-f]{36}$")
+_STORE, _FETCHING = "object_store_memory", "Pulling task arguments"  # In a node's activities.
+_SERVE_REPLICA = "ServeReplica"
 _TIMEOUT_S = 10
 
 
@@ -39,6 +47,11 @@ def release_idle_node(node_id: str) -> bool:
     """From a connected process: ask Ray to give a node up. It declines if the node has work."""
     if not adaptations.IDLE_RELEASE.applies():
         return True  # It will, after the idle timeout.
+    for node in importlib.import_module("ray").nodes():
+        if node["NodeID"] == node_id and node["Alive"]:
+            workers = raylet.workers(node["NodeManagerAddress"], node["NodeManagerPort"])
+            if workers.has_owner or workers.has_driver:
+                return True  # The scheduler has it hand on its GPUs, once somebody wants them.
     client = importlib.import_module("ray._private.worker").global_worker.gcs_client
     return _drain(client, node_id, "IDLE_TERMINATION", "its instance was reclaimed")
 
@@ -62,26 +75,33 @@ def _conditions(selector: Any) -> tuple[Condition, ...]:
 
 
 def _counted(kind: DemandKind, requests: Iterable[Any]) -> list[Demand]:
-    """Work inside a placement group is left out: it needs no node of its own."""
+    """Placeholders and work inside a placement group are left out: they need no new node."""
     counts: collections.Counter[Bundle] = collections.Counter()
     for counted in requests:
         bundle = _bundle(counted.request)
-        if not any(_OF_A_GROUP.search(name) for name, _ in bundle.resources):
+        names = dict(bundle.resources)
+        if not (PLACEHOLDERS_MARK in names or any(map(_OF_A_GROUP.search, names))):
             counts[bundle] += counted.count
-    return [Demand(kind, (bundle,), count) for bundle, count in sorted(counts.items()) if count]
+    return [
+        Demand(
+            DemandKind.HOLDER if HOLDERS_MARK in dict(bundle.resources) else kind, (bundle,), count
+        )
+        for bundle, count in sorted(counts.items())
+        if count
+    ]
 
 
 def _group(details: str, wanted: Any) -> Demand:
-    name, strategy, *_ = [*re.split("[:|]", details), "PACK"]
+    _, strategy, *_ = [*re.split("[:|]", details), "PACK"]
     bundles = tuple(map(_bundle, wanted.resource_requests))
     locality = getattr(wanted, "locality_requirement", None)  # An older Ray has none.
     if locality is None:
-        return Demand(DemandKind.GROUP, bundles, name=name, strategy=strategy)
+        return Demand(DemandKind.GROUP, bundles, strategy=strategy)
     # A group that has lost a node has to stay where its others are.
     if staying := _conditions(locality.label_selector):
         bundles = tuple(bundle.narrowed(*staying) for bundle in bundles)
     label = locality.locality_constraint.label_name
-    return Demand(DemandKind.GROUP, bundles, name=name, strategy=strategy, same_label=label)
+    return Demand(DemandKind.GROUP, bundles, strategy=strategy, same_label=label)
 
 
 def _demands(state: Any) -> Iterator[Demand]:
@@ -98,7 +118,7 @@ def _activity(node: Any) -> Activity:
     status = _generated("autoscaler_pb2").NodeStatus
     if node.status == status.IDLE or (node.status == status.DRAINING and not node.node_activity):
         return Activity.IDLE
-    stores = ["object_store_memory" in activity for activity in node.node_activity]
+    stores = [_STORE in activity for activity in node.node_activity]
     return Activity.STORING if stores and all(stores) else Activity.BUSY
 
 
@@ -113,6 +133,28 @@ def _node(node: Any) -> RayNode:
         total=Capacity(total, dict(node.labels)),
         idle_s=node.idle_duration_ms / 1000,
         has_group=any(name.startswith("bundle_group_") for name in total),
+        has_objects=any(_STORE in activity for activity in node.node_activity),
+        is_fetching=any(_FETCHING in activity for activity in node.node_activity),
+    )
+
+
+def _actor(actor: Any) -> Actor:
+    resources = dict(actor.required_resources)
+    node, role = actor.address.node_id.hex(), ActorRole.WORK
+    if PLACEHOLDERS_MARK in resources:  # Until it has started, Ray may name another node.
+        node, role = placeholders.node_of(actor.name), ActorRole.PLACEHOLDER
+    elif HOLDERS_MARK in resources or actor.class_name.startswith(_SERVE_REPLICA):
+        role = ActorRole.SERVICE
+    is_alive = actor.state == _generated("gcs_pb2").ActorTableData.ALIVE
+    own = [(name, amount) for name, amount in resources.items() if not _OF_A_GROUP.search(name)]
+    gpus = [entry for entry in actor.resource_mapping if entry.name == "GPU" and is_alive]
+    return Actor(
+        id=actor.actor_id.hex(),
+        node=node,
+        role=role,
+        is_alive=is_alive,
+        uses_the_slot=Bundle(tuple(own)).uses_the_slot,
+        gpu_positions=tuple(gpu.index for entry in gpus for gpu in entry.resource_ids),
     )
 
 
@@ -129,9 +171,7 @@ class ClusterState:
     def _call(self, service: str, method: str, **fields: Any) -> Any:
         stub = getattr(_generated("gcs_service_pb2_grpc"), f"{service}GcsServiceStub")
         request = getattr(_generated("gcs_service_pb2"), f"{method}Request")(**fields)
-        channels = importlib.import_module("ray._private.grpc_utils")
-        options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
-        with channels.init_grpc_channel(self.address, options) as channel:
+        with raylet.channel_to(self.address) as channel:
             return getattr(stub(channel), method)(request, timeout=_TIMEOUT_S)
 
     def read(self) -> RayState:
@@ -145,13 +185,20 @@ class ClusterState:
         }
         return RayState(nodes, tuple(_demands(state)))
 
-    def nodes_with_actors(self) -> set[str]:
-        """Ray's ids. An actor that waits at a node would die with it, so those count too."""
-        found: set[str] = set()
+    def actors(self) -> list[Actor]:
+        """Also those that have yet to start. One that waits at a node would die with it."""
+        found = {}
         for state in ("RESTARTING", "PENDING_CREATION", "ALIVE"):  # As an actor goes through them.
-            actors = self._call("ActorInfo", "GetAllActorInfo", filters={"state": state})
-            found.update(actor.address.node_id.hex() for actor in actors.actor_table_data)
-        return found
+            reply = self._call("ActorInfo", "GetAllActorInfo", filters={"state": state})
+            found.update({actor.actor_id: _actor(actor) for actor in reply.actor_table_data})
+        return list(found.values())
+
+    def workers(self, node: Node, with_tasks: bool = False) -> Workers:
+        return raylet.workers(node.ip, node.ports["node_manager"], with_tasks)
+
+    def kill(self, actor_id: str) -> None:
+        kill = {"actor_id": bytes.fromhex(actor_id), "force_kill": True, "no_restart": True}
+        self._call("ActorInfo", "KillActorViaGcs", **kill)
 
     def release(self, ray_id: str, reason: str) -> bool:
         """End a node if it is idle. Its raylet decides that, so no work can slip in."""

@@ -1,8 +1,8 @@
 """A program for the head: copies a node's objects there, so that the node can end without loss.
 
-A node that holds a result never counts as empty, and that result may be just what the work that
-waits for its GPU is to be given. When an object's node ends, its owner takes any other copy for
-the main one. This program keeps the copies in the head's store until then.
+A node that holds a result never ends, and each that lingers costs memory and ports. When an
+object's node ends, its owner takes any other copy for the main one. This program keeps the copies
+in the head's store until then. The node has been drained, and nothing runs on it or owns anything.
 """
 
 from __future__ import annotations
@@ -61,14 +61,6 @@ def results(ray: Any, nodes: list[dict[str, Any]]) -> Iterator[Any]:
                     yield ref
 
 
-def _require_no_owner(ray: Any, ray_id: str) -> None:
-    stats = _stats(next(listed for listed in ray.nodes() if listed["NodeID"] == ray_id))
-    if any(
-        worker.num_owned_objects or worker.num_owned_actors for worker in stats.core_workers_stats
-    ):
-        sys.exit("one of its processes owns objects, as after `ray.put` in a task")
-
-
 def _held_by(ray: Any, ray_id: str) -> list[Any]:
     nodes = {listed["NodeID"]: listed for listed in ray.nodes() if listed["Alive"]}
     refs, held = list(results(ray, list(nodes.values()))), []
@@ -81,7 +73,7 @@ def _held_by(ray: Any, ray_id: str) -> list[Any]:
 
 
 def main() -> None:
-    ray_id, reason = sys.argv[1:]
+    (ray_id,) = sys.argv[1:]
     ray = importlib.import_module("ray")
     state = importlib.import_module("ray_slots.ray_compat.cluster_state")
     cluster = state.ClusterState(os.environ["RAY_ADDRESS"])
@@ -90,17 +82,6 @@ def main() -> None:
     def node() -> Any:
         return next((known for known in cluster.read().nodes.values() if known.id == ray_id), None)
 
-    def only_stores() -> bool:
-        found = node()
-        has_work = not found or found.has_group or ray_id in cluster.nodes_with_actors()
-        return not has_work and found.activity is state.Activity.STORING
-
-    _require_no_owner(ray, ray_id)  # If they cannot be moved, it is better left open for work.
-    if only_stores() and not node().is_draining and cluster.drain(ray_id, reason):
-        time.sleep(1.2)  # For Ray's report to show a task that came just before the drain.
-    if not (only_stores() and node().is_draining):
-        return
-    _require_no_owner(ray, ray_id)
     refs = _held_by(ray, ray_id)
     copies = ray._private.worker.global_worker.core_worker.get_objects(refs, 1000 * _COPY_S)
     if not all(copy and copy[0] for copy in copies):

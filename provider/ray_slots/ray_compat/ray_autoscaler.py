@@ -36,10 +36,10 @@ class LaunchPolicy(Protocol):
         """By type, how many more nodes to launch. `unallocated` are Ray's open requests."""
 
     def is_needed(self, node_id: str) -> bool:
-        """Whether work is about to come to an idle node."""
+        """Whether a node must not time out, though Ray may take it for idle."""
 
     def is_hopeless(self, resources: dict[str, float]) -> bool:
-        """Whether no slot could ever serve such a task."""
+        """Whether no slot could ever serve a task or a group with these resources in all."""
 
 
 def can_follow_a_policy(v1: bool) -> bool:
@@ -50,7 +50,7 @@ def can_follow_a_policy(v1: bool) -> bool:
 def follow(policy: LaunchPolicy) -> None:
     """Have Ray's scheduler reply with the policy's launches, and with no others.
 
-    Ray goes on ending idle nodes, and warning drivers of tasks that cannot run.
+    Ray goes on ending idle nodes, and warning drivers of work that cannot run.
     """
     scheduler = importlib.import_module("ray.autoscaler.v2.scheduler").ResourceDemandScheduler
     schedule = scheduler.schedule
@@ -70,17 +70,28 @@ def follow(policy: LaunchPolicy) -> None:
             for tasks in request.resource_requests
             if policy.is_hopeless(dict(tasks.request.resources_bundle))
         ]
+        hopeless_groups = [
+            group for group in request.gang_resource_requests if policy.is_hopeless(_total(group))
+        ]
         narrowed = dataclasses.replace(
             request,
             node_type_configs=node_types,
             max_num_nodes=None,
             resource_requests=hopeless,
-            gang_resource_requests=[],
+            gang_resource_requests=hopeless_groups,
             cluster_resource_constraints=[],
         )
         return schedule(self, narrowed)
 
     scheduler.schedule = schedule_by_policy
+
+
+def _total(group: Any) -> dict[str, float]:
+    amounts: dict[str, float] = {}
+    for bundle in group.requests:
+        for name, amount in bundle.resources_bundle.items():
+            amounts[name] = amounts.get(name, 0) + amount
+    return amounts
 
 
 def _unallocated(instances: Iterable[Any]) -> Counter[str]:

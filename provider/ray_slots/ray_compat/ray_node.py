@@ -16,6 +16,7 @@ from ray_slots.system import store
 
 UP_TO_DATE = {"ray-node-status": "up-to-date"}  # The tag of a node that Ray need not set up.
 _RAYLET, _GCS = "/src/ray/raylet/raylet ", "/src/ray/gcs/gcs_server "  # In their command lines.
+_LOG_MONITOR = "/ray/_private/log_monitor.py"
 
 
 def intercept_process_starts(start: Callable[..., subprocess.Popen[bytes]]) -> None:
@@ -70,6 +71,11 @@ def is_worker(command_line: str) -> bool:
     """Before or after it takes its title."""
     named = command_line.startswith("ray::") or "/default_worker.py " in command_line
     return named and not is_daemon(command_line)
+
+
+def is_rays(command_line: str) -> bool:
+    """Whether it is any of the processes that Ray itself starts on a worker's node."""
+    return is_daemon(command_line) or is_worker(command_line) or _LOG_MONITOR in command_line
 
 
 def flags(command: list[str]) -> dict[str, str]:

@@ -108,7 +108,7 @@ def give_back(ray_node_id: str) -> None:
 
     def insist() -> None:
         deadline, pause_s = time.monotonic() + _GIVE_BACK_S, 0.02
-        with log.failure("give a node back", RayError):
+        with log.failure("give a node back", RayError, ConnectionError):
             while time.monotonic() < deadline and not cluster_state.release_idle_node(ray_node_id):
                 time.sleep(pause_s := min(1.0, 1.3 * pause_s))
 

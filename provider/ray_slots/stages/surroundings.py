@@ -6,10 +6,11 @@ import os
 import time
 from collections.abc import Collection, Mapping
 
-from ray_slots.model.demand import RayNode
+from ray_slots.model.demand import Bundle, RayNode
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import SlotSummary
 from ray_slots.model.pool import SlotFacts, Surroundings
+from ray_slots.policy.scheduling import fitting
 from ray_slots.protocol import paths
 from ray_slots.protocol import plan as plans
 from ray_slots.protocol.stages import holders_resources
@@ -72,7 +73,7 @@ class Observer:
             versions=slot.versions,
             memory=slot.memory,
             fits_a_holder=_fits_a_holder(plan, slot, node),
-            is_idle=bool(node and node.is_idle and is_running),
+            is_idle=bool(node and node.is_idle and is_running and not slot.has_owner),
             is_ending=slot.state is State.STOPPING or is_leaving_ray,
             is_unreachable=slot.state is State.UNREACHABLE,
             may_come_free=slot.state not in _OUT_OF_SERVICE,
@@ -103,4 +104,4 @@ def _fits_a_holder(plan: plans.Plan, slot: SlotSummary, node: RayNode | None) ->
     if not (is_up and slot.node_type and slot.node_type in plan.types):
         return False
     wanted = holders_resources(plan, slot.node_type)
-    return all(node.available.get(name, 0) >= amount for name, amount in wanted.items())
+    return not fitting.lacking(Bundle(tuple(wanted.items())), node.available)

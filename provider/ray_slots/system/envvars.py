@@ -33,6 +33,8 @@ LAUNCHERS_BIN = "RAY_SLOTS_DIRECT"  # Without SSH: the folder of the Python that
 NODE_DIR = "RAY_SLOTS_NODE_DIR"  # Its own folder.
 PLAN = "RAY_SLOTS_PLAN"  # On the head: the plan's path.
 SPEEDUPS = "_RAY_SLOTS_SPEEDUPS"  # The names of those that are on, with commas between.
+NODES_GPUS = "_RAY_SLOTS_GPUS"  # The CUDA_VISIBLE_DEVICES that it began with.
+PLACEHOLDER = "_RAY_SLOTS_PLACEHOLDER"  # In the `env_vars` of such an actor.
 SUPERVISOR_SOCKET = "_RAY_SLOTS_SUPERVISOR"  # In a container: its path.
 IMAGES_PATH = "_RAY_SLOTS_IMAGE_PATH"  # In a container: the PATH that its image sets.
 

@@ -30,6 +30,10 @@ def take(name: str, kind: int = socket.SOCK_STREAM) -> socket.socket | None:
     return lock
 
 
+def name_of(lock: socket.socket) -> str:
+    return str(lock.getsockname().decode(errors="replace")).removeprefix(f"\0{PREFIX}")
+
+
 def take_all(names: Iterable[str]) -> list[socket.socket] | None:
     """All or nothing. Rivals try in the same order, so one of them wins."""
     taken: list[socket.socket] = []

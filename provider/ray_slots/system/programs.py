@@ -39,6 +39,7 @@ class Program(enum.Enum):
     PRELOAD = "ray_slots.host.preload.fork_server"
     STAGE_COMMAND = "ray_slots.stages.command"
     DOOR = "ray_slots.stages.door.server"
+    PLACEHOLDERS = "ray_slots.ray_compat.placeholders"
     EVACUATION = "ray_slots.ray_compat.evacuation"
     REACH_CHECK = "ray_slots.launcher.checks.reach"
     SPEEDUP_TRIAL = "ray_slots.launcher.checks.speedup_trial"

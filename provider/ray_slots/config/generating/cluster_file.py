@@ -52,8 +52,8 @@ def _dump(data: Mapping[str, Any]) -> str:
 def _example(slots: Sequence[Mapping[str, Any]]) -> str:
     first = slots[0]
     name = first["types"] if isinstance(first["types"], str) else first["types"][0]
-    if f"{name}-2" in (entry["types"] for entry in slots):
-        return "GPUs like this, and gets the narrowest slot that fits: @ray.remote(num_gpus=2)"
+    if any(entry.get("gpus_per_slot") == "any" for entry in slots):
+        return "GPUs like this, and gets a node that has so many: @ray.remote(num_gpus=2)"
     gpus = f"num_gpus={first.get('gpus_per_slot', 1)}, " if "gpus" in first else ""
     return f'a type like this: @ray.remote({gpus}resources={{"{name}": 1}})'
 
@@ -129,17 +129,15 @@ def split(
     return slots
 
 
-def joined(gpus: Any, node_type: str, width: int | str) -> dict[str, Any]:
-    return {"gpus": gpus, "gpus_per_slot": width, "types": f"{node_type}-{width}"}
+def joining(gpus: Any, node_type: str) -> dict[str, Any]:
+    """The entry by which any of these GPUs make one node."""
+    return {"gpus": gpus, "gpus_per_slot": "any", "types": f"{node_type}-wide"}
 
 
-def wider_sizes(facts: Facts, node_type: str) -> list[dict[str, Any]]:
-    """The entries that join a host's GPUs in twos, in fours, and so on up to all of them."""
-    gpus = topology.nested(usable_gpus(facts))
-    return [
-        joined(_written(gpus[: len(gpus) - len(gpus) % width]), node_type, width)
-        for width in topology.sizes(len(gpus))
-    ]
+def joining_all(facts: Facts, node_type: str) -> list[dict[str, Any]]:
+    """None for a host that has no two GPUs to join."""
+    gpus = [gpu for gpu in usable_gpus(facts) if not gpu.mig]
+    return [joining(_written(gpus), node_type)] if len(gpus) > 1 else []
 
 
 def _written(gpus: list[Gpu]) -> Any:

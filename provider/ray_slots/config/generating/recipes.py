@@ -12,7 +12,17 @@ from dataclasses import dataclass, replace
 from ray_slots.config.commands import services, shell
 from ray_slots.config.reading import node_types
 from ray_slots.model.containers import ContainerOrder
-from ray_slots.model.nodes import HEAD, HeadRun, Offer, Preloading, Recipe, Setup, Slot, node_number
+from ray_slots.model.nodes import (
+    HEAD,
+    TYPE_LABEL,
+    HeadRun,
+    Offer,
+    Preloading,
+    Recipe,
+    Setup,
+    Slot,
+    node_number,
+)
 from ray_slots.model.preloads import Invocation, Preload, PreloadKind
 from ray_slots.protocol.codec import digest
 from ray_slots.protocol.plan import Plan
@@ -53,6 +63,17 @@ class Recipes:
         """A number that only the shell knows, such as `$(nproc)`, may be the whole host."""
         written = shell.flag(self.plan.ray["worker_start_ray_commands"], "--num-cpus") or "0"
         return int(written) if written.isdecimal() else sys.maxsize
+
+    @functools.cached_property
+    def _flagged_shares(self) -> set[str]:
+        flags = {"CPU": "--num-cpus", "memory": "--memory"}
+        commands = self.plan.ray["worker_start_ray_commands"]
+        return {name for name, flag in flags.items() if shell.flag(commands, flag)}
+
+    def stated_shares(self, node_type: str) -> set[str]:
+        """Those of CPU and memory that its nodes advertise whatever their slot has."""
+        written = self.plan.written_resources.get(node_type, {})
+        return self._flagged_shares | {"CPU", "memory"}.intersection(written)
 
     def order(self, node_type: str) -> ContainerOrder | None:
         containers = self.plan.fleet.containers
@@ -169,9 +190,13 @@ class Recipes:
         entry = self.plan.types[node_type]
         resources = {k: v for k, v in entry["resources"].items() if k not in _SHARES}
         resources.update(self.plan.written_resources.get(node_type, {}))
+        labels = {**node_types.labels(slot, node_type), **entry["labels"]}
+        if slot.borrowed_type:  # Work that asks for the type wants one of its own slots.
+            resources = node_types.hosts_shares(slot)
+            labels = node_types.labels(slot, node_type)
+            del labels[TYPE_LABEL]
         if self.plan.v1:
             resources[variables.V1_NODE_RESOURCE] = node_number(node_id)
-        labels = {**node_types.labels(slot, node_type), **entry["labels"]}
         return Offer(resources, labels, math.ceil(resources.get("CPU", self._written_cpus)))
 
     def recipe(self, slot: Slot, node_type: str, node_id: str) -> Recipe:

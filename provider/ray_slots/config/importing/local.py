@@ -16,7 +16,7 @@ from ray_slots.errors import ConfigError
 from ray_slots.ray_compat import installed
 
 _TYPE = "worker"
-_SIZES = (2, 4, 8, "all")  # No host is contacted. Each makes slots of those that it has GPUs for.
+
 _SLOTS_A_HOST = 64  # More than `gpus: all` finds, even on eight GPUs that MIG splits in seven.
 _WHOLE_MACHINE_FLAGS = ("--num-gpus", "--num-cpus", "--memory", "--object-store-memory")
 _SCALING_FLAG = "--autoscaling-config=~/ray_bootstrap_config.yaml"
@@ -87,7 +87,7 @@ class _LocalImport:
         slots = (
             [{"gpus": "all", "types": _TYPE}] if self._with_gpus else [{"count": 1, "types": _TYPE}]
         )
-        slots += [cluster_file.joined("all", _TYPE, size) for size in _SIZES if self._with_gpus]
+        slots += [cluster_file.joining("all", _TYPE)] if self._with_gpus else []
         return {name: {**host, "slots": slots} for name, host in hosts.items()}
 
     def _through_head(self, hosts: list[dict[str, Any]], inside: str, outside: str) -> None:

@@ -246,7 +246,7 @@ def clashing_minimums(
     if not (least and any(host.has_sizes for host in fleet.hosts.values())):
         return []
     every = [slot for found in slots.fleet_slots(fleet, facts).values() for slot in found]
-    started = scheduler.minimums_met(offers_of(every, types, {}), least)
+    started = scheduler.minimums_met(offers_of(every, types, {}, {}, lambda _: ()), least)
     return [
         f"available_node_types.{name}.min_workers: only {started[name]} of {count} can run beside"
         " the other minimums, since their slots share GPUs; lower one of them"

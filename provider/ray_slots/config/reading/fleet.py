@@ -13,7 +13,7 @@ from ray_slots.errors import ConfigError
 from ray_slots.model.containers import Container
 from ray_slots.model.hardware import VISIBLE_GPUS, Tolerance
 from ray_slots.model.spec import (
-    WHOLE_HOST,
+    WIDTH_WORDS,
     Cloud,
     FleetSpec,
     HostSettings,
@@ -227,7 +227,8 @@ def _check_across_hosts(fleet: FleetSpec, mistakes: list[str]) -> None:
                 first = widths.setdefault(node_type, group)
                 if first.width != group.width:
                     key = "gpus_per_slot" if first.width and group.width else "types"
-                    width = "all" if first.width == WHOLE_HOST else first.width
+                    words = (word for word, number in WIDTH_WORDS.items() if number == first.width)
+                    width = next(words, first.width)
                     mistakes.append(
                         f"{group.path}.{key}: `{node_type}` has {width} GPUs a slot in"
                         f" {first.path}; the slots of a type have equal GPU counts"
@@ -248,7 +249,12 @@ def _check_across_hosts(fleet: FleetSpec, mistakes: list[str]) -> None:
         count = sum(node_type in slot.types for host in by_host.values() for slot in host)
         kept[node_type] += 0 if stage.gpu_bytes else least * int(1000 * stage.gpu_share)
         is_short = least > count or (least and kept[node_type] > 1000 * count)
-        if is_short and not uncounted(fleet, node_type):
+        if node_type in widths and widths[node_type].takes_any:
+            mistakes.append(
+                f"provider.stages.{name}: the slots of `{node_type}` have no fixed size, which a"
+                " stage needs; give it a type whose `gpus_per_slot` is a number"
+            )
+        elif is_short and not uncounted(fleet, node_type):
             path = f"provider.stages.{name}.scale.min"
             mistakes.append(f"{path}: the type has only {count} slots; lower it or add slots")
 

@@ -9,9 +9,10 @@ from typing import Any
 from ray_slots.config.commands import start_flags
 from ray_slots.config.reading.fleet import uncounted
 from ray_slots.config.reading.slots import fleet_slots
+from ray_slots.model.demand import Capacity
 from ray_slots.model.hardware import Facts
 from ray_slots.model.nodes import TYPE_LABEL, Slot
-from ray_slots.model.spec import WHOLE_HOST, FleetSpec
+from ray_slots.model.spec import WIDTH_WORDS, FleetSpec
 from ray_slots.policy import health
 from ray_slots.ray_compat import installed
 
@@ -23,6 +24,19 @@ def labels(slot: Slot, node_type: str) -> dict[str, str]:
     # A label's value may hold neither / nor +, and at most 63 characters.
     name = slot.name.replace("/", "_").replace("+", "-")[-63:].lstrip("._-")
     return {TYPE_LABEL: node_type, HOST_LABEL: slot.host, SLOT_LABEL: name}
+
+
+def of_model(model: str | None) -> Capacity:
+    """What a node advertises for its GPUs' model, as Ray names that."""
+    if not model:
+        return Capacity({}, {})
+    return Capacity({f"accelerator_type:{model}": 1}, {"ray.io/accelerator-type": model})
+
+
+def hosts_shares(cpu_slot: Slot) -> dict[str, float]:
+    """What a node advertises on the slot for work without a GPU."""
+    memory = cpu_slot.most_memory or cpu_slot.memory
+    return {"CPU": cpu_slot.cpus, **({"memory": memory} if memory else {})}
 
 
 def derive(
@@ -47,19 +61,21 @@ def derive(
     derived = {head_type: {**_completed(written.get(head_type), {"CPU": 0}, {}), "max_workers": 0}}
     for name, slots in by_type.items():
         # A slot whose host could not be asked would drag the whole type down to one CPU.
-        sized = [slot for slot in slots if slot.memory] or slots
-        stated = 1 if widths[name] == WHOLE_HOST else widths[name]
+        whole = [slot.shaped(slot.usual_shape()) for slot in slots]
+        sized = [slot for slot in whole if slot.memory] or whole
+        stated = 1 if widths[name] in WIDTH_WORDS.values() else widths[name]
         gpus = min((len(slot.gpus) for slot in slots), default=stated)
-        resources = {"GPU": gpus, name: 1, "CPU": min((s.cpus for s in sized), default=1)}
+        cpus = min((slot.cpus for slot in sized), default=1)
+        resources: dict[str, float] = {"GPU": gpus, name: 1, "CPU": cpus}
         if not gpus:
             del resources["GPU"]
         if memory := min((slot.memory for slot in sized), default=0):
             resources["memory"] = memory
         shared = {TYPE_LABEL: name}
         models = {model for slot in sized for model in _models(slot, facts, vm_models or {})}
-        if model := installed.accelerator_type(models):
-            resources[f"accelerator_type:{model}"] = 1
-            shared["ray.io/accelerator-type"] = model
+        model = of_model(installed.accelerator_type(models))
+        resources.update(model.resources)
+        shared.update(model.labels)
         if slots:  # A label that all of the type's nodes will have can start one.
             every = [labels(slot, name) for slot in slots]
             shared.update({k: v for k, v in every[0].items() if all(e[k] == v for e in every)})

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from ray_slots.config.reading import values
 from ray_slots.model.sharing import LEAST_SHARE, MOST_SHARE
-from ray_slots.model.spec import WHOLE_HOST
+from ray_slots.model.spec import WIDTH_WORDS
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -19,8 +19,8 @@ def _not_a_boolean(value: Any) -> Any:
     return value
 
 
-def _or_all(value: Any, as_number: Callable[[Any], int]) -> int:
-    return WHOLE_HOST if str(value).strip().lower() == "all" else as_number(value)
+def _or_word(value: Any, as_number: Callable[[Any], int]) -> int:
+    return WIDTH_WORDS.get(str(value).strip().lower()) or as_number(value)
 
 
 def _stripped(value: Any) -> Any:
@@ -100,7 +100,7 @@ class SlotBlock(Block):
     gpus: Annotated[Any, BeforeValidator(values.gpus)] = ()
     count: Annotated[int, _Number, Field(ge=1, le=values.MOST_GPU_INDEX + 1)] = 1
     types: Annotated[tuple[str, ...], BeforeValidator(values.types)]
-    gpus_per_slot: Annotated[Positive, WrapValidator(_or_all)] = 1
+    gpus_per_slot: Annotated[Positive, WrapValidator(_or_word)] = 1
     cpus: Positive = 0
     memory: Size = 0
     object_store_memory: Size = 0

@@ -26,6 +26,7 @@ def read(
     for group in groups:
         repeats = _repeats(group, owners[group.width])
         problems = [*repeats, *_problems(group, settings, widths[group.width])]
+        problems += _unlisted(group, groups) if group.takes_any else []
         mistakes += [f"{group.path}.{problem}" for problem in problems]
     nodes = 1 + sum(group.listed_slots for group in groups)
     if (settings.last_port + 1) // PORT_UNIT + settings.first_port // -PORT_UNIT < nodes:
@@ -67,8 +68,20 @@ def _repeats(group: SlotGroup, owners: dict[str, str]) -> list[str]:
     ]
 
 
+def _unlisted(joining: SlotGroup, groups: list[SlotGroup]) -> list[str]:
+    narrow = [group.gpus for group in groups if group.width == 1]
+    listed = {gpu for gpus in narrow for gpu in gpus or ()}
+    has_all = None in narrow or (listed and listed.issuperset(joining.gpus or ()))
+    problem = (
+        "gpus_per_slot: `any` joins slots of one GPU; also list these GPUs in an entry that has no"
+        " `gpus_per_slot`"
+    )
+    return [] if has_all else [problem]
+
+
 def _problems(group: SlotGroup, settings: HostSettings, of_its_width: int) -> Iterator[str]:
-    if (listed := len(group.gpus or ())) % group.gpus_per_slot:
+    listed = len(group.gpus or ())
+    if listed % group.gpus_per_slot and not group.takes_any:
         yield f"gpus_per_slot: {listed} GPUs do not divide into slots of {group.gpus_per_slot}"
     if group.gpus is None and of_its_width > 1:
         yield "gpus: `all` would list the other entries' GPUs twice; list the GPUs instead"

@@ -8,9 +8,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ray_slots.model.hardware import Facts
-from ray_slots.model.nodes import LEAST_OBJECT_STORE, OBJECT_STORE_ON_DISK, Slot
+from ray_slots.model.nodes import (
+    LEAST_OBJECT_STORE,
+    OBJECT_STORE_ON_DISK,
+    PORT_UNIT,
+    Slot,
+    slot_name_for,
+)
 from ray_slots.model.spec import WHOLE_HOST, FleetSpec, HostSpec, SlotGroup, Stage
-from ray_slots.policy import topology, visibility
+from ray_slots.policy import health, topology, visibility
 
 _OBJECT_STORE_SHARE = 0.3  # As Ray divides a whole machine.
 _HEAD_OBJECT_STORE = 8 * 2**30
@@ -19,7 +25,7 @@ _HEAD_OBJECT_STORE = 8 * 2**30
 def gpu_refs(host: HostSpec, group: SlotGroup, facts: Facts | None) -> tuple[str, ...]:
     if group.gpus is None and facts:
         offered = visibility.offered(facts)
-        joins = host.has_sizes and group.width > 1
+        joins = host.has_sizes and group.width > 1 and not group.takes_any
         return tuple(map(visibility.reference, topology.nested(offered) if joins else offered))
     return group.gpus or ()
 
@@ -30,6 +36,10 @@ def preload_reserve(fleet: FleetSpec, host: HostSpec, facts: Facts) -> int:
     if not any(node_type in types for group in host.groups for node_type in group.types):
         return 0
     return min(host.settings.preload_allowance(facts.memory), facts.memory)
+
+
+def _parts(group: SlotGroup) -> int:
+    return 1 if group.takes_any else max(1, group.width)
 
 
 class _Shares:
@@ -52,19 +62,38 @@ class _Shares:
         stated = [group for group in host.groups if group.count and group.memory]
         memory = total - sum(g.count * (g.memory + self.object_store(g)) for g in stated)
         self._memory = memory, max(1, parts - sum(group.count for group in stated))
+        self._spare_shm = facts.shm - self._store * (parts + 1)
+        self._hosts_store = total * _OBJECT_STORE_SHARE
+        self.hosts_memory = total - int(self._hosts_store)
+
+    def store_without_gpus(self) -> int:
+        """As Ray gives to a whole machine, as far as the other stores leave room for it."""
+        size = self._store if self.store_on_disk else min(self._hosts_store, self._spare_shm)
+        return max(LEAST_OBJECT_STORE, int(max(size, self._store)))
 
     def object_store(self, group: SlotGroup) -> int:
-        share = int(self._store * max(1, group.width))
+        share = int(self._store * _parts(group))
         return group.object_store_memory or max(LEAST_OBJECT_STORE, share)
 
     def cpus(self, group: SlotGroup) -> int:
         total, parts = self._cpus
-        return group.cpus or total * max(1, group.width) // parts
+        return group.cpus or total * _parts(group) // parts
 
     def memory(self, group: SlotGroup) -> int:
         total, parts = self._memory
-        share = total * max(1, group.width) // parts
+        share = total * _parts(group) // parts
         return group.memory or max(0, share - self.object_store(group))
+
+
+def _joinable(host: HostSpec, group: SlotGroup, facts: Facts | None) -> list[tuple[str, ...]]:
+    """An `any` entry's GPUs, by model. MIG instances cannot be joined."""
+    narrow = [gpu_refs(host, other, facts) for other in host.groups if other.width == 1]
+    by_model = collections.defaultdict(list)
+    for ref in gpu_refs(host, group, facts):
+        gpu = health.find_gpu(facts.gpus if facts else (), ref)
+        if any(ref in refs for refs in narrow) and not (gpu and gpu.mig):
+            by_model[gpu.name if gpu else None].append(ref)
+    return list(map(tuple, by_model.values()))
 
 
 def _members(
@@ -72,15 +101,20 @@ def _members(
 ) -> Iterator[tuple[SlotGroup, str, tuple[str, ...]]]:
     """Each slot's entry, its name and its GPUs."""
     numbers = itertools.count()
+    wide_numbers = itertools.count()
     for group in host.groups:
         for _ in range(group.count):
             yield group, f"{host.name}/cpu-{next(numbers)}", ()
+        # As many as could have a node at once.
+        for pool in _joinable(host, group, facts) if group.takes_any else ():
+            for _ in range(len(pool) // 2):
+                yield group, f"{host.name}/wide-{next(wide_numbers)}", pool
         refs, width = gpu_refs(host, group, facts), group.gpus_per_slot
         if width == WHOLE_HOST and refs and all(len(refs) != e.width for e in host.groups):
             group = replace(group, gpus_per_slot=(width := len(refs)))
         for first in range(0, len(refs) - width + 1, width):
             gpus = refs[first : first + width]
-            yield group, f"{host.name}/{'+'.join(ref[:12] for ref in gpus)}", gpus
+            yield group, slot_name_for(host.name, gpus), gpus
 
 
 def host_slots(fleet: FleetSpec, host: HostSpec, facts: Facts | None, position: int) -> list[Slot]:
@@ -106,6 +140,9 @@ def host_slots(fleet: FleetSpec, host: HostSpec, facts: Facts | None, position: 
                     store_on_disk=bool(shares and shares.store_on_disk),
                     env=group.env,
                     service_ports=_service_ports(stages, rank),
+                    takes_any=group.takes_any,
+                    most_cpus=facts.cpus if facts and gpus and not group.cpus else 0,
+                    most_memory=shares.hosts_memory if shares and gpus and not group.memory else 0,
                 )
             )
     return _with_overlaps(slots, host) if host.has_sizes else slots
@@ -122,7 +159,8 @@ def _with_overlaps(slots: list[Slot], host: HostSpec) -> list[Slot]:
         others = {e.name: len(e.gpus) for ref in slot.gpus for e in on[ref] if e is not slot}
         is_joined = any(width < len(slot.gpus) for width in others.values())
         # Each of the slots that it joins has a CPU, however few the host has.
-        least = len(slot.gpus) if is_joined and not stated.issuperset(slot.types) else 1
+        has_cpu_each = is_joined and not (slot.takes_any or stated.issuperset(slot.types))
+        least = len(slot.gpus) if has_cpu_each else 1
         cpus = max(slot.cpus, least)
         return replace(slot, overlaps=tuple(others), is_joined=is_joined, cpus=cpus)
 
@@ -135,6 +173,37 @@ def _service_ports(stages: list[Stage], rank: int) -> dict[str, tuple[int, ...]]
     for stage in (stage for stage in stages if stage.ports(rank)):
         ports[stage.slot_type] = ports.get(stage.slot_type, ()) + stage.ports(rank)
     return ports
+
+
+def cpu_slots(fleet: FleetSpec, host: HostSpec, facts: Facts | None) -> list[Slot]:
+    """The one that a host has for work without a GPU, if the file has no slot for that.
+
+    It has all of the host's CPUs, and the setup and the `env` of the host's first entry. Its
+    share of the memory, which decides who loses a process if that runs out, is that of one GPU.
+    """
+    settings = host.settings
+    nodes = 2 + sum(group.listed_slots for group in host.groups)
+    has_ports = settings.last_port + 1 - settings.first_port >= nodes * PORT_UNIT
+    if not (host.groups and has_ports):
+        return []
+    first = host.groups[0]
+    slot = Slot(f"{host.name}/cpu", host.name, (), (), env=first.env)
+    slot = replace(slot, borrowed_type=first.types[0])
+    if facts is None:  # A VM that is off states the shares of its slots.
+        narrow = [group for group in host.groups if group.width == first.width]
+        cpus = sum(group.cpus * group.listed_slots for group in narrow)
+        return [replace(slot, cpus=max(1, cpus), memory=first.memory)]
+    shares = _Shares(fleet, host, facts)
+    return [
+        replace(
+            slot,
+            cpus=facts.cpus,
+            memory=shares.memory(SlotGroup("", (), ())),
+            most_memory=shares.hosts_memory,
+            object_store_memory=shares.store_without_gpus(),
+            store_on_disk=shares.store_on_disk,
+        )
+    ]
 
 
 def head_slot(fleet: FleetSpec, facts: Facts) -> Slot:

@@ -32,9 +32,16 @@ class Board:
         """`own` has the scopes of this cluster's slots."""
         gpus = self._gpus()
         holdings = tuple(
-            Holding(gpu, owner.user, owner.cluster, owner.since, owner.slot_scope in own)
+            Holding(
+                gpu=gpu,
+                user=owner.user,
+                cluster=owner.cluster,
+                since=owner.since,
+                is_ours=owner.slot_scope in own,
+                is_tied=lock in census.near,
+            )
             for lock, gpu in gpus.items()
-            if (owner := census.holders.get(lock))
+            if (owner := census.holders.get(lock) or census.near.get(lock))
         )
         return holdings, notices.read(census.notices, gpus, self._machine.runtime.now())
 

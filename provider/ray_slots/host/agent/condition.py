@@ -64,7 +64,9 @@ class GpuCondition:
 
     def _cordon_keys(self, slot: Slot) -> tuple[str, ...]:
         """A slot without a GPU goes by its own name."""
-        return self.keys(slot) or (slot.name.rpartition("/")[2],)
+        if slot.gpus or slot.takes_any:
+            return self.keys(slot)
+        return (slot.name.rpartition("/")[2],)
 
     def _mark_keys(self, slot: Slot, record: Record) -> set[str]:
         # A GPU that was lost when it was cordoned could be named only by its index.
@@ -134,7 +136,7 @@ class GpuCondition:
         """Another cluster's node on a GPU of this slot. `own` has the scopes that do not count."""
         for ref, key in zip(slot.gpus, self.keys(slot)):
             name, now = self._machine.lock_name(key), self._runtime.now()
-            if not (holder := census.holders.get(name)):
+            if not (holder := census.holders.get(name) or census.near.get(name)):
                 continue
             if holder.slot_scope in own:
                 self._ours_at[name] = now
@@ -147,7 +149,8 @@ class GpuCondition:
         """Who is on a GPU of this slot, and is no node."""
         fresh = []
         for gpu in self.gpus(slot):
-            if (name := self._machine.lock_name(str(gpu.uuid))) in census.holders:
+            name = self._machine.lock_name(str(gpu.uuid))
+            if name in census.holders or name in census.near:
                 self._locked_at[name] = self._runtime.now()
             # A reading from before the last node ended would show that node.
             elif gpu.read_at > max(record.ended_at, self._locked_at.get(name, 0)):

@@ -19,6 +19,7 @@ def add(handlers: Handlers, host: Host) -> None:
     handlers.add(calls.SetTags, host.set_tags)
     handlers.add(calls.DrainSlots, host.drain)
     handlers.add(calls.NoteGivingWay, host.note_giving_way)
+    handlers.add(calls.HandOnGpus, host.hand_on)
     handlers.add(calls.LowerNodesBarrier, host.lower_barrier)
     handlers.add(calls.Post, host.board.post)
     handlers.add(calls.RecordUsage, host.board.record_usage)

@@ -7,13 +7,12 @@ import functools
 import itertools
 import json
 import os
-import re
 import shutil
 import socket
 import subprocess
 import time
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from ray_slots.host.agent import oom_policy
@@ -21,7 +20,8 @@ from ray_slots.host.boot import Unsafe, private_dir, users_folder
 from ray_slots.host.container import shares
 from ray_slots.host.devices.nvml import Nvml
 from ray_slots.host.node import folder, port_block
-from ray_slots.host.state import changes, disks, grace, presence, tidy, usage
+from ray_slots.host.state import changes, disks, gpu_locks, grace, presence, tidy, usage
+from ray_slots.host.state.gpu_locks import LockOwner
 from ray_slots.model.nodes import Node, token_of
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol import control, notices, paths
@@ -33,7 +33,6 @@ from ray_slots.system import envvars, locks, log, ports, procs, store
 from ray_slots.system.errors import HostError
 from ray_slots.system.programs import Program
 from ray_slots.system.runtime import Runtime
-from ray_slots.system.users import user_name
 
 _FENCE = "powering-off"
 _START_S = 30
@@ -44,24 +43,12 @@ R = TypeVar("R")
 
 
 @dataclass(frozen=True)
-class LockOwner:
-    slot_scope: str
-    user: str
-    cluster: str
-    since: int = 0
-
-
-@dataclass(frozen=True)
 class Census:
     scopes: frozenset[str]  # Of the nodes whose supervisor or guard is alive.
     holders: dict[str, LockOwner]  # By GPU lock.
     heads: frozenset[str] = frozenset()  # The slot scopes of heads, and of workers without a GPU.
     notices: frozenset[str] = frozenset()
-
-
-def _holder(scope: str, user: str, cluster: str, since: str = "", *_: str) -> LockOwner:
-    known = int(since) if re.fullmatch("[0-9]{10}", since) else 0
-    return LockOwner(scope, notices.plain(user), notices.plain(cluster), known)
+    near: dict[str, LockOwner] = field(default_factory=dict)  # By GPU lock: who has handed it on.
 
 
 class Machine:
@@ -114,26 +101,24 @@ class Machine:
     def census(self) -> Census:
         held = locks.held()
         names = [name.split("/") for name in held]
-        owners = {n[1]: _holder(*n[2:]) for n in names if n[0] == "owner" and len(n) >= 5}
         posted = (name for name in held if name.startswith(notices.KINDS))
-        unknown = LockOwner("", "unknown", "unknown")
         return Census(
             scopes=frozenset("/".join(n[1:]) for n in names if n[0] == "node"),
-            holders={n[-1]: owners.get(n[-1], unknown) for n in names if n[0] == "gpu"},
+            holders=gpu_locks.holders(held),
             heads=frozenset(n[-1] for n in names if n[0] == "head"),
             notices=frozenset(itertools.islice(posted, notices.MOST_NAMES)),
+            near=gpu_locks.near_nodes(held),
         )
 
     @contextlib.contextmanager
     def lock_gpus(self, keys: Sequence[str], slot_scope: str) -> Iterator[list[int]]:
         """Descriptors to hand on. Ours close at the end, so only the node's copies count."""
         names = [self.lock_name(key) for key in keys]
-        held = locks.take_all([f"gpu/{name}" for name in names] or [f"head/{slot_scope}"])
+        held = locks.take_all(list(map(gpu_locks.of_gpu, names)) or [f"head/{slot_scope}"])
         if held is None:
             raise HostError("another node has just taken the GPU", soon=True)
-        user, cluster = map(notices.plain, (user_name(), self._settings.cluster))
-        owner = f"{slot_scope}/{user}/{cluster}/{int(self.runtime.wall_time())}"
-        held += filter(None, (locks.take(f"owner/{name}/{owner}") for name in names))
+        whose = slot_scope, self._settings.cluster, self.runtime.wall_time()
+        held += filter(None, (locks.take(gpu_locks.owner(name, *whose)) for name in names))
         try:
             if _FENCE in locks.held():  # Looked at with the locks held: see `fence`.
                 raise HostError("the host is about to be powered off", soon=True)

@@ -16,6 +16,7 @@ from ray_slots.system import log, store
 from ray_slots.system.errors import HostError
 
 _STALLED_S = 5.0  # After the grace period, before a silent supervisor is overruled.
+_UP = State.RUNNING, State.DRAINING
 OUT_OF_SIGHT = "runs in another network namespace; run this outside the sandbox or container"
 
 
@@ -35,6 +36,8 @@ class Recovery:
             return self._with_orphan(self._rebuild())
         if not record.boot:  # It has never been written, or has been deleted.
             record = self._with_orphan(record)
+        if record.node and record.state in _UP and not self._ledger.covers(record.node.id):
+            record = self._ledger.vacate(record)  # Its supervisor got no further.
         listed = {self._scope(node.id): node for node in (record.node, record.warm) if node}
         if (node := record.node) and self._was_never_released(record, node):
             cause = "the host program ended before it had given the warm node its GPUs"
@@ -62,7 +65,8 @@ class Recovery:
         return control.scope_of(self._ledger.scope, node_id)
 
     def _scopes(self, census: Census) -> set[str]:
-        return {scope for scope in census.scopes if scope.startswith(self._ledger.scope)}
+        of_slot = (scope for scope in census.scopes if scope.startswith(self._ledger.scope))
+        return {scope for scope in of_slot if self._ledger.covers(scope.rpartition("/")[2])}
 
     def _is_overdue(self, record: Record) -> bool:
         limit = record.changed_at + self._settings.timing.grace_s + _STALLED_S
@@ -113,14 +117,19 @@ class Recovery:
             state = State.DRAINING if answer.drain_s is not None else state
             state = State.STOPPING if answer.ending else state
             rebuilt = Record(state, "its record was rebuilt", answer.node, ended=record.ended)
-            return self._ledger.save(replace(rebuilt, changed_at=self._machine.runtime.now()))
-        if readable is None and presence.any_in(self._ledger.directory):
+            rebuilt = replace(rebuilt, changed_at=self._machine.runtime.now())
+            if self._ledger.is_lingering or not answer.node.handed_on:
+                return self._ledger.save(rebuilt)
+            self._ledger.apart(answer.node.id).save(rebuilt)
+        if readable is None and any(
+            map(self._ledger.covers, presence.held(self._ledger.directory))
+        ):
             raise HostError(f"its record is damaged, and its node {OUT_OF_SIGHT}")
         return readable or self._ledger.save(record)
 
     def _with_orphan(self, record: Record) -> Record:
         """A node that has lost its record, its guard and its supervisor still has to be ended."""
-        marks = presence.abandoned(self._ledger.directory)
+        marks = list(filter(self._ledger.covers, presence.abandoned(self._ledger.directory)))
         if record.node or not marks:
             return record
         running = self._scopes(self._machine.census())

@@ -19,10 +19,10 @@ from ray_slots.host.container.lifecycle import RunningContainers
 from ray_slots.host.devices import limits
 from ray_slots.host.devices.inventory import Inventory
 from ray_slots.host.state import cleanup, environments, preloads
-from ray_slots.host.state.ledger import Ledger
+from ray_slots.host.state.ledger import Ledger, lingering_names
 from ray_slots.model.hardware import Facts, Gpu, Hold
 from ray_slots.model.lifecycle import Event, State
-from ray_slots.model.nodes import Launch, Slot, Snapshot, is_head
+from ray_slots.model.nodes import Launch, Slot, Snapshot, is_head, lingering_slot, lingering_token
 from ray_slots.model.preloads import PreloadStatus
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol import control, paths
@@ -103,12 +103,17 @@ class Host:
         with self._lock:
             if name not in self._managers:
                 bare = Slot(name, self.settings.name, (), ())
+                bare = lingering_slot(name) if lingering_token(name) else bare
                 self._managers[name] = SlotManager(
                     self.settings, bare, self.machine, self._condition, self.read_only
                 )
             return self._managers[name]
 
-    def _every_manager(self) -> list[SlotManager]:
+    def _manager_of(self, slot: str, node_id: str) -> SlotManager:
+        """The node may have begun to linger since the caller last heard of it."""
+        return self.manager(self.manager(slot).ledger.of_node(node_id).slot)
+
+    def _slots_managers(self) -> list[SlotManager]:
         """Also the head, and slots that the cluster file no longer names."""
         names = list(self._assigned)
         with contextlib.suppress(FileNotFoundError):  # No slot has had a node yet.
@@ -116,10 +121,22 @@ class Host:
             names += [f"{self.settings.name}/{name}" for name in stored]
         return [self.manager(name) for name in dict.fromkeys(names)]
 
+    def _lingering_managers(self) -> list[SlotManager]:
+        names = lingering_names(self.settings)
+        with self._lock:
+            for ended in set(filter(lingering_token, self._managers)).difference(names):
+                del self._managers[ended]
+        return list(map(self.manager, names))
+
+    def _every_manager(self) -> list[SlotManager]:
+        return [*self._slots_managers(), *self._lingering_managers()]
+
     def snapshot(self) -> Snapshot:
         census = self.machine.census()
-        managers = self._every_manager()
+        managers = self._slots_managers()
         slots = [manager.observe(census) for manager in managers]
+        # These are listed only now, so that a node is seen even if it has just left its slot.
+        slots += [manager.observe(census) for manager in self._lingering_managers()]
         slots = [
             slot_state
             for slot_state in slots
@@ -163,14 +180,15 @@ class Host:
         if self.preempted:
             raise HostError(self.preempted)
         manager = self.manager(launch.slot.name)
-        manager.slot = launch.slot
+        if not launch.slot.takes_any:  # That has only the GPUs of this launch.
+            manager.slot = launch.slot
         if self.inventory and not warm:
             self.inventory.refresh([gpu.index for gpu in self._condition.gpus(launch.slot)])
         manager.claim(launch, len(self._assigned) + 1, warm)
 
     def stop(self, nodes: dict[str, str], cause: str) -> None:
         for node_id, slot in nodes.items():
-            self.manager(slot).stop(node_id, cause)
+            self._manager_of(slot, node_id).stop(node_id, cause)
 
     def reachable_scope(self, slot: str, node_id: str) -> str:
         self.manager(slot).require_in_sight(node_id)
@@ -181,12 +199,12 @@ class Host:
         self.machine.ask(scope, control.StopRay(force=False), timeout_s)
 
     def set_tags(self, slot: str, node_id: str, tags: dict[str, str]) -> None:
-        self.manager(slot).set_tags(node_id, tags)
+        self._manager_of(slot, node_id).set_tags(node_id, tags)
 
     def cordon(self, slots: Sequence[str], why: str, who: str) -> None:
         hold = Hold("cordon", why, who, self.machine.runtime.wall_time())
         for name in slots:
-            self._condition.cordon(self.manager(name).slot, hold)
+            self._condition.cordon(self.manager(name).slot_in_use(), hold)
 
     def uncordon(self, slots: Sequence[str], why: str, who: str) -> None:
         if self.inventory:
@@ -203,10 +221,14 @@ class Host:
 
     def drain(self, slots: Sequence[str], deadline_s: float, reason: str, only: str = "") -> None:
         for name in slots:
-            self.manager(name).drain(deadline_s, reason, only)
+            manager = self._manager_of(name, only) if only else self.manager(name)
+            manager.drain(deadline_s, reason, only)
 
-    def note_giving_way(self, slot: str, node_id: str, reason: str) -> None:
-        self.manager(slot).note_giving_way(node_id, reason)
+    def note_giving_way(self, slot: str, node_id: str, reason: str, keeps: int) -> None:
+        self._manager_of(slot, node_id).note_giving_way(node_id, reason, keeps)
+
+    def hand_on(self, slot: str, node_id: str, gpus: tuple[str, ...]) -> None:
+        self.manager(slot).hand_on(node_id, gpus)
 
     def lower_barrier(self, slot: str, node_id: str) -> None:
         self.machine.ask(self.manager(slot).scope(node_id), control.LowerBarrier())
@@ -253,7 +275,7 @@ class Host:
         return store.tail(os.path.join(self._directory, name), 2**30).decode()
 
     def history(self) -> tuple[Event, ...]:
-        return tuple(event for ledger in self.ledgers() for event in ledger.history())
+        return tuple(event for own in self._slots_managers() for event in own.ledger.history())
 
     def ledgers(self) -> list[Ledger]:
         return [manager.ledger for manager in self._every_manager()]

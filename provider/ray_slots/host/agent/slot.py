@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import subprocess
+from collections.abc import Collection
 from dataclasses import replace
 
 from ray_slots.host.agent.condition import GpuCondition, Verdict
@@ -12,9 +13,9 @@ from ray_slots.host.agent.machine import Census, Machine
 from ray_slots.host.agent.recovery import Recovery
 from ray_slots.host.node import exit_reason
 from ray_slots.host.state import cleanup, occupancy
-from ray_slots.host.state.ledger import Ledger
+from ray_slots.host.state.ledger import Ledger, lingering_names
 from ray_slots.model.lifecycle import LIVE, READY, State
-from ray_slots.model.nodes import Launch, Node, Slot, SlotStatus
+from ray_slots.model.nodes import Launch, Node, Slot, SlotStatus, in_use
 from ray_slots.model.release import VERSION
 from ray_slots.model.spec import HostSettings
 from ray_slots.policy import health, warming
@@ -25,6 +26,7 @@ from ray_slots.system import log, ports, programs
 from ray_slots.system.errors import HostError, describe
 
 _REFUSAL_S = 10.0
+_HAND_ON_S = 10.0
 _ENDS_REPORTED = 3
 
 
@@ -60,7 +62,8 @@ class SlotManager:
         """Bring the record in line with the facts. A slot that is being changed is not awaited."""
         try:
             with self.ledger.locked(0.05):
-                self._last = self._settle(self._recovery.record(census), census)[1]
+                record = self._recovery.record(census)
+                self._last = self._settle(in_use(self.slot, record.node), record, census)[1]
                 self._unclear_since = 0.0
                 return self._last
         except HostError as error:
@@ -87,13 +90,13 @@ class SlotManager:
         self._unclear_since = self._unclear_since or now
         self.next_change = now + (now - self._unclear_since)
 
-    def _settle(self, record: Record, census: Census) -> tuple[Record, SlotStatus]:
-        held = self._condition.hold(self.slot, record)
+    def _settle(self, slot: Slot, record: Record, census: Census) -> tuple[Record, SlotStatus]:
+        held = self._condition.hold(slot, record)
         now = self._runtime.now()
         self.next_change = record.cool_until if record.cool_until > now else 0
-        own = [ledger.scope for ledger in (self.ledger, *self.overlapping)]
-        stranger = self._condition.stranger(self.slot, record, census)
-        neighbour = self._condition.neighbour(self.slot, record, own, census)
+        own = self._own_scopes()
+        stranger = self._condition.stranger(slot, record, census)
+        neighbour = self._condition.neighbour(slot, record, own, census)
         occupant = ""
         if held and not record.node:
             occupant = neighbour or stranger or ""
@@ -130,6 +133,9 @@ class SlotManager:
             usable=usable,
         )
 
+    def _own_scopes(self) -> list[str]:
+        return [ledger.scope for ledger in (self.ledger, *self.overlapping)]
+
     def _resting(self, record: Record, occupant: str | None, now: float) -> Verdict:
         cooling = record.cool_until > now
         failed = f"{record.failures} failed starts, the last because {record.failure}"
@@ -158,7 +164,9 @@ class SlotManager:
         try:
             with self.ledger.locked():
                 census = self._machine.census()
-                record, status = self._settle(self._recovery.record(), census)
+                record = self._recovery.record()
+                slot = in_use(self.slot, record.node) if record.node else launch.slot
+                record, status = self._settle(slot, record, census)
                 if record.node and (record.node.id, record.node.claim) == (
                     launch.node_id,
                     launch.claim,
@@ -166,8 +174,9 @@ class SlotManager:
                     return
                 self._admit(launch, record, status, warm)
                 if not warm:
-                    with self._machine.lock_gpus(self._keys(), self.ledger.scope) as locks:
-                        self._require_overlaps_empty()
+                    keys = self._condition.keys(launch.slot)
+                    with self._machine.lock_gpus(keys, self.ledger.scope) as locks:
+                        self._require_no_other_node(keys)
                         self._start(launch, record, nodes, locks)
                 elif not record.warm:
                     self._start(launch, record, nodes, None)
@@ -175,9 +184,6 @@ class SlotManager:
             raise self._refuse(_disk_trouble(error)) from error
         finally:
             self._last = None  # It would hide the new node, should the next look find a lock.
-
-    def _keys(self) -> tuple[str, ...]:
-        return self._condition.keys(self.slot)
 
     def _refuse(self, reason: str) -> HostError:
         """Show a reason that only a claim can find, so that the next claims go elsewhere."""
@@ -195,11 +201,19 @@ class SlotManager:
         if launch.type in status.blocked_types:
             raise HostError(status.blocked_types[launch.type])
 
-    def _require_overlaps_empty(self) -> None:
-        """A node whose supervisor was killed can leave processes that hold no lock."""
-        for ledger in self.overlapping:
+    def _require_no_other_node(self, keys: Collection[str]) -> None:
+        """With the locks held. A node whose supervisor was killed can leave processes that hold
+        none, and another cluster's node may have handed a GPU on a moment ago."""
+        own = self._own_scopes()
+        near = self._machine.census().near
+        for owner in filter(None, (near.get(self._machine.lock_name(key)) for key in keys)):
+            if owner.slot_scope not in own:
+                raise HostError("another node has just taken the GPU", soon=True)
+        lingering = [Ledger(self._settings, name) for name in lingering_names(self._settings)]
+        for ledger in [*self.overlapping, *(other for other in lingering if other.scope in own)]:
             with contextlib.suppress(Damaged):  # Refused below, until it has been rebuilt.
-                if not ledger.read().node:
+                node = ledger.read().node
+                if not node or (node.shape and set(keys).isdisjoint(node.gpu_keys)):
                     continue
             raise HostError(f"{ledger.slot} shares a GPU, and still has a node", soon=True)
 
@@ -212,7 +226,8 @@ class SlotManager:
             launch.fingerprint,
             launch.recipe.head.epoch if launch.recipe else "",
             launch.tags,
-            self._keys(),
+            self._condition.keys(launch.slot),
+            shape=launch.slot.shape,
             reused=record.cached_type == launch.type,
             is_behind_barrier=launch.has_barrier,
             release=VERSION,
@@ -224,7 +239,7 @@ class SlotManager:
             record = self._use_warm(record, launch, node, locks)
             if record.node and not record.warm and record.node.directory:
                 return
-        gpus = tuple(self._condition.gpus(self.slot))
+        gpus = tuple(self._condition.gpus(launch.slot))
         scope, is_warm = self.scope(node.id), locks is None
         spec = NodeSpec(self._settings, launch, node, scope, gpus, is_warm, nodes)
         with contextlib.ExitStack() as stack:
@@ -287,11 +302,16 @@ class SlotManager:
             elif warm:
                 self.require_in_sight(node_id)
             else:
+                self._require_not_moved(node_id)
                 if node_id not in record.ended:  # Its claim may still be on the way.
-                    self.ledger.save(replace(record, ended=(*record.ended[-31:], node_id)))
+                    self.ledger.remember_end(node_id)
                 return
         if self._machine.ask(self.scope(node_id), control.Stop(cause)) is None and warm:
             self._recovery.sweep(warm, cause, grace_s=0)
+
+    def _require_not_moved(self, node_id: str) -> None:
+        if not self.ledger.covers(node_id):
+            raise HostError(f"node {node_id} has just left its slot", soon=True)
 
     def drain(self, deadline_s: float, reason: str, only: str) -> None:
         with self.ledger.locked():
@@ -315,12 +335,32 @@ class SlotManager:
                 return
         self.stop(node_id, reason)  # It has no work yet, or is ending already.
 
-    def note_giving_way(self, node_id: str, reason: str) -> None:
+    def note_giving_way(self, node_id: str, reason: str, keeps: int) -> None:
         with self.ledger.locked():
             record = self._recovery.record()
-            if record.node and record.node.id == node_id and record.state is State.RUNNING:
-                node = replace(record.node, gives_way=True)
-                self.ledger.move(record, State.DRAINING, reason, node=node)
+            if not (record.node and record.node.id == node_id):
+                return self._require_not_moved(node_id)
+            if record.node.keeps is not None and record.node.keeps <= keeps:
+                return None
+            node = replace(record.node, keeps=keeps)
+            if record.state is State.STARTING:  # Ray has it, though its start commands go on.
+                record = self.ledger.move(record, State.RUNNING, failures=0, failure="")
+            if record.state is State.RUNNING and not keeps:
+                self.ledger.move(record, State.DRAINING, reason, node=replace(node, gives_way=True))
+            else:
+                self.ledger.save(replace(record, node=node), must=True)
+
+    def hand_on(self, node_id: str, gpus: tuple[str, ...]) -> None:
+        keys = self._condition.keys(replace(self.slot, gpus=gpus))
+        lock_names = dict(zip(gpus, map(self._machine.lock_name, keys)))
+        if not self._machine.ask(self.scope(node_id), control.HandOn(lock_names), _HAND_ON_S):
+            raise HostError(f"node {node_id} has not handed on its GPUs; the host's log says why")
+
+    def slot_in_use(self) -> Slot:
+        if not self.slot.takes_any:
+            return self.slot
+        with self.ledger.locked():
+            return in_use(self.slot, self._recovery.record().node)
 
     def set_tags(self, node_id: str, tags: dict[str, str]) -> None:
         with self.ledger.locked():
@@ -335,7 +375,7 @@ class SlotManager:
         with self.ledger.locked():
             record = self._recovery.record()
             if uncordon:
-                self._condition.uncordon(self.slot, record)
+                self._condition.uncordon(in_use(self.slot, record.node), record)
             self._refusal = ("", 0.0)
             if record.failures:
                 changes.update(failures=0, failure="", cool_until=0)

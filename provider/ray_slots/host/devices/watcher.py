@@ -43,6 +43,15 @@ class HealthWatcher:
         known = [rate for rate in rates if rate is not None]
         return sum(known) / len(known) if len(known) == len(rates) else None
 
+    def users(self, position: int) -> set[int] | None:
+        """The processes that work on one of the node's GPUs. None if it cannot be read."""
+        gpu = self._gpus[position]
+        reading = health.find_gpu([self._sampler.read(gpu.index)], str(gpu.uuid))
+        if reading is None or reading.failure:
+            return None
+        strangers = health.strangers(reading, self._tolerance)
+        return {process.pid for process in strangers if process.computes}
+
     def _watch(self) -> None:
         while not self._stopped.is_set():
             try:

@@ -15,7 +15,7 @@ from ray_slots.protocol import node_shell, records
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.paths import PLAN_FILE, TOKEN_FILE, host_dir
 from ray_slots.ray_compat import variables
-from ray_slots.system import envvars, programs, store
+from ray_slots.system import envvars, gpu_use, programs, store
 from ray_slots.system.bash import defaults, exports
 from ray_slots.system.ports import join_address
 from ray_slots.system.programs import Program
@@ -50,6 +50,8 @@ def prepare(spec: NodeSpec) -> None:
         files["environ"] = b"\0".join(b"=".join(pair) for pair in os.environb.items())
     for name, data in files.items():
         store.write_private(spec.path(name), data)
+    for position in range(len(spec.launch.slot.gpus)):
+        store.write_private(gpu_use.path(spec.node.directory, position), b"")
     write_shell(spec, on_host=True)
 
 
@@ -118,5 +120,5 @@ def _environment(spec: NodeSpec) -> dict[str, str]:
 
 def gpu_variables(spec: NodeSpec) -> dict[str, str]:
     # Some inference servers parse this variable as integers, so UUIDs are for MIG alone.
-    visible = [visibility.reference(gpu) for gpu in spec.gpus] or spec.launch.slot.gpus
-    return {"CUDA_VISIBLE_DEVICES": ",".join(visible), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    visible = ",".join([visibility.reference(gpu) for gpu in spec.gpus] or spec.launch.slot.gpus)
+    return {VISIBLE_GPUS: visible, envvars.NODES_GPUS: visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

@@ -12,6 +12,7 @@ import socket
 import sys
 
 from ray_slots.host.node import exit_reason
+from ray_slots.host.node.keyring import Keyring
 from ray_slots.host.node.supervisor import Supervisor
 from ray_slots.host.state import cleanup, grace
 from ray_slots.host.state.ledger import Ledger
@@ -31,23 +32,23 @@ def main() -> None:
     for stream in (0, 1, 2):
         os.dup2(null, stream)
     sys.excepthook = lambda *error: log.crash("supervision", error)
-    for descriptor in (handed["listener"], *handed["ports"], *handed["gpus"]):
+    for descriptor in (handed["listener"], *handed["ports"]):
         os.set_inheritable(descriptor, False)
     os.chdir(home if os.path.isdir(home := os.path.expanduser("~")) else "/")
-    # Locks that arrive later are sent into this pair. In flight they stay held, even unread.
-    guard_end, supervisor_end = socket.socketpair()
+    keyring = Keyring()
+    if not spec.warm:
+        keyring.fill(handed["gpus"])
     procs.become_subreaper()
     slot = f"{spec.settings.cluster}/{spec.launch.slot.name}"
     programs.set_name(f"guard {slot}")
     supervisor = os.fork()
     if not supervisor:
         programs.set_name(f"supervisor {slot}")
-        guard_end.close()
         procs.become_subreaper()
         listener = socket.socket(fileno=handed["listener"])
-        Supervisor(spec, listener, supervisor_end, handed["gpus"]).run()
+        Supervisor(spec, listener, keyring).run()
         os._exit(0)
-    supervisor_end.close()
+    keyring.close_copies()
     _guard(spec, supervisor)
 
 

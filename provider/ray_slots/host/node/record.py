@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -72,6 +72,28 @@ class NodeRecord:
                 self._ledger.move(record, State.DRAINING, cause)
                 return True
         return False
+
+    def hand_on(self, gpus: Collection[str]) -> None:
+        """Unlike the other changes, this one must reach the disk."""
+        if not gpus:
+            return
+        with self._locked() as record:
+            if not (record and record.node and record.state in (State.RUNNING, State.DRAINING)):
+                raise HostError("the node's record does not show it as running")
+            keys = dict(zip(record.node.gpus, record.node.gpu_keys))
+            node = replace(
+                record.node,
+                handed_on=(*record.node.handed_on, *gpus),
+                gpu_keys=tuple(key for gpu, key in keys.items() if gpu not in gpus),
+            )
+            ledger = self._ledger if self._ledger.is_lingering else self._ledger.apart(node.id)
+            apart = Record(record.state, record.reason, node, changed_at=record.changed_at)
+            ledger.save(apart, must=True)
+            if ledger is not self._ledger:
+                self._ledger.vacate(record)
+            ledger.add_event(apart, apart, f"it has handed on GPU {', '.join(gpus)}")
+            self._ledger = ledger
+            self.node = node
 
     def declare_stopping(self, cause: str) -> None:
         with self._locked() as record:

@@ -15,12 +15,14 @@ from dataclasses import replace
 
 from ray_slots.host.devices.nvml import Nvml
 from ray_slots.host.devices.watcher import HealthWatcher
-from ray_slots.host.node import exit_reason, folder, silent_peers
+from ray_slots.host.node import exit_reason, folder
 from ray_slots.host.node.bringup import Commands
 from ray_slots.host.node.contained import ContainedWork
+from ray_slots.host.node.handing_on import HandingOn
+from ray_slots.host.node.keyring import Keyring
 from ray_slots.host.node.record import NodeRecord
 from ray_slots.host.node.work import OwnWork, Work
-from ray_slots.host.state import cleanup, disks, temp_folder
+from ray_slots.host.state import cleanup, disks, silent_peers, temp_folder
 from ray_slots.host.state.head_watch import HeadWatch
 from ray_slots.host.state.ledger import Ledger
 from ray_slots.model.containers import ContainerOrder
@@ -42,15 +44,12 @@ _LOST_GPUS = "its container has lost its GPUs, as after `systemctl daemon-reload
 
 
 class Supervisor:
-    def __init__(
-        self, spec: NodeSpec, listener: socket.socket, guard: socket.socket, locks: list[int]
-    ) -> None:
+    def __init__(self, spec: NodeSpec, listener: socket.socket, keyring: Keyring) -> None:
         self._spec = spec
         self._timing = spec.settings.timing
         self._listener = listener
-        self._guard = guard
         self._guard_pid = os.getppid()
-        self._locks = locks
+        self._keyring = keyring
         self._ledger = Ledger(spec.settings, spec.launch.slot.name)
         self._record = NodeRecord(self._ledger, spec.node, REAL)
         self._on_host = OwnWork(spec)
@@ -84,6 +83,7 @@ class Supervisor:
         if self._spec.gpus:
             open_nvml = functools.partial(Nvml, self._spec.settings.env)
             self._watcher = HealthWatcher(self._spec.settings, self._spec.gpus, open_nvml, REAL)
+        self._handing_on = HandingOn(self._spec, self._record, self._keyring, self._watcher)
         if not self._spec.warm:
             self._release()
         REAL.spawn("taking requests", control.serve, self._listener, self._answer)
@@ -160,7 +160,7 @@ class Supervisor:
 
     def _release(self) -> None:
         if self._contained:
-            self._contained.hold(self._locks)
+            self._contained.hold([self._keyring.fileno()])
         self._released.set()
         REAL.spawn("watching for silent hosts", silent_peers.watch, self._spec.scope, self._timing)
         if self._watcher:
@@ -270,6 +270,7 @@ class Supervisor:
         handlers.add(control.Retype, self._retype)
         handlers.add(control.Release, release)
         handlers.add(control.Drain, self._drain)
+        handlers.add(control.HandOn, self._hand_on)
         handlers.add(control.Run, functools.partial(run, self._work))
         if self._contained:
             handlers.add(control.RunOutside, functools.partial(run, self._on_host))
@@ -285,7 +286,7 @@ class Supervisor:
 
         def gate() -> Done:
             self._await_release()
-            call.reply_fds = self._locks
+            call.reply_fds = [self._keyring.fileno()]
             return Done()
 
         def start_link(command: list[str], env: dict[str, str]) -> control.Exit:
@@ -343,8 +344,7 @@ class Supervisor:
     def _become_real(self, node: Node, locks: list[int]) -> Done:
         if self._ending or self._released.is_set() or not locks:
             raise HostError("the warm node cannot be used")
-        socket.send_fds(self._guard, [b"\0"], locks)
-        self._locks = locks
+        self._keyring.fill(locks)
         self._record.node = node
         self._release()
         return Done()
@@ -358,6 +358,10 @@ class Supervisor:
 
     def _lower_barrier(self) -> Done:
         self._record.note(is_behind_barrier=False)
+        return Done()
+
+    def _hand_on(self, lock_names: dict[str, str]) -> Done:
+        self._handing_on.hand_on(lock_names)
         return Done()
 
     def _temp_folder(self, place: str) -> control.TempPath:

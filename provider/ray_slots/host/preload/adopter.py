@@ -13,9 +13,9 @@ import signal
 import socket
 from collections.abc import Iterable
 
-from ray_slots.host.node import silent_peers
 from ray_slots.host.preload import stand_in
 from ray_slots.host.preload.proc_environ import ProcEnviron
+from ray_slots.host.state import silent_peers
 from ray_slots.protocol import control
 from ray_slots.system import envvars, log, procs, programs
 

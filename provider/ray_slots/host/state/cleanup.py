@@ -29,6 +29,7 @@ def finish(
     failed: bool,
     is_clean: bool = False,
 ) -> None:
+    ledger = ledger.of_node(node.id)
     occupancy.await_end(ledger.directory, node.id)
     clear_directory(ledger, node)
     # If the record cannot be changed now, the host program fixes it when it next looks.

@@ -1,4 +1,7 @@
-"""One slot's record and history. Every change of state goes through `Ledger.move`."""
+"""One slot's record and history. Every change of state goes through `Ledger.move`.
+
+A node that hands on GPUs **lingers**: it gets a record of its own, and its slot is free again.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from typing import Any
 
 from ray_slots.host.state.changes import announce
 from ray_slots.model.lifecycle import TRANSITIONS, Event, InvalidTransition, State
-from ray_slots.model.nodes import is_head, token_of
+from ray_slots.model.nodes import home_slot, is_head, lingering_name, lingering_token, token_of
 from ray_slots.model.spec import HostSettings
 from ray_slots.policy import health
 from ray_slots.protocol import paths, records
@@ -20,6 +23,17 @@ from ray_slots.system.runtime import REAL, Runtime
 
 HISTORY_BYTES = 128 * 1024
 _REMEMBERED_NODES = 32
+
+
+def _lingering_folder(settings: HostSettings) -> str:
+    return os.path.join(paths.host_dir(settings), paths.LINGERING)
+
+
+def lingering_names(settings: HostSettings) -> list[str]:
+    with contextlib.suppress(FileNotFoundError):  # No node has handed on a GPU yet.
+        stored = sorted(os.listdir(_lingering_folder(settings)))
+        return [f"{settings.name}/{name}" for name in stored if not name.endswith(".tmp")]
+    return []
 
 
 class Ledger:
@@ -35,9 +49,31 @@ class Ledger:
         self._settings = settings
         self._runtime = runtime
         self._path = os.path.join(self.directory, "record.json")
+        if self.is_lingering:  # All else is still its home slot's.
+            self._path = os.path.join(_lingering_folder(settings), slot.rpartition("/")[2])
         self._history_path = os.path.join(self.directory, "history.jsonl")
         # What a full or read-only disk would not take, and the stored record that it supersedes.
         self._unsaved: tuple[Record | None, Record] | None = None
+
+    @property
+    def is_lingering(self) -> bool:
+        return bool(lingering_token(self.slot))
+
+    def _named(self, slot: str) -> Ledger:
+        return Ledger(self._settings, slot, self.read_only, self._runtime)
+
+    def apart(self, node_id: str) -> Ledger:
+        """The one that this node has, or would have, while it lingers."""
+        return self._named(lingering_name(self.slot, node_id))
+
+    def covers(self, node_id: str) -> bool:
+        """Whether it is this record that should have such a node of the slot's."""
+        if self.is_lingering:
+            return token_of(node_id) == lingering_token(self.slot)
+        return not os.path.exists(self.apart(node_id)._path)
+
+    def of_node(self, node_id: str) -> Ledger:
+        return self if self.covers(node_id) else self.apart(node_id)
 
     def locked(self, timeout_s: float = 10) -> contextlib.AbstractContextManager[None]:
         if self.read_only:
@@ -67,7 +103,10 @@ class Ledger:
             return record
         record = replace(record, boot=store.boot_id())
         try:
-            store.write_private(self._path, records.dumps(record))
+            if self.is_lingering and not record.node:
+                store.remove(self._path)
+            else:
+                store.write_private(self._path, records.dumps(record))
             self._unsaved = None
         except OSError as error:
             log.note(f"cannot write the record of {self.slot}: {error.strerror}")
@@ -116,6 +155,8 @@ class Ledger:
         if failed:
             pause = max(pause, health.start_backoff_s(record.failures + 1))
         assert record.node
+        if self.is_lingering:
+            self._named(home_slot(self.slot)).remember_end(record.node.id)
         kept = self._settings.cache and not failed and not is_head(self.slot)
         return self.move(
             record,
@@ -126,6 +167,25 @@ class Ledger:
             ended_at=now,
             cool_until=now if is_head(self.slot) else now + pause,
             **failure,
+        )
+
+    def remember_end(self, node_id: str) -> None:
+        with contextlib.suppress(records.Damaged):  # It is rebuilt from the history.
+            record = self.read()
+            self.save(replace(record, ended=(*record.ended, node_id)[-_REMEMBERED_NODES:]))
+
+    def vacate(self, record: Record) -> Record:
+        """Free the slot of a node that has its own record by now. The caller holds the lock."""
+        assert record.node
+        now = self._runtime.now()
+        return self.move(
+            record,
+            State.COOLING,
+            f"its node has handed on GPUs, and lingers as {self.apart(record.node.id).slot}",
+            node=None,
+            cached_type=record.node.type if self._settings.cache else None,
+            ended_at=now,
+            cool_until=now + self._settings.timing.pause_s(is_clean=True),
         )
 
     def ended_ids(self) -> tuple[str, ...]:

@@ -46,8 +46,9 @@ def _paths(slot_directory: str) -> list[str]:
     return sorted(path for path in found if not path.endswith(".tmp"))
 
 
-def any_in(slot_directory: str) -> bool:
-    return any(map(_is_held, _paths(slot_directory)))
+def held(slot_directory: str) -> list[str]:
+    """The last part of the id of each node that is alive."""
+    return [path.rpartition("-")[2] for path in _paths(slot_directory) if _is_held(path)]
 
 
 def abandoned(slot_directory: str) -> list[str]:

@@ -13,7 +13,7 @@ from ray_slots.launcher.checks.findings import Finding, verdict
 from ray_slots.model.hardware import Facts
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import Slot
-from ray_slots.model.spec import WHOLE_HOST, HostSpec
+from ray_slots.model.spec import WIDTH_WORDS, HostSpec
 from ray_slots.policy import health, visibility
 from ray_slots.protocol import questions
 
@@ -24,7 +24,7 @@ _OUT_OF_SERVICE = (State.BUSY, State.CORDONED, State.QUARANTINED)
 def check(fleet: Fleet, config: dict[str, Any], connection: Connection) -> Iterator[Finding]:
     host, facts, name = connection.host, connection.facts, connection.host.name
     assert facts
-    pairs = fleet.cache.slots(name)
+    pairs = [pair for pair in fleet.cache.slots(name) if not pair[0].is_on_demand]
     slots = [slot for slot, _ in pairs]
     if host.groups:
         problems = [*_gpu_problems(host, facts), *slot_config.port_clashes(host, slots)]
@@ -74,7 +74,7 @@ def _gpu_problems(host: HostSpec, facts: Facts) -> Iterator[str]:
             yield f"{group.path}: {health.unusable(facts.gpus, str(facts.gpus[0].index))}"
         elif not refs:
             yield f"{group.path}: the host has no GPU; write `count: 1` in place of `gpus`"
-        elif group.width != WHOLE_HOST and len(refs) % group.width:
+        elif group.width not in WIDTH_WORDS.values() and len(refs) % group.width:
             yield f"{group.path}: {len(refs)} GPUs do not make slots of {group.gpus_per_slot}"
         for ref in refs:
             gpu = health.find_gpu(facts.gpus, ref)

@@ -2,38 +2,22 @@
 
 from __future__ import annotations
 
-import collections
-import enum
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ray_slots.model.demand import Activity, Bundle, DemandKind
-from ray_slots.model.nodes import Slot
-from ray_slots.model.sharing import Notice, Use
+from ray_slots.model.demand import Bundle, DemandKind
+from ray_slots.model.nodes import gpu_key, slot_name_for
+from ray_slots.model.sharing import Use
 from ray_slots.policy import giving_way, placement
 from ray_slots.policy.giving_way import Occupant, Option
 from ray_slots.policy.scheduling import fitting
 from ray_slots.policy.scheduling.draft import Draft
-from ray_slots.policy.scheduling.fairness import TURN_S, Neighbours
+from ray_slots.policy.scheduling.fairness import Neighbours
 from ray_slots.policy.scheduling.observation import Observation, SchedulerMemory
 from ray_slots.policy.scheduling.offers import SlotOffer
-from ray_slots.policy.scheduling.tenants import ForeignNode, OwnNode, Tenant
+from ray_slots.policy.scheduling.tenants import OwnNode, Tenant
+from ray_slots.policy.scheduling.turns import Ask, Stance, Turns
 from ray_slots.policy.scheduling.waiters import Waiter
-
-_SOON_S = 1.0  # Stands for the end of another cluster's turn, which only that cluster knows.
-
-
-class Stance(enum.Enum):
-    """How a tenant stands to a waiter that wants its GPUs."""
-
-    LEAVES = enum.auto()  # It is idle, or on its way out already.
-    BUSY = enum.auto()  # It may have to leave when its turn is over.
-    STAYS = enum.auto()
-
-
-class Turn(NamedTuple):
-    ends_at: float
-    owners_gpus: float  # Of its type, or of its cluster by weight. Who has most gives first.
 
 
 class PickCost(NamedTuple):
@@ -57,6 +41,16 @@ class Pick(NamedTuple):
         return self.cost.giving_way.free_at
 
 
+class _Delay(NamedTuple):
+    """Of a GPU that work has yet to leave. Lower is better."""
+
+    is_unasked: bool
+    is_unclaimed: bool  # So that the choice stays the same from round to round.
+    turn_ends_at: float
+    tenant: str  # Keeps the GPUs of one node together.
+    gpu: str
+
+
 class Chooser:
     def __init__(
         self,
@@ -69,7 +63,9 @@ class Chooser:
     ) -> None:
         """`tenants` are by GPU."""
         self.draft = draft
+        self.turns = Turns(tenants, neighbours, memory, now)
         self._observed = observed
+        self._statuses = observed.slot_map.statuses
         self._gpu_keys = observed.offers.gpu_keys
         self._tenants = tenants
         self._neighbours = neighbours
@@ -78,13 +74,13 @@ class Chooser:
         self._ordered_slots = {
             gpu: slot for slot in observed.stage_orders for gpu in self._gpu_keys.get(slot, ())
         }
-        own = {gpu: tenant for gpu, tenant in tenants.items() if isinstance(tenant, OwnNode)}
-        self._busy_gpus = {gpu for gpu, node in own.items() if node.use is Use.BUSY}
-        self._movable_gpus_by_type = collections.Counter(
-            node.type for node in own.values() if node.use is not Use.GOING and not node.kept_by
-        )
+        self._busy_gpus = {
+            gpu
+            for gpu, tenant in tenants.items()
+            if isinstance(tenant, OwnNode) and tenant.use is Use.BUSY
+        }
         # A round would otherwise look at every slot again for each node that it promises.
-        self._best_by_host: dict[str, dict[tuple[Bundle, DemandKind], Pick | None]] = {}
+        self._best_by_host: dict[str, dict[tuple[Bundle, str], Pick | None]] = {}
 
     def forget(self, host: str | None = None) -> None:
         """After a change to the draft, on one host or on any."""
@@ -102,92 +98,158 @@ class Chooser:
         """By the first of a `fallback_strategy`'s selectors for which no work is in the way."""
         for selector in bundle.selectors[:-1]:
             preferred = bundle._replace(selectors=(selector,))
-            pick = self._cheapest(waiter, preferred, may_take_busy_gpus=False)
+            pick = self._cheapest(Ask(waiter, preferred, may_take_busy_gpus=False))
             if pick and not pick.cost.waits_for_work:
                 return pick
-        return self._cheapest(waiter, bundle, may_take_busy_gpus)
+        return self._cheapest(Ask(waiter, bundle, may_take_busy_gpus))
 
-    def _cheapest(self, waiter: Waiter, bundle: Bundle, may_take_busy_gpus: bool) -> Pick | None:
+    def _cheapest(self, ask: Ask) -> Pick | None:
         """Free GPUs, idle ones, those that are being freed, and only then busy ones."""
-        offers_by_host = self._observed.offers.fitting_by_host(bundle)
-        key = bundle, waiter.kind
+        offers_by_host = self._offers_by_host(ask)
+        key = ask.bundle, ask.waiter.demand.key
+        gently = ask._replace(may_take_busy_gpus=False)
         picks = []
         for host, offers in offers_by_host.items():
             known = self._best_by_host.setdefault(host, {})
             if key not in known:
-                known[key] = self._best_of(waiter, offers, may_take_busy_gpus=False)
+                known[key] = self._best_of(gently, offers)
             picks.append(known[key])
         best = min(filter(None, picks), key=lambda pick: pick.cost, default=None)
-        if best is None and may_take_busy_gpus:
+        if best is None and ask.may_take_busy_gpus:
             for offers in offers_by_host.values():
-                best = self._best_of(waiter, offers, may_take_busy_gpus=True, best=best)
+                best = self._best_of(ask, offers, best)
         return best
 
+    def _offers_by_host(self, ask: Ask) -> Mapping[str, Sequence[SlotOffer]]:
+        """Work without a GPU starts a node with one only if nothing else could serve it."""
+        every = self._observed.offers.fitting_by_host(ask.bundle)
+        is_spread = ask.waiter.demand.strategy == "STRICT_SPREAD"
+        if ask.bundle.gpus or is_spread or fitting.is_limited_per_node(ask.bundle):
+            return every
+        without_gpus = {
+            host: [narrowest]
+            for host, (narrowest, *_) in every.items()
+            if narrowest.slot.borrowed_type and self._statuses[narrowest.slot.name].usable
+        }
+        return without_gpus or every
+
     def _best_of(
-        self,
-        waiter: Waiter,
-        offers: Sequence[SlotOffer],
-        may_take_busy_gpus: bool,
-        best: Pick | None = None,
+        self, ask: Ask, offers: Sequence[SlotOffer], best: Pick | None = None
     ) -> Pick | None:
         """The offers are one host's, the narrowest first."""
-        for offer in offers:
-            is_wider = best is not None and offer.width > best.offer.width
-            if best and is_wider and (may_take_busy_gpus or not best.cost.waits_for_work):
+        for listed in offers:
+            is_wider = best is not None and listed.width > best.offer.width
+            if best and is_wider and (ask.may_take_busy_gpus or not best.cost.waits_for_work):
                 break  # A wider one would be no sooner.
-            is_busy = not self._busy_gpus.isdisjoint(self._gpu_keys[offer.slot.name])
-            if is_busy and not may_take_busy_gpus:
+            offer = self._on_best_gpus(ask, listed) if listed.slot.takes_any else listed
+            if offer is None:
                 continue
-            pick = self._pick(waiter, offer, may_take_busy_gpus)
+            if not (ask.may_take_busy_gpus or self._busy_gpus.isdisjoint(offer.gpu_keys)):
+                continue
+            pick = self._pick(ask, offer)
             is_better = pick is not None and (best is None or pick.cost < best.cost)
-            if is_better and not self.obstacle(waiter, offer):
+            if is_better and not self.obstacle(ask.waiter, offer):
                 best = pick
         return best
 
-    def tenants_on(self, slot: Slot) -> tuple[Tenant, ...]:
-        found = (self._tenants.get(gpu) for gpu in self._gpu_keys[slot.name])
+    def _on_best_gpus(self, ask: Ask, offer: SlotOffer) -> SlotOffer | None:
+        """The best connected of those that nobody works on, or else all those and the soonest."""
+        slot = offer.slot
+        empty: list[str] = []
+        idle: list[str] = []
+        delays: list[_Delay] = []
+        for gpu in slot.gpus:
+            key = gpu_key(slot.host, gpu)
+            if key in self._busy_gpus and not ask.may_take_busy_gpus:
+                continue
+            if self.gpu_obstacle(slot.host, gpu):
+                continue
+            tenant = self._tenants.get(key)
+            stance = tenant and self.turns.stance(tenant, ask, offer, self.draft)
+            is_claimed = key in self._memory.claims
+            if tenant is None or (stance is Stance.LEAVES and tenant.is_vacating):
+                empty.append(gpu)
+            elif stance is Stance.LEAVES and self.draft.is_idle(tenant):
+                (empty if is_claimed else idle).append(gpu)
+            elif stance is Stance.LEAVES:
+                delays.append(_Delay(False, not is_claimed, self._now, tenant.id, gpu))
+            elif stance is Stance.BUSY and ask.may_take_busy_gpus:
+                delays += self._delay_of_turn(tenant, ask, offer, gpu, is_claimed)
+        unused = tuple(gpu for gpu in slot.gpus if gpu in empty or gpu in idle)
+        if len(unused) >= offer.width:
+            closest = self._observed.offers.closest
+            return offer.on(closest(slot.name, unused, offer.width, tuple(empty)))
+        chosen = [*unused, *(delay.gpu for delay in sorted(delays))][: offer.width]
+        if len(chosen) < offer.width:
+            return None
+        return offer.on(tuple(gpu for gpu in slot.gpus if gpu in chosen))
+
+    def _delay_of_turn(
+        self, tenant: Tenant, ask: Ask, offer: SlotOffer, gpu: str, is_claimed: bool
+    ) -> list[_Delay]:
+        turn = self.turns.turn(tenant, ask, offer, self.tenants_of(offer.slot.name), self.draft)
+        if turn is None:
+            return []
+        return [_Delay(True, not is_claimed, max(turn.ends_at, self._now), tenant.id, gpu)]
+
+    def tenants_of(self, slot: str) -> tuple[Tenant, ...]:
+        """On any GPU that the slot could use."""
+        return self.tenants_on(self._gpu_keys[slot])
+
+    def tenants_on(self, gpus: Sequence[str]) -> tuple[Tenant, ...]:
+        found = (self._tenants.get(gpu) for gpu in gpus)
         return tuple({tenant.id: tenant for tenant in found if tenant}.values())
+
+    def gpu_obstacle(self, host: str, gpu: str) -> str | None:
+        """What keeps one GPU from being joined, even if its tenant gave way."""
+        status = self._statuses[slot_name_for(host, (gpu,))]
+        if not status.usable:
+            return f"is {placement.refusal(status, '')}"
+        return self._promised_away(gpu_key(host, gpu))
+
+    def _promised_away(self, gpu: str, own_order: str = "") -> str | None:
+        if claimant := self._neighbours.claimants.get(gpu):
+            return f"is promised to {claimant.who}"
+        if hold := self.draft.holds.get(gpu):
+            return f"is promised to {hold.who}"
+        if self._ordered_slots.get(gpu, own_order) != own_order:
+            return "is promised to a stage"
+        return None
 
     def obstacle(self, waiter: Waiter, offer: SlotOffer) -> str | None:
         """What would keep the waiter off this slot even if its tenants gave way."""
         slot = offer.slot
-        status = self._observed.slot_map.statuses[slot.name]
+        status = self._statuses[slot.name]
         if not status.usable or offer.type in status.blocked_types:
             return f"is {placement.refusal(status, offer.type)}"
         is_its_order = (
             waiter.kind is DemandKind.HOLDER
             and self._observed.stage_orders.get(slot.name) == offer.type
         )
-        for gpu in self._gpu_keys[slot.name]:
-            if claimant := self._neighbours.claimants.get(gpu):
-                return f"is promised to {claimant.who}"
-            if hold := self.draft.holds.get(gpu):
-                return f"is promised to {hold.who}"
-            ordered_slot = self._ordered_slots.get(gpu)
-            if ordered_slot and not (is_its_order and ordered_slot == slot.name):
-                return "is promised to a stage"
-        return self.draft.limit_against(offer.type, self.tenants_on(slot))
+        for gpu in offer.gpu_keys:
+            if promised := self._promised_away(gpu, slot.name if is_its_order else ""):
+                return promised
+        tenants = self.tenants_on(offer.gpu_keys)
+        if slot.takes_any:
+            leaving = [tenant.node_id for tenant in tenants if isinstance(tenant, OwnNode)]
+            is_occupied = status.node and status.node.id not in leaving
+            if is_occupied or slot.name in self.draft.unused:
+                return "has another node"
+        return self.draft.limit_against(offer.type, tenants) if offer.is_counted else None
 
-    def is_overdue(self, tenant: Tenant) -> bool:
-        """Whether it was asked to give way so long ago that nobody waits for it any more."""
-        is_finishing = tenant.activity in (Activity.STORING, Activity.ENDING)
-        if isinstance(tenant, OwnNode) and is_finishing:
-            return False
-        return self._now > self._memory.patience_ends.get(tenant.id, self._now)
-
-    def _pick(self, waiter: Waiter, offer: SlotOffer, may_take_busy_gpus: bool) -> Pick | None:
+    def _pick(self, ask: Ask, offer: SlotOffer) -> Pick | None:
         slot = offer.slot
-        tenants = self.tenants_on(slot)
+        tenants = self.tenants_on(offer.gpu_keys)
         occupants = []
         turns = []
         for tenant in tenants:
-            stance = self._stance(tenant, waiter, offer)
+            stance = self.turns.stance(tenant, ask, offer, self.draft)
             if stance is Stance.LEAVES:
                 occupants.append(self._occupant(tenant, gives_way_at=self._now))
                 continue
-            if stance is Stance.STAYS or not may_take_busy_gpus:
+            if stance is Stance.STAYS or not ask.may_take_busy_gpus:
                 return None
-            turn = self._turn(tenant, waiter, offer)
+            turn = self.turns.turn(tenant, ask, offer, tenants, self.draft)
             if turn is None:
                 return None
             turns.append(turn)
@@ -219,7 +281,7 @@ class Chooser:
             id=tenant.id,
             share=1,
             used_at=tenant.used_at if is_idle else tenant.up_at,
-            is_going=tenant.activity is Activity.ENDING,
+            is_going=tenant.is_vacating,
             is_in_the_way=True,
             is_idle=is_idle,
             gives_way_at=gives_way_at,
@@ -236,61 +298,3 @@ class Chooser:
             if gpu in self._tenants or gpu in self.draft.holds
         }
         return placement.rank(slot_map, offer.slot, offer.type, occupied_gpus)
-
-    def _stance(self, tenant: Tenant, waiter: Waiter, offer: SlotOffer) -> Stance:
-        on_slot = tenant if isinstance(tenant, OwnNode) and tenant.slot == offer.slot.name else None
-        if tenant.kept_by or self.is_overdue(tenant):
-            return Stance.STAYS
-        if on_slot and waiter.kind is DemandKind.STAGE:  # The stages' planner has seen that node.
-            return Stance.STAYS
-        if not self.draft.is_staying(tenant):
-            return Stance.LEAVES
-        if not self.draft.is_idle(tenant):
-            is_claimed = isinstance(tenant, ForeignNode) and tenant.gpus[0] in self._memory.claims
-            return Stance.LEAVES if is_claimed else Stance.BUSY
-        if tenant.use is Use.SPARE and waiter.kind is DemandKind.RESERVE:
-            return Stance.STAYS
-        if on_slot and on_slot.has_only_idle_instances:
-            return Stance.STAYS if waiter.is_for_a_stage else Stance.LEAVES
-        if on_slot and on_slot.type == offer.type:  # A new node would be no different.
-            return Stance.STAYS
-        return Stance.LEAVES
-
-    def _turn(self, tenant: Tenant, waiter: Waiter, offer: SlotOffer) -> Turn | None:
-        """When a busy tenant gives way to this waiter. None if it does not."""
-        moved_gpus = max(offer.width, tenant.width)
-        if isinstance(tenant, OwnNode):
-            return self._own_turn(tenant, waiter, offer, moved_gpus)
-        assert isinstance(tenant, ForeignNode) and tenant.notice, "a silent one stays"
-        return self._foreign_turn(tenant.notice, waiter, offer, moved_gpus)
-
-    def _own_turn(
-        self, node: OwnNode, waiter: Waiter, offer: SlotOffer, moved_gpus: int
-    ) -> Turn | None:
-        if not offer.slot.overlaps:
-            return None
-        # Ray decides what runs on a node, so in these two cases a restart would change nothing.
-        if waiter.kind is DemandKind.TASKS and fitting.fits(waiter.demand.bundles[0], node.total):
-            return None
-        if waiter.would_lose(offer.capacity):
-            return None
-        owners_gpus = self._movable_gpus_by_type[node.type]
-        would_have_more = waiter.gpus_had + moved_gpus > owners_gpus - moved_gpus
-        if waiter.gpus_had and would_have_more:
-            return None
-        return Turn(node.up_at + TURN_S, owners_gpus)
-
-    def _foreign_turn(
-        self, other: Notice, waiter: Waiter, offer: SlotOffer, moved_gpus: int
-    ) -> Turn | None:
-        ours, theirs = self._neighbours.standings(other, self.draft.holds)
-        for tenant in self.tenants_on(offer.slot):
-            if isinstance(tenant, OwnNode) and tenant.use is not Use.GOING:
-                ours = ours.plus(-tenant.width)
-        owners_gpus = theirs.gpus / theirs.share
-        if ours.plus(moved_gpus).is_at_most(theirs.plus(-moved_gpus)):
-            return Turn(self._now, owners_gpus)
-        is_unserved_wide_work = waiter.gpus > 1 and not waiter.gpus_had
-        if (is_unserved_wide_work or not ours.gpus) and ours.is_at_most(theirs):
-            return Turn(self._now + _SOON_S, owners_gpus)
-        return None

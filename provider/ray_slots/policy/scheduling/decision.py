@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ray_slots.model.demand import Wait
+from ray_slots.model.nodes import Shape
 from ray_slots.model.sharing import Notice
 
 
@@ -15,11 +16,13 @@ class Promise(NamedTuple):
     slot: str
     type: str
     has_barrier: bool = False  # It takes no task until the rest of its group has come.
+    shape: Shape | None = None  # By default its slot's.
 
 
 class GiveWay(NamedTuple):
     node_id: str
-    to: str
+    reason: str
+    keeps: int = 0  # How many of its GPUs. With none, it ends as soon as nothing needs it.
 
 
 class GpuHold(NamedTuple):
@@ -37,6 +40,8 @@ class Decision:
     holds: dict[str, GpuHold] = field(default_factory=dict)  # By GPU.
     waits: dict[str, Wait] = field(default_factory=dict)  # By a demand's key, the oldest first.
     wanted_gpus: dict[str, str] = field(default_factory=dict)  # Each with the type to have it.
-    idle_nodes: set[str] = field(default_factory=set)
-    needed_nodes: set[str] = field(default_factory=set)  # They must not time out just now.
+    idle_gpus: set[str] = field(default_factory=set)  # Of those that this cluster's nodes have.
+    awaited_nodes: set[str] = field(default_factory=set)  # Somebody waits for their work to end.
+    unneeded_nodes: set[str] = field(default_factory=set)  # Only these may time out.
+    owners: set[str] = field(default_factory=set)  # Idle nodes that stay for what a worker owns.
     notices: dict[str, Notice] = field(default_factory=dict)  # By host.

@@ -25,6 +25,7 @@ class Draft:
     counts: collections.Counter[str]  # By type: the nodes that stay, or are to come.
     holds: dict[str, GpuHold] = field(default_factory=dict)  # By GPU.
     needed: set[str] = field(default_factory=set)  # The nodes that work is coming to.
+    needed_for_gpus: set[str] = field(default_factory=set)  # Not just for their CPUs.
     only_reserved: set[str] = field(default_factory=set)  # Of those, for `request_resources`.
     leaving: set[str] = field(default_factory=set)  # The tenants that are to give way.
 
@@ -34,6 +35,8 @@ class Draft:
     def assign(self, bundle: Bundle, node: str, count: int = 1) -> None:
         self.unused[node] = fitting.remainder(self.unused[node], bundle, count)
         self.needed.add(node)
+        if bundle.uses_the_slot or "GPU" not in self.unused[node].resources:
+            self.needed_for_gpus.add(node)
 
     def first_fit(self, bundle: Bundle, nodes: Sequence[str]) -> str | None:
         for node in nodes:
@@ -42,19 +45,25 @@ class Draft:
         return None
 
     def displace(self, tenant: Tenant) -> None:
-        if isinstance(tenant, OwnNode) and self.is_staying(tenant):
+        if isinstance(tenant, OwnNode) and self._counts(tenant):
             self.counts[tenant.type] -= 1
         self.leaving.add(tenant.id)
-        self.unused.pop(tenant.id, None)
+        if isinstance(tenant, OwnNode):
+            self.unused.pop(tenant.node_id, None)
+
+    def _counts(self, node: OwnNode) -> bool:
+        return node.is_counted and not node.is_spare and self.is_staying(node)
 
     def is_staying(self, tenant: Tenant) -> bool:
         return tenant.use is not Use.GOING and tenant.id not in self.leaving
 
     def is_idle(self, tenant: Tenant) -> bool:
-        return tenant.use in (Use.IDLE, Use.SPARE) and tenant.id not in self.needed
+        is_needed = isinstance(tenant, OwnNode) and tenant.node_id in self.needed_for_gpus
+        return tenant.use in (Use.IDLE, Use.SPARE) and not is_needed
 
     def is_minimum(self, node: OwnNode) -> bool:
-        return self.counts[node.type] <= self.limits.least.get(node.type, 0)
+        least = self.limits.least.get(node.type, 0)
+        return node.is_counted and least > 0 and self.counts[node.type] <= least
 
     def is_over_limit(self, node_type: str) -> bool:
         """As after `max_workers` has been lowered."""
@@ -72,9 +81,10 @@ class Draft:
         limits = self.limits
         after = self.counts.copy()
         after[node_type] += 1
-        for tenant in replaced:
-            if isinstance(tenant, OwnNode) and self.is_staying(tenant):
-                after[tenant.type] -= 1
+        for node in (tenant for tenant in replaced if isinstance(tenant, OwnNode)):
+            if node.is_spare and self.is_staying(node) and self.is_minimum(node):
+                return f"has a node that the `min_workers` of {node.type} keeps"
+            after[node.type] -= self._counts(node)
         for name, least in limits.least.items():
             if after[name] < min(least, self.counts[name]):
                 return f"has a node that the `min_workers` of {name} keeps"

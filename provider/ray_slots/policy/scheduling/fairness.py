@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from ray_slots.model.nodes import gpu_key
 from ray_slots.model.sharing import Notice, Use
+from ray_slots.policy.scheduling import patience
 from ray_slots.policy.scheduling.observation import Observation, SchedulerMemory
-from ray_slots.policy.scheduling.tenants import ForeignNode, Tenant
+from ray_slots.policy.scheduling.tenants import ForeignNode, OwnNode, Tenant
 
-TURN_S = 10.0
-PATIENCE_S = 60.0  # The least for which GPUs stand empty while a group waits for the rest.
 _LONGEST_TURN = 10  # In turns, however unequal the shares.
 _ROUNDING = 1e-9
 
@@ -81,7 +80,7 @@ class Neighbours:
                 believed_until[key] = memory.believed_until[key]
             elif claim.gpu not in self._tenants:
                 waited_s = now - memory.others_waiting_since.get(party, now)
-                believed_until[key] = now + 2 * max(PATIENCE_S, waited_s)
+                believed_until[key] = now + 2 * max(patience.LEAST_S, waited_s)
             if now <= believed_until.get(key, now):
                 believed.append(claim)
         memory.believed_until = believed_until
@@ -117,10 +116,10 @@ class Neighbours:
             return tenant.notice.party if tenant.notice else None
         return self._party
 
-    def gives_way_at(self, node: Tenant, claimant: Notice, now: float) -> float:
+    def gives_way_at(self, node: OwnNode, claimant: Notice, now: float) -> float:
         """For a busy node of ours."""
         ours, theirs = self.standings(claimant, held_gpus=())
         if theirs.is_at_most(ours):
             return now
         turns = min(max(1, self._share / claimant.share), _LONGEST_TURN)
-        return node.up_at + turns * TURN_S
+        return node.up_at + turns * node.turn_s

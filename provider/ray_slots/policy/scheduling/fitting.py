@@ -8,12 +8,11 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ray_slots.model.demand import Bundle, Capacity, Condition, Demand
+from ray_slots.model.demand import IMPLICIT_RESOURCE, Bundle, Capacity, Condition, Demand
 
 _ROUNDING = 1e-6
 _RAYS_ROUNDING = 1e-3  # Ray keeps four decimals of an amount.
 _MOST_SELECTORS = 8
-_IMPLICIT = "node:__internal_implicit_resource_"  # Every node has one of each.
 
 
 class Layout(NamedTuple):
@@ -22,7 +21,7 @@ class Layout(NamedTuple):
 
 
 def _amount(resources: Mapping[str, float], name: str) -> float:
-    return resources.get(name, 1 if name.startswith(_IMPLICIT) else 0)
+    return resources.get(name, 1 if name.startswith(IMPLICIT_RESOURCE) else 0)
 
 
 def _meets(condition: Condition, labels: Mapping[str, str]) -> bool:
@@ -45,6 +44,15 @@ def lacking(bundle: Bundle, resources: Mapping[str, float]) -> list[str]:
     ]
 
 
+def is_limited_per_node(bundle: Bundle) -> bool:
+    """As by Ray Serve's `max_replicas_per_node`."""
+    return any(name.startswith(IMPLICIT_RESOURCE) for name, _ in bundle.resources)
+
+
+def whole_gpus(bundle: Bundle) -> int:
+    return math.ceil(bundle.gpus - _RAYS_ROUNDING)
+
+
 def fits(bundle: Bundle, capacity: Capacity) -> bool:
     return not lacking(bundle, capacity.resources) and selects(bundle, capacity.labels)
 
@@ -63,17 +71,40 @@ def remainder(capacity: Capacity, bundle: Bundle, count: int = 1) -> Capacity:
     return Capacity(resources, capacity.labels)
 
 
-def merged(bundles: Iterable[Bundle]) -> Bundle:
-    """One bundle that stands for all of these on the same node."""
-    total: dict[str, float] = collections.defaultdict(float)
-    selectors: list[tuple[Condition, ...]] = [()]
+def total(bundles: Iterable[Bundle]) -> dict[str, float]:
+    amounts: dict[str, float] = collections.defaultdict(float)
     for bundle in bundles:
         for name, amount in bundle.resources:
-            total[name] += amount
+            amounts[name] += amount
+    return dict(sorted(amounts.items()))
+
+
+def _gpus_to_hold(bundles: Iterable[Bundle]) -> int:
+    """A fraction is never split between two GPUs."""
+    whole = 0
+    left: list[float] = []
+    for gpus in sorted((bundle.gpus for bundle in bundles if bundle.gpus), reverse=True):
+        roomy = [place for place, room in enumerate(left) if gpus <= room + _ROUNDING]
+        if gpus >= 1:
+            whole += round(gpus)
+        elif roomy:
+            left[roomy[0]] -= gpus
+        else:
+            left.append(1 - gpus)
+    return whole + len(left)
+
+
+def merged(bundles: Sequence[Bundle]) -> Bundle:
+    """One bundle that stands for all of these on the same node."""
+    amounts = total(bundles)
+    if (gpus := _gpus_to_hold(bundles)) > math.ceil(amounts.get("GPU", 0) - _ROUNDING):
+        amounts["GPU"] = gpus
+    selectors: list[tuple[Condition, ...]] = [()]
+    for bundle in bundles:
         pairs = itertools.product(selectors, bundle.selectors or [()])
         combined = [tuple(sorted({*earlier, *own})) for earlier, own in pairs]
         selectors = list(dict.fromkeys(combined))[:_MOST_SELECTORS]
-    return Bundle(tuple(sorted(total.items())), tuple(selectors) if any(selectors) else ())
+    return Bundle(tuple(amounts.items()), tuple(selectors) if any(selectors) else ())
 
 
 def is_multiple(used: Mapping[str, float], bundle: Bundle) -> bool:
@@ -130,4 +161,6 @@ def layouts(demand: Demand, widths: Iterable[int]) -> list[Layout]:
         return [Layout(bundles, is_spread=True), Layout(bundles)]
     if len(bundles) == 1:
         return [Layout(bundles)]
+    if sum(bundle.gpus for bundle in bundles) <= 1:
+        return [Layout((merged(bundles),)), Layout(bundles)]
     return [*packed(demand.bundles, widths), Layout(bundles)]

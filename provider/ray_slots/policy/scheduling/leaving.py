@@ -1,4 +1,4 @@
-"""The nodes that give way before any work of this cluster's is looked at."""
+"""The nodes that give way for other reasons than this cluster's waiting work."""
 
 from __future__ import annotations
 
@@ -13,6 +13,10 @@ from ray_slots.policy.scheduling.offers import Offers
 from ray_slots.policy.scheduling.tenants import OwnNode, Tenant
 
 _LOWER_LIMIT = "a lower `max_workers`"
+
+
+def order_for(node: OwnNode, to: str) -> GiveWay:
+    return GiveWay(node.node_id, f"it gave way to {to}", node.keeps_without)
 
 
 def for_claims(
@@ -30,10 +34,11 @@ def for_claims(
             continue
         if node.use is not Use.GOING and not _may_leave(node, chooser):
             continue
+        decision.awaited_nodes.add(node.node_id)
         if node.use is Use.BUSY and now < neighbours.gives_way_at(node, claimant, now):
             continue
         chooser.displace(node)
-        decision.give_way.append(GiveWay(node.id, to=claimant.who))
+        decision.give_way.append(order_for(node, claimant.who))
 
 
 def for_limits(
@@ -45,13 +50,22 @@ def for_limits(
         return
     # A node that the file no longer has a slot for is being drained, and needs no successor.
     for node in nodes:
-        if (node.slot, node.type) not in offers.capacities:
+        if (node.slot, node.type) not in offers.by_slot_and_type:
             chooser.displace(node)
     for node in sorted(nodes, key=lambda node: (node.use is not Use.IDLE, -node.up_at)):
-        if draft.is_staying(node) and draft.is_over_limit(node.type) and _may_leave(node, chooser):
+        is_one_too_many = node.is_counted and draft.is_over_limit(node.type)
+        if is_one_too_many and draft.is_staying(node) and _may_leave(node, chooser):
             chooser.displace(node)
             decision.holds.update(dict.fromkeys(node.gpus, GpuHold(_LOWER_LIMIT)))
-            decision.give_way.append(GiveWay(node.id, to=_LOWER_LIMIT))
+            decision.give_way.append(order_for(node, _LOWER_LIMIT))
+
+
+def when_done(decision: Decision, nodes: Sequence[OwnNode], chooser: Chooser) -> None:
+    """Those that have handed on some GPUs. To Ray their placeholders are work, so they would
+    never time out."""
+    for node in nodes:
+        if node.has_placeholders and chooser.draft.is_idle(node):
+            decision.give_way.append(GiveWay(node.node_id, "it no longer uses a GPU", keeps=0))
 
 
 def _may_leave(node: OwnNode, chooser: Chooser) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ray_slots.model.demand import Demand, RayState
+from ray_slots.model.demand import Actor, Demand, RayState
 from ray_slots.model.nodes import NodeView, Snapshot
 from ray_slots.model.pool import Limits
 from ray_slots.policy.placement import SlotMap
@@ -19,8 +20,9 @@ class Observation:
     nodes: Mapping[str, NodeView]  # Those that the hosts have, or have been asked for.
     ray: RayState
     limits: Limits = field(default_factory=Limits)
-    nodes_with_actors: Collection[str] = ()  # By Ray's ids. One that is about to come counts.
-    unmovable_nodes: Collection[str] = ()  # Their objects could not be moved to the head.
+    actors: Sequence[Actor] = ()  # Only while somebody waits.
+    blocked_nodes: Collection[str] = ()  # Their work has started other work, which has no node.
+    has_owner: Mapping[str, bool] = field(default_factory=dict)  # Of idle nodes, where it is known.
     shared_hosts: Mapping[str, Snapshot] = field(default_factory=dict)  # With other clusters.
     party: str = ""  # This cluster, in notices.
     share: float = 1
@@ -38,16 +40,28 @@ class WaitHistory:
     served_at: float  # When it last had a node at work for it.
     launched_at: float  # When a node was last promised to it.
     held_at: float | None = None  # When GPUs were last being freed for it.
-    backlog: Demand | None = None  # As it was last seen, if many of it fitted on no node.
+    backlog: Demand | None = None  # As it was last seen, if it is likely to be reported again.
+    short_since: float | None = None  # Since when some of it has had no GPUs in sight.
+    slowest_leaver_s: float = 0  # The longest that a tenant has taken to give way meanwhile.
+
+
+class GpuPeak(NamedTuple):
+    """The most GPUs that a node's work has had in the last moments."""
+
+    gpus: int
+    at: float
 
 
 @dataclass
 class SchedulerMemory:
     waits: dict[str, WaitHistory] = field(default_factory=dict)  # By a demand's key.
     up_at: dict[str, float] = field(default_factory=dict)  # By node: when Ray first had it.
-    busy_at: dict[str, float] = field(default_factory=dict)  # By node: when it last was.
-    # By tenant that was asked to give way: until when other GPUs stand empty for that.
-    patience_ends: dict[str, float] = field(default_factory=dict)
+    peaks: dict[str, GpuPeak] = field(default_factory=dict)  # By node.
+    used_at: dict[str, float] = field(default_factory=dict)  # By node: when its GPUs last worked.
+    full_at: dict[str, float] = field(default_factory=dict)  # The same, for all of them.
+    queued: list[Demand] = field(default_factory=list)  # What has found no GPUs for a while.
+    asked_at: dict[str, float] = field(default_factory=dict)  # By tenant: to give way.
+    tied_since: dict[str, float] = field(default_factory=dict)  # By GPU: see `Holding.is_tied`.
     # By GPU for which this cluster is next in line: since when, in ms on the wall clock.
     claims: dict[str, int] = field(default_factory=dict)
     # By GPU, party and stamp: until when another cluster's claim on an empty GPU is believed.

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 
 from ray_slots.model.demand import Activity, Bundle, Capacity
+from ray_slots.model.nodes import slot_name_for
 from ray_slots.model.sharing import Use
 from ray_slots.policy.scheduling import fitting
 from ray_slots.policy.scheduling.choosing import Chooser, Pick
@@ -19,11 +20,11 @@ _SLOT_KEYS = {"CPU": "cpus", "memory": "memory"}  # By Ray's resource.
 _NEVER = "no slot could ever serve it"
 
 
-def held(picks: Sequence[Pick], chooser: Chooser, now: float) -> str:
+def held(waiter: Waiter, picks: Sequence[Pick], chooser: Chooser, now: float) -> str:
     """For work that has been given GPUs which are not yet free."""
     slots = ", ".join(pick.offer.slot.name for pick in picks[:_SHOWN])
     when = "after the present turn" if any(pick.free_at > now for pick in picks) else "next"
-    tenants = [_describe(tenant, chooser) for pick in picks for tenant in pick.tenants]
+    tenants = [_describe(tenant, waiter, chooser) for pick in picks for tenant in pick.tenants]
     return f"it gets {slots} {when}: {_listed(tenants, len(tenants)) or 'that is cooling'}"
 
 
@@ -52,13 +53,20 @@ def blocked(waiter: Waiter, offers: Offers, chooser: Chooser) -> str:
 
 
 def _why_not(waiter: Waiter, offer: SlotOffer, chooser: Chooser) -> str | None:
-    if obstacle := chooser.obstacle(waiter, offer):
-        return f"{offer.slot.name} {obstacle}"
-    tenants = chooser.tenants_on(offer.slot)
-    if not tenants:
-        return None
-    worst = max(tenants, key=lambda tenant: (chooser.is_overdue(tenant), bool(tenant.kept_by)))
-    return _describe(worst, chooser)
+    slot = offer.slot
+    for gpu in slot.gpus if slot.takes_any else ():
+        if obstacle := chooser.gpu_obstacle(slot.host, gpu):
+            return f"{slot_name_for(slot.host, (gpu,))} {obstacle}"
+    obstacle = chooser.obstacle(waiter, offer.shaped(slot.usual_shape()))
+    if obstacle:
+        return f"{slot.name} {obstacle}"
+
+    def firmness(tenant: Tenant) -> tuple[bool, bool, bool]:
+        is_overdue = chooser.turns.is_overdue(tenant, waiter)
+        return is_overdue, bool(tenant.kept_by), tenant.use is Use.BUSY
+
+    worst = max(chooser.tenants_of(slot.name), key=firmness, default=None)
+    return _describe(worst, waiter, chooser) if worst else None
 
 
 def _listed(items: Sequence[str], total: int) -> str:
@@ -66,21 +74,21 @@ def _listed(items: Sequence[str], total: int) -> str:
     return "; ".join([*items[:_SHOWN], *more])
 
 
-def _describe(tenant: Tenant, chooser: Chooser) -> str:
-    doing = _doing(tenant, chooser)
+def _describe(tenant: Tenant, waiter: Waiter, chooser: Chooser) -> str:
+    doing = _doing(tenant, waiter, chooser)
     if isinstance(tenant, ForeignNode):
         return f"{tenant.who} has GPU {tenant.gpus[0]} and {doing}"
     assert isinstance(tenant, OwnNode)
     return f"the {tenant.type} node on {tenant.slot} {doing}"
 
 
-def _doing(tenant: Tenant, chooser: Chooser) -> str:
+def _doing(tenant: Tenant, waiter: Waiter, chooser: Chooser) -> str:
     if tenant.kept_by:
         return tenant.kept_by
-    if chooser.is_overdue(tenant):
-        return "was asked to give way, and has a task that has not ended"
-    if tenant.activity is Activity.STORING:
-        return "has objects that are being moved"
+    if chooser.turns.is_overdue(tenant, waiter):
+        return "was asked to give way, and has work that has not ended"
+    if isinstance(tenant, OwnNode) and tenant.is_spare:
+        return "has GPUs that its work does not use"
     if tenant.use is Use.GOING:
         return "is finishing its work"
     if tenant.activity is Activity.STARTING:
@@ -105,9 +113,10 @@ def hopeless(waiter: Waiter, offers: Offers, running: Sequence[Capacity]) -> str
 
 def _remedy(bundle: Bundle, offers: Offers) -> str:
     def missing(offer: SlotOffer) -> list[str]:
-        return fitting.lacking(bundle, offer.capacity.resources)
+        return fitting.lacking(bundle, offer.grown_for(bundle).capacity.resources)
 
-    wide_enough = [offer for offer in offers.all if "GPU" not in missing(offer)]
+    listed = (offer for offer in offers.all if offer.is_counted)
+    wide_enough = [offer for offer in listed if "GPU" not in missing(offer)]
     if not wide_enough:
         return _wider_slot(bundle, offers)
     nearest = min(wide_enough, key=lambda offer: (len(missing(offer)), offer.width))
@@ -139,5 +148,7 @@ def _wider_slot(bundle: Bundle, offers: Offers) -> str:
     could_be_types = [name for name in unknown if re.fullmatch(r"[\w-]+", name)]
     node_type = could_be_types[0] if could_be_types else f"{offers.all[0].type}-{width}"
     whole_slots = ", ".join(gpus[: len(gpus) - len(gpus) % width])
+    if any(offer.slot.takes_any and offer.slot.host == host for offer in offers.all):
+        return f"no {width} GPUs of one model are joined; ask for fewer, or for several bundles"
     line = f"- {{gpus: [{whole_slots}], gpus_per_slot: {width}, types: {node_type}}}"
     return f"none has {width} GPUs; add `{line}` to provider.hosts.{host}.slots"

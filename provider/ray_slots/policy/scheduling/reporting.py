@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from ray_slots.model.demand import Activity, DemandKind, Wait
+from ray_slots.model.demand import DemandKind, Wait
 from ray_slots.model.nodes import Snapshot, gpu_key
 from ray_slots.model.sharing import GpuNote, Notice, Use
 from ray_slots.policy.scheduling import fitting, reasons
@@ -15,7 +15,20 @@ from ray_slots.policy.scheduling.observation import Observation, SchedulerMemory
 from ray_slots.policy.scheduling.tenants import OwnNode, Tenant
 from ray_slots.policy.scheduling.waiters import Waiter
 
+_LAST_EXIT_S = 10.0  # For the process of a task that has ended to leave its GPU.
 _IDLE_STEP_S = 5  # Times in a note are rounded, so that it stays the same from round to round.
+
+
+def _lastingly_tied(observed: Observation, memory: SchedulerMemory, now: float) -> set[str]:
+    """The GPUs that no other cluster can have, because a node of ours is still near them."""
+    tied = (
+        gpu_key(host, holding.gpu)
+        for host, snapshot in observed.shared_hosts.items()
+        for holding in snapshot.holdings
+        if holding.is_ours and holding.is_tied
+    )
+    memory.tied_since = {gpu: memory.tied_since.get(gpu, now) for gpu in tied}
+    return {gpu for gpu, since in memory.tied_since.items() if now > since + _LAST_EXIT_S}
 
 
 class Report:
@@ -25,6 +38,7 @@ class Report:
         tenants: Mapping[str, Tenant],
         chooser: Chooser,
         memory: SchedulerMemory,
+        now: float,
     ) -> None:
         """`tenants` are by GPU."""
         self._observed = observed
@@ -32,6 +46,7 @@ class Report:
         self._tenants = tenants
         self._chooser = chooser
         self._memory = memory
+        self._kept_gpus = _lastingly_tied(observed, memory, now)
 
     def fill_in(self, decision: Decision, waiters: Sequence[Waiter]) -> None:
         observed = self._observed
@@ -69,7 +84,7 @@ class Report:
         return Wait(
             kind=waiter.kind.value,
             count=waiter.demand.count,
-            resources=dict(fitting.merged(waiter.demand.bundles).resources),
+            resources=fitting.total(waiter.demand.bundles),
             since=round(waiter.history.since + self._observed.wall_offset, 1),
             why=why,
             can_be_served=not why_never,
@@ -102,15 +117,16 @@ class Report:
         claimed_ms = self._memory.claims.get(key, 0)
         node = self._tenants.get(key)
         if not isinstance(node, OwnNode):
-            return GpuNote(gpu, claimed_ms=claimed_ms)
-        use = self._use(node)
+            is_kept = key in self._kept_gpus
+            return GpuNote(gpu, Use.KEPT if is_kept else Use.NONE, claimed_ms=claimed_ms)
+        use = Use.KEPT if key in self._kept_gpus else self._use(node)
         up_at = int(node.up_at + self._observed.wall_offset)
         used_at = int(node.used_at + self._observed.wall_offset) // _IDLE_STEP_S * _IDLE_STEP_S
         return GpuNote(
             gpu=gpu,
             use=use,
             width=node.width,
-            up_at=up_at if node.id in self._memory.up_at else 0,
+            up_at=up_at if node.node_id in self._memory.up_at else 0,
             used_at=used_at if use in (Use.IDLE, Use.SPARE) else 0,
             claimed_ms=claimed_ms,
         )
@@ -120,8 +136,8 @@ class Report:
         draft = self._chooser.draft
         if node.kept_by or (draft.is_staying(node) and draft.is_minimum(node)):
             return Use.KEPT
-        if node.activity is Activity.ENDING:
+        if node.is_vacating:
             return Use.ENDING
-        if node.use is Use.IDLE and node.id in draft.needed:
-            return Use.SPARE if node.id in draft.only_reserved else Use.BUSY
+        if node.use is Use.IDLE and node.node_id in draft.needed_for_gpus:
+            return Use.SPARE if node.node_id in draft.only_reserved else Use.BUSY
         return node.use

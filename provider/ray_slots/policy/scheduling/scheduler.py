@@ -21,11 +21,20 @@ from ray_slots.model.nodes import TYPE_LABEL, SlotStatus
 from ray_slots.model.pool import Limits
 from ray_slots.model.sharing import Use
 from ray_slots.policy import placement
-from ray_slots.policy.scheduling import fitting, leaving, reasons, reporting, tenants, waiters
+from ray_slots.policy.scheduling import (
+    fitting,
+    leaving,
+    own_nodes,
+    patience,
+    reasons,
+    reporting,
+    tenants,
+    waiters,
+)
 from ray_slots.policy.scheduling.choosing import Chooser, Pick
-from ray_slots.policy.scheduling.decision import Decision, GiveWay, GpuHold, Promise
+from ray_slots.policy.scheduling.decision import Decision, GpuHold, Promise
 from ray_slots.policy.scheduling.draft import Draft
-from ray_slots.policy.scheduling.fairness import PATIENCE_S, Neighbours
+from ray_slots.policy.scheduling.fairness import Neighbours
 from ray_slots.policy.scheduling.fitting import Layout
 from ray_slots.policy.scheduling.observation import Observation, SchedulerMemory
 from ray_slots.policy.scheduling.offers import Offers
@@ -79,14 +88,15 @@ class _Round:
         self._picked_slots: list[str] = []
         self._claimed_gpus: set[str] = set()
 
-        self._nodes = {node.id: node for node in tenants.own_nodes(observed, memory, now)}
-        every_tenant = [*self._nodes.values(), *tenants.foreign_nodes(observed, memory)]
+        own = own_nodes.tenants(observed, memory, now)
+        every_tenant = [*own, *tenants.foreign_nodes(observed, memory)]
+        self._nodes = {node.id: node for node in own if not node.is_spare}
         self._tenants = {gpu: tenant for tenant in every_tenant for gpu in tenant.gpus}
-        self._forget_patience(every_tenant)
+        patience.measure(memory, every_tenant, now)
         open_nodes = [node for node in self._nodes.values() if node.use is not Use.GOING]
         self._open_nodes = sorted(open_nodes, key=lambda node: node.width)
         # By type: the nodes that take work now, and those that this round promises.
-        self._launched = collections.Counter(node.type for node in open_nodes)
+        self._launched = collections.Counter(node.type for node in open_nodes if node.is_counted)
         self._neighbours = Neighbours(observed, self._tenants, memory, now)
         draft = Draft(observed.limits, self._unused_capacities(), self._launched.copy())
         self._chooser = Chooser(observed, self._tenants, self._neighbours, draft, memory, now)
@@ -94,16 +104,6 @@ class _Round:
     @property
     def _draft(self) -> Draft:
         return self._chooser.draft
-
-    def _forget_patience(self, present: Iterable[Tenant]) -> None:
-        """A tenant that has stayed after all may be asked again, after a while."""
-        before = self._memory.patience_ends
-        self._memory.patience_ends = {
-            tenant.id: before[tenant.id]
-            for tenant in present
-            if tenant.id in before
-            if tenant.use is Use.GOING or self._now < before[tenant.id] + PATIENCE_S
-        }
 
     def _unused_capacities(self) -> dict[str, Capacity]:
         """First the nodes without a slot: the head, and those that were started by hand."""
@@ -137,11 +137,28 @@ class _Round:
         self._serve(work)
         if reservations:
             self._reserve(reservations)
+        leaving.when_done(decision, self._open_nodes, self._chooser)
 
+        self._note_queues(work)
         self._conclude()
-        report = reporting.Report(self._observed, self._tenants, self._chooser, self._memory)
+        report = reporting.Report(
+            self._observed, self._tenants, self._chooser, self._memory, self._now
+        )
         report.fill_in(decision, everyone)
         return decision
+
+    def _note_queues(self, work: Sequence[Waiter]) -> None:
+        self._memory.queued = []
+        for waiter in work:
+            history = waiter.history
+            if waiter.kind is DemandKind.GROUP and waiter.delayed:
+                history.backlog = waiter.demand  # It cannot have been served, should it go.
+            if not waiter.lacking:
+                history.short_since = None
+            elif history.short_since is None:
+                history.short_since = self._now
+            elif self._now > history.short_since + _SURE_S:
+                self._memory.queued.append(waiter.demand)
 
     def _minimums(self) -> list[Demand]:
         demands = []
@@ -163,7 +180,7 @@ class _Round:
             if (
                 isinstance(tenant, ForeignNode)
                 and is_ours_next
-                and self._chooser.is_overdue(tenant)
+                and patience.is_overdue(tenant, patience.LEAST_S, self._memory, self._now)
             ):
                 self._draft.holds[gpu] = GpuHold("this cluster")
                 self._claimed_gpus.add(gpu)
@@ -174,10 +191,12 @@ class _Round:
             return
         used: list[str] = []
         if waiter.kind is DemandKind.GROUP:
-            if assignment := self._assign(waiter, waiter.layouts[-1], may_launch=False):
-                waiter.lacking = 0
-                used = assignment.nodes
-                self._claim_for_group(used)
+            while waiter.lacking and (
+                assignment := self._assign(waiter, waiter.layouts[-1], may_launch=False)
+            ):
+                waiter.lacking -= 1
+                used += assignment.nodes
+            self._claim_for_group(used)
         else:
             (bundle,) = waiter.demand.bundles
             for node_id, unused in list(self._draft.unused.items()):
@@ -269,20 +288,21 @@ class _Round:
 
     def _take(self, waiter: Waiter, pick: Pick) -> None:
         draft = self._draft
-        slot, node_type, capacity = pick.offer
+        offer = pick.offer
+        slot, node_type = offer.slot, offer.type
         for tenant in pick.tenants:
             self._chooser.displace(tenant)
         hold = GpuHold(waiter.name, stage_slot=slot.name if waiter.is_for_a_stage else "")
-        draft.holds.update(dict.fromkeys(self._offers.gpu_keys[slot.name], hold))
-        draft.unused[slot.name] = capacity
-        draft.counts[node_type] += 1
+        draft.holds.update(dict.fromkeys(offer.gpu_keys, hold))
+        draft.unused[slot.name] = offer.capacity
+        draft.counts[node_type] += offer.is_counted
         self._picked_slots.append(slot.name)
         may_touch_a_minimum = bool(pick.tenants) and any(draft.limits.least.values())
         affects_other_hosts = may_touch_a_minimum or draft.is_near_limit(node_type)
         self._chooser.forget(None if affects_other_hosts else slot.host)
 
     def _commit(self, waiter: Waiter, picks: Sequence[Pick]) -> None:
-        gpus = [gpu for pick in picks for gpu in self._offers.gpu_keys[pick.offer.slot.name]]
+        gpus = [gpu for pick in picks for gpu in pick.offer.gpu_keys]
         waiter.gpus_had += len(gpus)
         if not self._can_launch(picks):
             self._free_up(waiter, picks, gpus)
@@ -293,14 +313,17 @@ class _Round:
 
     def _can_launch(self, picks: Sequence[Pick]) -> bool:
         limits = self._observed.limits
-        counts = self._launched + collections.Counter(pick.offer.type for pick in picks)
+        counted = [pick.offer.type for pick in picks if pick.offer.is_counted]
+        counts = self._launched + collections.Counter(counted)
         for pick in picks:
-            slot, node_type, _ = pick.offer
+            offer = pick.offer
             is_empty = all(tenant.activity is Activity.ENDING for tenant in pick.tenants)
-            is_available = placement.serves(self._observed.slot_map.statuses[slot.name], node_type)
-            if not (is_empty and is_available) or counts[node_type] > limits.of(node_type):
+            slot = offer.slot.shaped(offer.shape)
+            if not (is_empty and self._observed.slot_map.can_start(slot, offer.type)):
                 return False
-        return counts.total() <= limits.total
+        if any(counts[node_type] > limits.of(node_type) for node_type in counted):
+            return False
+        return not counted or counts.total() <= limits.total
 
     def _promise(self, waiter: Waiter, picks: Sequence[Pick], gpus: Sequence[str]) -> None:
         offers = [pick.offer for pick in picks]
@@ -309,8 +332,9 @@ class _Round:
         )
         has_barrier = waiter.kind is DemandKind.GROUP and len(offers) > 1 and has_rivals
         for offer in offers:
-            self._decision.promises.append(Promise(offer.slot.name, offer.type, has_barrier))
-            self._launched[offer.type] += 1
+            promise = Promise(offer.slot.name, offer.type, has_barrier, offer.shape)
+            self._decision.promises.append(promise)
+            self._launched[offer.type] += offer.is_counted
         # A group claims all of its GPUs. Any claim lasts until `create_node` has taken its GPU.
         self._claimed_gpus.update(gpus if len(offers) > 1 else self._memory.claims.keys() & gpus)
         waiter.history.launched_at = self._now
@@ -320,7 +344,7 @@ class _Round:
         """Claim the GPUs, and ask their tenants to give way once all of their turns are over."""
         now = self._now
         if not waiter.delayed:
-            waiter.why = reasons.held(picks, self._chooser, now)
+            waiter.why = reasons.held(waiter, picks, self._chooser, now)
         waiter.delayed += 1
         waiter.history.held_at = now
         if any(pick.takes_busy_gpus for pick in picks):
@@ -332,14 +356,14 @@ class _Round:
         awaits_own_turn = waiter.has_taken_busy_gpus and any(
             pick.free_at > now and any(map(_is_own_and_busy, pick.tenants)) for pick in picks
         )
-        patience_s = max(PATIENCE_S, now - waiter.history.served_at)
         for tenant in (tenant for pick in picks for tenant in pick.tenants):
-            is_own = isinstance(tenant, OwnNode)
-            if is_own and awaits_own_turn:
-                continue
-            self._memory.patience_ends.setdefault(tenant.id, now + patience_s)
-            if is_own and tenant.activity not in (Activity.STARTING, Activity.ENDING):
-                self._decision.give_way.append(GiveWay(tenant.id, to=waiter.name))
+            if isinstance(tenant, OwnNode):
+                self._decision.awaited_nodes.add(tenant.node_id)
+                if awaits_own_turn or tenant.activity is Activity.STARTING:
+                    continue
+                if tenant.activity is not Activity.ENDING:
+                    self._decision.give_way.append(leaving.order_for(tenant, waiter.name))
+            self._memory.asked_at.setdefault(tenant.id, now)
 
     def _leave_to_stage(self, waiter: Waiter, pick: Pick, gpus: Sequence[str]) -> None:
         """It will ask for a holder by itself, and soon, unless the slot does not suit it."""
@@ -359,22 +383,35 @@ class _Round:
         totals = {node_id: node.total for node_id, node in self._observed.ray.nodes.items()}
         totals.update({node.id: node.total for node in self._nodes.values()})
         for promise in self._decision.promises:
-            totals[promise.slot] = self._offers.capacities[promise.slot, promise.type]
+            assert promise.shape
+            offer = self._offers.by_slot_and_type[promise.slot, promise.type]
+            totals[promise.slot] = offer.shaped(promise.shape).capacity
         draft = self._draft
         draft.unused = {node: totals.get(node, unused) for node, unused in draft.unused.items()}
-        needed_by_work = set(draft.needed)
+        needed_by_work = set(draft.needed_for_gpus)
 
         for waiter in reservations:
             self._fit_on_nodes(waiter)
         self._chooser.forget()
-        joined_widths = {offer.width for offer in self._offers.all if offer.slot.is_joined}
         for waiter in reservations:
             # Ray Train asks in this way just before it makes its placement group.
             if waiter.gpus and 1 < waiter.lacking <= _MOST_PICKS:
-                layouts = fitting.packed(waiter.demand.bundles * waiter.lacking, joined_widths)
+                bundles = waiter.demand.bundles * waiter.lacking
+                layouts = fitting.packed(bundles, self._offers.joined_widths)
                 self._serve_once(waiter, layouts, count=waiter.lacking)
         self._serve(reservations)
-        self._draft.only_reserved = self._draft.needed - needed_by_work
+        self._draft.only_reserved = self._draft.needed_for_gpus - needed_by_work
+
+    def _nodes_of_minimums(self) -> set[str]:
+        """The busy ones, and then the oldest. Ray would also count nodes that have no GPU."""
+        lacking = collections.Counter(self._observed.limits.least)
+        kept = set()
+        nodes = self._open_nodes if lacking.total() else []
+        for node in sorted(nodes, key=lambda node: (node.use is Use.IDLE, node.up_at)):
+            if node.is_counted and lacking[node.type] > 0 and self._draft.is_staying(node):
+                lacking[node.type] -= 1
+                kept.add(node.id)
+        return kept
 
     def _conclude(self) -> None:
         decision, memory, observed = self._decision, self._memory, self._observed
@@ -386,8 +423,14 @@ class _Round:
         }
 
         decision.holds.update(self._draft.holds)
-        decision.needed_nodes = self._draft.needed
-        decision.idle_nodes = {node.id for node in self._nodes.values() if node.use is Use.IDLE}
+        decision.owners = {node_id for node_id, owns in observed.has_owner.items() if owns}
+        needed = self._draft.needed | self._nodes_of_minimums() | decision.owners
+        decision.unneeded_nodes = observed.has_owner.keys() - needed
+        decision.idle_gpus = {
+            gpu
+            for gpu, tenant in self._tenants.items()
+            if isinstance(tenant, OwnNode) and tenant.use is Use.IDLE
+        }
         behind_barrier = [
             node_id for node_id, view in observed.nodes.items() if view.node.is_behind_barrier
         ]

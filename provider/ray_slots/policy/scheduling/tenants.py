@@ -1,19 +1,14 @@
-"""Who is on each GPU: this cluster's nodes, and those of other clusters."""
+"""Who is on each GPU. `own_nodes.py` finds this cluster's, and this file those of the others."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ray_slots.model.demand import Activity, Capacity, RayNode
-from ray_slots.model.lifecycle import State
-from ray_slots.model.nodes import Node, SlotStatus, gpu_key
+from ray_slots.model.demand import Activity, Capacity
+from ray_slots.model.nodes import Shape, gpu_key
 from ray_slots.model.sharing import GpuNote, Holding, Notice, Use, who
 from ray_slots.policy.scheduling.observation import Observation, SchedulerMemory
 
-# Ray reports a node's use and the demand one after the other, so a new node's first task may be in
-# both or in neither. Until this has passed, the node counts as starting.
-_YOUNG_S = 0.4
-_BETWEEN_TASKS_S = 0.25  # A node that has been empty for less is still busy.
 _NOTHING = Capacity({}, {})
 
 
@@ -27,14 +22,25 @@ class Tenant:
     used_at: float = 0
     kept_by: str = ""  # What keeps it from giving way.
     activity: Activity = Activity.BUSY
+    is_vacating: bool = False  # It is on its way out, and no work has its GPUs.
 
 
 @dataclass(frozen=True)
 class OwnNode(Tenant):
+    """A node whose work uses only some of its GPUs is two tenants. The second is the spare one."""
+
+    node_id: str = ""
     slot: str = ""
     type: str = ""
+    shape: Shape | None = None
     total: Capacity = _NOTHING
     unused: Capacity = _NOTHING
+    turn_s: float = 0
+    is_counted: bool = True  # Against `max_workers` and `min_workers`.
+    is_spare: bool = False
+    keeps_without: int = 0  # How many GPUs its node has left when this tenant has given way.
+    has_group: bool = False
+    has_placeholders: bool = False
     has_only_idle_instances: bool = False
 
 
@@ -44,98 +50,6 @@ class ForeignNode(Tenant):
 
     who: str = ""
     notice: Notice | None = None  # Of its cluster, if that says what the node is doing.
-
-
-def own_nodes(observed: Observation, memory: SchedulerMemory, now: float) -> list[OwnNode]:
-    _remember_times(observed, memory, now)
-    return [
-        _own_node(status, status.node, observed, memory, now)
-        for name, status in observed.slot_map.statuses.items()
-        if status.node and name in observed.offers.slots
-    ]
-
-
-def _remember_times(observed: Observation, memory: SchedulerMemory, now: float) -> None:
-    in_ray = observed.ray.nodes
-    up_at = {node_id: at for node_id, at in memory.up_at.items() if node_id in observed.nodes}
-    busy_at = {node_id: at for node_id, at in memory.busy_at.items() if node_id in in_ray}
-    for node_id, node in in_ray.items():
-        up_at[node_id] = memory.up_at.get(node_id, now)
-        if node.activity is Activity.BUSY:
-            busy_at[node_id] = now
-    memory.up_at = up_at
-    memory.busy_at = busy_at
-
-
-def _own_node(
-    status: SlotStatus, node: Node, observed: Observation, memory: SchedulerMemory, now: float
-) -> OwnNode:
-    offers = observed.offers
-    in_ray = observed.ray.nodes.get(node.id)
-    activity = _activity(node, observed, memory, now)
-    has_only_idle_instances = status.name in observed.idle_stage_slots
-    is_draining = status.state is State.DRAINING or bool(in_ray and in_ray.is_draining)
-
-    total = unused = offers.capacities.get((status.name, node.type), _NOTHING)
-    if in_ray:
-        total = unused = in_ray.total
-        if activity is not Activity.STARTING:
-            unused = Capacity(in_ray.available, total.labels)
-
-    return OwnNode(
-        id=node.id,
-        gpus=offers.gpu_keys[status.name],
-        width=len(offers.slots[status.name].gpus),
-        use=Use.GOING if is_draining else _use(activity, has_only_idle_instances),
-        up_at=memory.up_at.get(node.id, now),
-        used_at=now - in_ray.idle_s if in_ray else now,
-        kept_by="" if activity is Activity.ENDING else _kept_by(status, node, in_ray, observed),
-        activity=activity,
-        slot=status.name,
-        type=node.type,
-        total=total,
-        unused=unused,
-        has_only_idle_instances=has_only_idle_instances,
-    )
-
-
-def _activity(node: Node, observed: Observation, memory: SchedulerMemory, now: float) -> Activity:
-    in_ray = observed.ray.nodes.get(node.id)
-    if node.id not in observed.nodes:
-        return Activity.ENDING
-    if in_ray is None:
-        has_left_ray = node.id in memory.up_at
-        return Activity.ENDING if has_left_ray else Activity.STARTING
-    if in_ray.is_draining and in_ray.activity is Activity.IDLE:
-        return Activity.ENDING
-    is_young = now < memory.up_at[node.id] + _YOUNG_S and not in_ray.is_draining
-    if is_young or node.is_behind_barrier:
-        return Activity.STARTING
-    if node.id in memory.busy_at and now < memory.busy_at[node.id] + _BETWEEN_TASKS_S:
-        return Activity.BUSY
-    return in_ray.activity
-
-
-def _use(activity: Activity, has_only_idle_instances: bool) -> Use:
-    if activity is Activity.ENDING:
-        return Use.GOING
-    if activity in (Activity.IDLE, Activity.STORING):
-        return Use.IDLE
-    if activity is Activity.BUSY and has_only_idle_instances:  # To Ray, their holder is work.
-        return Use.IDLE
-    return Use.BUSY
-
-
-def _kept_by(status: SlotStatus, node: Node, in_ray: RayNode | None, observed: Observation) -> str:
-    if status.state is State.UNREACHABLE:
-        return "is on a host that cannot be reached"
-    if in_ray and in_ray.has_group:
-        return "has a placement group"
-    if in_ray and in_ray.id in observed.nodes_with_actors:
-        return "" if status.name in observed.idle_stage_slots else "has an actor"
-    if node.id in observed.unmovable_nodes:
-        return "has objects that cannot be moved"
-    return ""
 
 
 def foreign_nodes(observed: Observation, memory: SchedulerMemory) -> list[ForeignNode]:
@@ -170,7 +84,13 @@ def _foreign_node(
     is_ending = statement[1].use is Use.ENDING if statement else is_claimed
     if is_ending:
         return ForeignNode(
-            id=tenancy, gpus=(gpu,), width=1, use=Use.GOING, activity=Activity.ENDING, who=holder
+            id=tenancy,
+            gpus=(gpu,),
+            width=1,
+            use=Use.GOING,
+            activity=Activity.ENDING,
+            is_vacating=True,
+            who=holder,
         )
     if not statement:
         return ForeignNode(

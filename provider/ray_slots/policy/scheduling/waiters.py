@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ray_slots.model.demand import Activity, Bundle, Capacity, Demand, DemandKind
@@ -14,6 +15,7 @@ from ray_slots.policy.scheduling.tenants import OwnNode
 
 _GAP_S = 2.0  # Demand that is missing for less than this has gone on waiting.
 _BACKLOG_GAP_S = 0.8  # A caller's backlog is missing from Ray's reports between two of its leases.
+_GROUP_GAP_S = 6.0  # Between a group that has timed out and the same one, made anew.
 _LONG_WAIT_S = 300.0  # Then the nodes that it has are taken to be at endless tasks.
 
 
@@ -49,6 +51,11 @@ class Waiter:
     def gpus(self) -> float:
         return sum(bundle.gpus for bundle in self.demand.bundles)
 
+    @functools.cached_property
+    def whole(self) -> Bundle:
+        """One of the demand's count, on one node."""
+        return fitting.merged(self.demand.bundles)
+
     @property
     def is_for_a_stage(self) -> bool:
         return self.kind in (DemandKind.HOLDER, DemandKind.STAGE)
@@ -76,6 +83,12 @@ class Waiter:
             return "a placement group"
         return f"`{self.kind.value}`"
 
+    def gains_by_a_restart(self, node: OwnNode) -> bool:
+        """Of a node that it fits. A group gets a new node first, and a running one last."""
+        has_rivals = any(fitting.fits(rival, node.total) for rival in self.rivals)
+        is_wider = self.gpus > node.width
+        return self.kind is DemandKind.GROUP and has_rivals and (is_wider or not node.has_group)
+
     def would_lose(self, node: Capacity) -> bool:
         """Whether narrower waiting tasks would get such a node first. Ray decides that."""
         if self.kind is not DemandKind.TASKS or self.gpus <= 1:
@@ -90,11 +103,16 @@ def gather(
     memory: SchedulerMemory,
     now: float,
 ) -> list[Waiter]:
+    demands = _counted(demands)
     _remember(demands, memory, now)
     demands = [*demands, *_unreported_backlogs(memory, now)]
     tasks = [demand.bundles[0] for demand in demands if demand.kind is DemandKind.TASKS]
     # On a busy host a backlog is missing for longer. That starts no node, but it is still a rival.
-    backlogs = [wait.backlog.bundles[0] for wait in memory.waits.values() if wait.backlog]
+    backlogs = [
+        wait.backlog.bundles[0]
+        for wait in memory.waits.values()
+        if wait.backlog and wait.backlog.kind is DemandKind.TASKS
+    ]
     tasks = list(dict.fromkeys([*tasks, *backlogs]))
     waiters = []
     for demand in demands:
@@ -106,7 +124,8 @@ def gather(
             lacking=demand.count,
             rivals=[task for task in tasks if not (is_tasks and task == demand.bundles[0])],
         )
-        if is_tasks and now < waiter.history.launched_at + _LONG_WAIT_S:
+        is_work = is_tasks or demand.kind is DemandKind.GROUP
+        if is_work and now < waiter.history.launched_at + _LONG_WAIT_S:
             waiter.gpus_had = sum(max(1, node.width) for node in nodes if _serves(node, waiter))
             if waiter.gpus_had:
                 waiter.history.served_at = now
@@ -114,8 +133,26 @@ def gather(
     return waiters
 
 
+def _counted(demands: Sequence[Demand]) -> list[Demand]:
+    counted: dict[str, Demand] = {}
+    for demand in demands:
+        earlier = counted.get(demand.key)
+        counted[demand.key] = (
+            replace(demand, count=demand.count + earlier.count) if earlier else demand
+        )
+    return list(counted.values())
+
+
+def _gap_s(backlog: Demand) -> float:
+    return _GROUP_GAP_S if backlog.kind is DemandKind.GROUP else _BACKLOG_GAP_S
+
+
 def _remember(demands: Sequence[Demand], memory: SchedulerMemory, now: float) -> None:
-    memory.waits = {key: wait for key, wait in memory.waits.items() if now < wait.seen_at + _GAP_S}
+    memory.waits = {
+        key: wait
+        for key, wait in memory.waits.items()
+        if now < wait.seen_at + max(_GAP_S, _gap_s(wait.backlog) if wait.backlog else 0)
+    }
     for demand in demands:
         new = WaitHistory(since=now, seen_at=now, served_at=now, launched_at=now)
         memory.waits.setdefault(demand.key, new).seen_at = now
@@ -125,15 +162,17 @@ def _unreported_backlogs(memory: SchedulerMemory, now: float) -> list[Demand]:
     return [
         wait.backlog
         for wait in memory.waits.values()
-        if wait.backlog and wait.seen_at < now < wait.seen_at + _BACKLOG_GAP_S
+        if wait.backlog and wait.seen_at < now < wait.seen_at + _gap_s(wait.backlog)
     ]
 
 
 def _serves(node: OwnNode, waiter: Waiter) -> bool:
-    """Whether its next free GPUs will go to these tasks. Ray does not say what a node runs."""
-    (bundle,) = waiter.demand.bundles
+    """Whether its next free GPUs will go to this work. Ray does not say what a node runs."""
+    bundle = waiter.whole
     if node.kept_by or not fitting.fits(bundle, node.total):
         return False
+    if waiter.kind is DemandKind.GROUP:
+        return node.has_group
     if node.width <= 1:
         return True
     rivals = [rival for rival in waiter.rivals if fitting.fits(rival, node.total)]

@@ -11,6 +11,7 @@ import shutil
 import sys
 
 from ray_slots.host.node import folder
+from ray_slots.model.nodes import LEAST_OBJECT_STORE
 from ray_slots.protocol import control, records
 from ray_slots.protocol.node_shell import HEADS_START, NodeSpec, RayStart, own_spec
 from ray_slots.protocol.paths import AUTOSCALER_FILE, host_dir
@@ -20,6 +21,7 @@ from ray_slots.system.errors import HostError
 from ray_slots.system.ports import join_address
 from ray_slots.system.programs import Program
 
+_MOST_OF_SHM = 0.95
 _PORT_FLAGS = {
     "node_manager": "node-manager-port",
     "object_manager": "object-manager-port",
@@ -54,6 +56,10 @@ def start_arguments(spec: NodeSpec, given: list[str], temp_folder: str) -> list[
     """A flag's last value wins: shares yield to the user's, what keeps nodes apart does not."""
     slot, node, recipe = spec.launch.slot, spec.node, spec.launch.recipe
     shares: dict[str, object] = {"object-store-memory": slot.object_store_memory}
+    if slot.object_store_memory and not slot.store_on_disk:
+        # Nodes that linger may have filled a part of it, and Ray would refuse to start.
+        room = max(LEAST_OBJECT_STORE, int(_MOST_OF_SHM * shutil.disk_usage("/dev/shm").free))
+        shares["object-store-memory"] = min(slot.object_store_memory, room)
     if slot.store_on_disk:
         shares["plasma-directory"] = temp_folder
     fixed: dict[str, object] = {
