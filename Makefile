@@ -10,7 +10,7 @@ CONDA_PYTHONS := $(if $(shell command -v micromamba),3.10 3.14)
 RAY_3.10 := 'ray[default]==2.52.*' # The oldest Python gets the oldest Ray.
 
 .PHONY: demo test test-all test-long test-fast test-gpu environments
-.PHONY: simulate lint bench bench-stages chaos soak
+.PHONY: simulate differential lint bench bench-stages chaos soak
 
 demo: $(VENV)/.demo
 	@$(RUN) examples/demo.py $(ARGS)
@@ -48,6 +48,9 @@ bench: $(VENV)/full/.ready
 
 bench-stages: $(VENV)/full/.ready $(VENV)/llama/.ready
 	@$(FULL) -m benchmarks.stages $(ARGS)
+
+differential: $(VENV)/.ready
+	@$(RUN) -m testbed.differential $(ARGS)
 
 chaos: $(VENV)/full/.ready
 	@$(FULL) -m benchmarks.chaos $(ARGS)

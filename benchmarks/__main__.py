@@ -13,7 +13,7 @@ from benchmarks import (
     runner,
     speedups,
 )
-from benchmarks.sharing import colleagues, sizes
+from benchmarks.sharing import colleagues, plain_ray, sizes
 from benchmarks.stages import served_model
 
 SECTIONS = {
@@ -25,6 +25,8 @@ SECTIONS = {
     "trace": sizes.trace,
     "rounds": sizes.rounds,
     "colleague": lambda count: colleagues.two(count, options.timeline),
+    "programs": plain_ray.programs,
+    "tune": plain_ray.beside_a_sweep,
     "fairness": colleagues.three,
     "slurm": colleagues.three_on_slurm,
     "containers": containers.measure,

@@ -31,6 +31,11 @@ TARGETS = [
     ("join: four idle nodes to one, s", "join: a cached launch, s", "<=", 5),
     ("trace: sizes 1, 2, 4 and 8, s", "trace: the best fixed split, s", "<=", 0.75),
     (*(f"scheduler's round: 1024 GPUs, {n}, ms" for n in ("four sizes", "one size")), "<=", 4),
+    *(
+        (f"{program}: ray-slots, s", f"{program}: plain Ray, s", "<=", 1.1)
+        for program in ("tune", "train", "data", "stages")
+    ),
+    ("colleague: beside a Tune sweep, s", None, "<=", 18),  # One trial, and 3 s.
     ("colleague: beside a sweep, s", None, "<=", 10),  # One task, and 5 s.
     ("colleague: beside idle nodes, s", "colleague: a cached launch, s", "<=", 5),
     ("colleague: two groups of three, s", None, "<=", 30),

@@ -24,7 +24,8 @@ random.Random(0).shuffle(_TRACE)
 
 
 def _entry(gpus, width):
-    return {"gpus": gpus, "gpus_per_slot": width, "types": f"w-{width}", "cpus": width}
+    cpus = 1 if width == "any" else width  # That is for each GPU.
+    return {"gpus": gpus, "gpus_per_slot": width, "types": f"w-{width}", "cpus": cpus}
 
 
 def _sizes(gpus, *widths):
@@ -74,15 +75,17 @@ def _full_fleet(widths):
     found = cluster.complete(cluster_file({"hosts": hosts}, max_workers=1024))
     every = [slot for each in slots.fleet_slots(found.fleet, {}).values() for slot in each]
     types = {name: found.config["available_node_types"][name] for name in found.fleet.types}
-    offers = offers_of(every, types, {})
+    offers = offers_of(every, types, {}, {}, lambda _: ())
     statuses = {slot.name: SlotStatus(slot.name, State.FREE, usable=True) for slot in every}
     nodes, in_ray = {}, {}
     for slot in (each for each in every if len(each.gpus) == 1):
         node = Node(slot.name, "w-1")
         statuses[slot.name] = SlotStatus(slot.name, State.RUNNING, node=node, usable=True)
         nodes[node.id] = NodeView(node, slot.host, slot.name, State.RUNNING)
-        in_ray[node.id] = RayNode("w-1", id=node.id, total=offers.capacities[slot.name, "w-1"])
-    requests = (Demand(DemandKind.TASKS, (Bundle((("CPU", 1), ("GPU", n))),), 100) for n in widths)
+        total = offers.by_slot_and_type[slot.name, "w-1"].capacity
+        in_ray[node.id] = RayNode("w-1", id=node.id, total=total)
+    asked = (1, 2, 4, 8) if "any" in widths else widths
+    requests = (Demand(DemandKind.TASKS, (Bundle((("CPU", 1), ("GPU", n))),), 100) for n in asked)
     limits = Limits({}, {name: each["max_workers"] for name, each in types.items()})
     return Observation(
         offers, SlotMap(offers.slots, statuses), nodes, RayState(in_ray, tuple(requests)), limits
@@ -91,7 +94,8 @@ def _full_fleet(widths):
 
 def rounds(count):
     samples = collections.defaultdict(list)
-    for name, widths in {"one size": (1,), "four sizes": (1, 2, 4, 8)}.items():
+    files = {"one size": (1,), "four sizes": (1, 2, 4, 8), "any size": (1, "any")}
+    for name, widths in files.items():
         observed, memory = _full_fleet(widths), SchedulerMemory()
         for now in range(count + 1):
             began = time.perf_counter()

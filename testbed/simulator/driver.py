@@ -10,6 +10,8 @@ from ray_slots.model.hardware import Gpu, GpuProcess
 class Card:
     index: int
     uuid: str
+    name: str | None = None
+    nvlinks: tuple = ()
     users: list = field(default_factory=list)  # Nodes that have a process on it.
     has_stranger: bool = False
     is_lost: bool = False
@@ -44,7 +46,10 @@ class SimulatedNvml:
             return Gpu(index, failure="is lost", read_at=now)
         processes = (GpuProcess(1),) * (card.has_stranger or bool(card.users))
         health = {"ecc_errors": card.ecc_errors, "recovery_action": card.recovery_action or None}
-        return Gpu(index, card.uuid, **health, processes=processes, read_at=now)
+        wiring = {"bus": f"bus-{index}", "nvlinks": card.nvlinks}
+        return Gpu(
+            index, card.uuid, card.name, **health, **wiring, processes=processes, read_at=now
+        )
 
     def await_xid(self, indices, wait_s):
         if not all(self._answers(self._cards[index]) for index in indices):

@@ -31,7 +31,7 @@ class SimulatedHost:
         self.start_s = self.stop_s = self.latency_s = self.connect_s = 0  # The longest.
         self.cut_off_until = self.repeats_until = self.replies_to_lose = self.starts_to_fail = 0
 
-        self.full_until = 0
+        self.full_until = self.least_start_s = 0
 
     def is_cut_off(self):
         return self.clock.now < self.cut_off_until

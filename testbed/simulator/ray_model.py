@@ -8,6 +8,7 @@ import functools
 import math
 from dataclasses import dataclass, field
 
+from ray_slots.config.reading import node_types
 from ray_slots.controllers.drivers import Unmovable
 from ray_slots.model.demand import (
     Activity,
@@ -21,6 +22,7 @@ from ray_slots.model.demand import (
     RayState,
     Workers,
 )
+from ray_slots.ray_compat import installed
 
 _MISSED_HEARTBEATS_S = 430  # As `unreachable_timeout_s` has it by default.
 
@@ -194,6 +196,8 @@ class Gcs:
     def register(self, supervisor):
         launch = supervisor.spec.launch
         shares = {"GPU": len(launch.slot.gpus), "CPU": launch.slot.cpus}
+        model = installed.accelerator_type([gpu.name for gpu in supervisor.spec.gpus])
+        shares.update(node_types.of_model(model).resources)
         resources = {
             name: n for name, n in {**launch.recipe.offer.resources, **shares}.items() if n
         }

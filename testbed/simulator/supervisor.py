@@ -53,6 +53,7 @@ class SimulatedSupervisor:
 
     def _bring_up(self):
         host, recipe = self.host, self.spec.launch.recipe
+        self._starting.sleep(host.least_start_s)
         self._take_up_to(self._starting, host.start_s)
         if self.spec.warm:
             self._note(parked=True)
@@ -86,6 +87,8 @@ class SimulatedSupervisor:
                 return control.Description(self._record.node, is_warm, bool(self.ending), drain_s)
             case control.SaveTags(tags):
                 self._record.node = replace(self._record.node, tags=tags)
+            case control.SaveGivingWay(keeps, gives_way):
+                self._record.node = replace(self._record.node, keeps=keeps, gives_way=gives_way)
             case control.Stop(cause):
                 self.end(cause)
             case control.Drain(deadline_s, reason):

@@ -267,7 +267,8 @@ class World(Lab):
     @operation(1)
     def damage_a_record(self):
         if workers := self._workers():
-            os.truncate(f"{self.random.choice(workers).ledger.directory}/record.json", 9)
+            node = self.random.choice(workers)
+            os.truncate(node.ledger.of_node(node.id).path, 9)
 
     @operation(4)
     def race_for_a_gpu(self):

@@ -34,7 +34,7 @@ def test_hosts_that_are_on_come_first_and_vms_are_packed(bed, cloud):
     hosts["own"] = bed.sshd().host({"gpus": 0, "types": "t"})
     provider = fleet(bed, cloud, hosts=hosts)
     assert provider.status("one/0").state == "off"
-    assert sum(status.available for _, status in provider.cache.slots()) == 5
+    assert sum(status.available for _, status in provider.cache.slots_in_use()) == 5
     assert provider.slot_of(provider.start("t")) == "own/0" and not cloud.requests("start")
     nodes = list(provider.create_node({}, {TYPE: "t"}, 2))
     assert not any(map(provider.is_running, nodes))

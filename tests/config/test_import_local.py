@@ -38,7 +38,7 @@ def test_every_machine_becomes_a_host_and_the_rest_is_kept(convert):
     assert new.config.items() >= kept.items()
     assert (new.fleet.cluster, new.fleet.head) == ("lab", "192.0.2.1")
     groups = [(g.gpus, g.types) for host in new.fleet.hosts.values() for g in host.groups]
-    assert groups == [(None, ("worker",)), (None, ("worker-wide",))] * len(new.fleet.hosts)
+    assert groups == [(None, ("worker",)), (None, ("worker-wide",))] * 3
 
 
 def test_containers_are_carried_over(convert):

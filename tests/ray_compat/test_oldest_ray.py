@@ -49,5 +49,7 @@ def test_only_the_slot_over_its_share_loses_a_worker_and_its_driver_is_told_why(
 
 
 def test_work_gets_its_grace_period_when_its_node_is_ended(cluster):
+    # This Ray's drivers attach to any node of their host, even one that is timing out just then.
+    cluster.await_workers("localhost/1", "localhost/2")
     with_room = {"label_selector": {"ray-slots/type": "quiet"}}
     grace.check_a_drain_saves_work(cluster, "localhost/1", with_room)

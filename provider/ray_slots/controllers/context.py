@@ -12,7 +12,7 @@ from ray_slots.errors import SlotsError
 from ray_slots.fleet.claims import Claims
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.model.nodes import host_of
-from ray_slots.policy.actions import DrainNode, StopNode, Warn
+from ray_slots.policy.actions import CloseNode, DrainNode, StopNode, Warn
 from ray_slots.protocol import calls, paths
 from ray_slots.protocol import plan as plans
 from ray_slots.protocol.messages import name_of
@@ -59,7 +59,7 @@ class Context:
         if os.path.exists(self.plan_path):  # Otherwise `ray down` is removing the folder.
             store.write_private(self.path(name), text.encode())
 
-    def act(self, action: StopNode | DrainNode | Warn) -> None:
+    def act(self, action: StopNode | DrainNode | CloseNode | Warn) -> None:
         if isinstance(action, Warn):
             logger.warning("%s", action.text)
         elif isinstance(action, DrainNode):
@@ -67,6 +67,9 @@ class Context:
                 (action.slot,), action.deadline_s, action.reason, action.node_id
             )
             self.ask(host_of(action.slot), request)
+        elif isinstance(action, CloseNode):
+            note = calls.NoteGivingWay(action.slot, action.node_id, action.reason, keeps=0)
+            self.ask(host_of(action.slot), note)
         elif action.node_id in self.cache.live:
             self.fleet.terminate([action.node_id], action.cause)
         else:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ray_slots import metrics
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 _REPORTED_S = 0.1  # Until Ray's state shows what was done.
 _LONGEST_PAUSE_S = 5.0
 _UNMOVABLE_S = 60.0  # Then it is tried again.
-_MOST_LINGERING = 8  # On one host. Beyond that, those that only hold results are emptied.
+_MOST_STORING = 8  # On one host. The results of any more are moved to the head.
 
 
 class _Look(NamedTuple):
@@ -36,6 +36,16 @@ class _Look(NamedTuple):
     seen: object
     unchanged_since: float
     at: float
+
+
+def _too_many(nodes: Sequence[NodeView], in_ray: Mapping[str, RayNode]) -> set[str]:
+    """On each host, the oldest of those that linger only for the results that they hold."""
+    by_host = collections.defaultdict(list)
+    for view in sorted(nodes, key=lambda view: -view.node.claimed_at):
+        node = in_ray.get(view.node.id)
+        if node and node.activity is Activity.STORING and not view.node.gpus:
+            by_host[view.host].append(view.node.id)
+    return {node_id for storing in by_host.values() for node_id in storing[_MOST_STORING:]}
 
 
 class GivingWay:
@@ -68,12 +78,12 @@ class GivingWay:
                 self._spawn(view, self._begin, in_ray, order)
 
         told = [view for view in observed.nodes.values() if view.node.keeps is not None]
-        without_gpus = collections.Counter(view.host for view in told if not view.node.gpus)
+        too_many = _too_many(told, observed.ray.nodes)
         for view in told:
             in_ray = observed.ray.nodes.get(view.node.id)
             if in_ray and self._is_due(view, in_ray):
-                is_crowded = without_gpus[view.host] > _MOST_LINGERING
-                self._spawn(view, self._go_on, in_ray, observed.ray.demands, is_crowded)
+                is_one_too_many = view.node.id in too_many
+                self._spawn(view, self._go_on, in_ray, observed.ray.demands, is_one_too_many)
 
     def _is_due(self, view: NodeView, in_ray: RayNode) -> bool:
         if view.node.id in self._under_way:
@@ -132,7 +142,7 @@ class GivingWay:
         metrics.GAVE_WAY.labels(view.node.type, state).inc()
 
     def _go_on(
-        self, view: NodeView, in_ray: RayNode, demands: Sequence[Demand], is_crowded: bool
+        self, view: NodeView, in_ray: RayNode, demands: Sequence[Demand], is_one_too_many: bool
     ) -> None:
         node = view.node
         if in_ray.is_draining and in_ray.activity is Activity.IDLE:  # Its raylet is ending.
@@ -157,7 +167,7 @@ class GivingWay:
             self._ray.kill(actor_id)
         only_stores = in_ray.is_draining and in_ray.activity is Activity.STORING
         # A slot without a GPU cannot be handed on, so its node has to end.
-        if only_stores and not node.gpus and (is_crowded or not node.handed_on):
+        if only_stores and not node.gpus and (is_one_too_many or not node.handed_on):
             self._evacuate(view, in_ray, contents, reason)
 
     def _evacuate(self, view: NodeView, in_ray: RayNode, contents: Contents, reason: str) -> None:

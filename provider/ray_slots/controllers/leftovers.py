@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from ray_slots.controllers.context import Context
-from ray_slots.model.lifecycle import State
+from ray_slots.model.demand import ActorRole
 from ray_slots.model.nodes import Node
 from ray_slots.policy import leftovers
 from ray_slots.protocol import calls, paths
@@ -13,9 +13,10 @@ from ray_slots.ray_compat.cluster_state import ClusterState
 
 
 class LeftoversController:
-    def __init__(self, context: Context, ray: ClusterState) -> None:
+    def __init__(self, context: Context, ray: ClusterState, has_scheduler: bool) -> None:
         self._context = context
         self._ray = ray
+        self._has_scheduler = has_scheduler
         self._written: list[str] | None = None
 
     def step(self) -> None:
@@ -27,11 +28,11 @@ class LeftoversController:
                 if status.name == plan.fleet.head_slot:
                     continue
                 slot = context.cache.slot(status.name)
-                has_group = False
+                contents = leftovers.RemovedNode()
                 if status.node and leftovers.is_removed(status, slot):
                     removed.append(status.name)
-                    has_group = status.state is State.RUNNING and self._has_group(status.node)
-                for action in leftovers.decide(status, slot, plan.epoch, has_group):
+                    contents = self._contents(status.node)
+                for action in leftovers.decide(status, slot, plan.epoch, contents):
                     context.act(action)
             if not (reported or host in plan.fleet.hosts or host in context.cleaned):
                 context.ask(host, calls.ClearCluster(), functools.partial(self._finish, host))
@@ -42,9 +43,13 @@ class LeftoversController:
             context.write(paths.REMOVED_SLOTS_FILE, "\n".join(removed))
             self._written = removed
 
-    def _has_group(self, node: Node) -> bool:
+    def _contents(self, node: Node) -> leftovers.RemovedNode:
         in_ray = self._ray.read().nodes.get(node.id)
-        return in_ray is not None and in_ray.has_group
+        if in_ray is None:
+            return leftovers.RemovedNode()
+        roles = {actor.role for actor in self._ray.actors() if actor.node == in_ray.id}
+        needs_drain = ActorRole.SERVICE in roles or not self._has_scheduler
+        return leftovers.RemovedNode(in_ray.has_group, needs_drain)
 
     def _finish(self, host: str) -> None:
         done = functools.partial(self._context.cleaned.add, host)

@@ -37,7 +37,7 @@ class ControlLoop:
             "plan": self._reload,
             "unreported nodes": UnreportedNodes(context, ray).update,
             "dead nodes": DeadNodesController(context, ray.mark_dead).step,
-            "leftovers": LeftoversController(context, ray).step,
+            "leftovers": LeftoversController(context, ray, has_scheduler=bool(scheduling)).step,
             "eviction": EvictionController(context).step,
             "warming": WarmingController(context).step,
             "file sync": FileSyncController(context).step,

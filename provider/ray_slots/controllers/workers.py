@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _SURELY_IDLE_S = 0.3  # Less may be the gap between two tasks.
 _AWAITED_S = 1.0  # Between two readings. A task that has no node in both is really waiting.
 _OWNER_S = 5.0
+_LAST_SECONDS_S = 2.0
 _MOST_AT_ONCE = 16
 
 
@@ -31,6 +32,7 @@ class _Reading(NamedTuple):
 
 class WorkerWatch:
     def __init__(self, context: Context, ray: ClusterState) -> None:
+        self._context = context
         self._runtime = context.runtime
         self._ray = ray
         self._readings: dict[str, _Reading] = {}  # By node.
@@ -39,6 +41,12 @@ class WorkerWatch:
     @property
     def blocked_nodes(self) -> set[str]:
         return {node_id for node_id, reading in self._readings.copy().items() if reading.is_blocked}
+
+    @property
+    def _shortest_idle_timeout_s(self) -> float:
+        plan = self._context.plan
+        usual_s: float = 60 * plan.ray["idle_timeout_minutes"]
+        return min([usual_s, *(own.get("idle_timeout_s", usual_s) for own in plan.types.values())])
 
     def has_owner(self, ray: RayState) -> dict[str, bool]:
         """For each idle node that has been read since it last had work."""
@@ -63,11 +71,13 @@ class WorkerWatch:
                 continue
             is_awaited = node_id in decision.awaited_nodes or node_id in observed.blocked_nodes
             has_room = node_id not in self._under_way and len(self._under_way) < _MOST_AT_ONCE
-            if has_room and self._is_due(node_id, in_ray, is_awaited):
+            if has_room and self._is_due(
+                node_id, in_ray, is_awaited, node_id in decision.unneeded_nodes
+            ):
                 self._under_way.add(node_id)
                 self._runtime.spawn("asking a raylet", self._read, view.node, not in_ray.is_idle)
 
-    def _is_due(self, node_id: str, in_ray: RayNode, is_awaited: bool) -> bool:
+    def _is_due(self, node_id: str, in_ray: RayNode, is_awaited: bool, may_end: bool) -> bool:
         last = self._readings.get(node_id)
 
         def is_older_than(seconds: float) -> bool:
@@ -77,6 +87,9 @@ class WorkerWatch:
             return is_older_than(_OWNER_S) and (is_awaited or in_ray.is_idle)
         if not in_ray.is_idle:
             return is_awaited and is_older_than(_AWAITED_S)
+        # A driver can attach to an idle node, as an older Ray's does even on the head's host.
+        if may_end and in_ray.idle_s > self._shortest_idle_timeout_s - _LAST_SECONDS_S:
+            return is_older_than(_SURELY_IDLE_S)
         if workers := self._while_idle(node_id, in_ray):
             return (workers.has_owner or workers.has_driver) and is_older_than(_OWNER_S)
         return in_ray.idle_s > _SURELY_IDLE_S

@@ -27,6 +27,15 @@ class DrainNode:
 
 
 @dataclass(frozen=True)
+class CloseNode:
+    """Have it give way, which spares its groups and its owners."""
+
+    slot: str
+    node_id: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Warm:
     slot: Slot
     type: str

@@ -70,6 +70,14 @@ class SaveTags(Request[Done]):
 
 
 @dataclass(frozen=True)
+class SaveGivingWay(Request[Done]):
+    """For the same reason. Without it, nobody would see to the node's placeholders."""
+
+    keeps: int
+    gives_way: bool
+
+
+@dataclass(frozen=True)
 class Stop(Request[Done]):
     cause: str
 

@@ -114,7 +114,7 @@ class Recovery:
             if answer.warm:
                 return self._ledger.save(replace(record, warm=answer.node))
             state = State.RUNNING if answer.node.up_at else State.STARTING
-            state = State.DRAINING if answer.drain_s is not None else state
+            state = State.DRAINING if answer.drain_s is not None or answer.node.gives_way else state
             state = State.STOPPING if answer.ending else state
             rebuilt = Record(state, "its record was rebuilt", answer.node, ended=record.ended)
             rebuilt = replace(rebuilt, changed_at=self._machine.runtime.now())

@@ -339,16 +339,19 @@ class SlotManager:
         with self.ledger.locked():
             record = self._recovery.record()
             if not (record.node and record.node.id == node_id):
-                return self._require_not_moved(node_id)
+                self._require_not_moved(node_id)
+                return
             if record.node.keeps is not None and record.node.keeps <= keeps:
-                return None
+                return
             node = replace(record.node, keeps=keeps)
             if record.state is State.STARTING:  # Ray has it, though its start commands go on.
                 record = self.ledger.move(record, State.RUNNING, failures=0, failure="")
             if record.state is State.RUNNING and not keeps:
-                self.ledger.move(record, State.DRAINING, reason, node=replace(node, gives_way=True))
+                node = replace(node, gives_way=True)
+                self.ledger.move(record, State.DRAINING, reason, node=node)
             else:
                 self.ledger.save(replace(record, node=node), must=True)
+        self._machine.ask(self.scope(node_id), control.SaveGivingWay(keeps, node.gives_way))
 
     def hand_on(self, node_id: str, gpus: tuple[str, ...]) -> None:
         keys = self._condition.keys(replace(self.slot, gpus=gpus))

@@ -266,6 +266,7 @@ class Supervisor:
 
         handlers = self._own_handlers(call)
         handlers.add(control.SaveTags, self._save_tags)
+        handlers.add(control.SaveGivingWay, self._save_giving_way)
         handlers.add(control.Stop, self._stop)
         handlers.add(control.Retype, self._retype)
         handlers.add(control.Release, release)
@@ -326,6 +327,10 @@ class Supervisor:
 
     def _save_tags(self, tags: dict[str, str]) -> Done:
         self._record.node = replace(self._node, tags=tags)
+        return Done()
+
+    def _save_giving_way(self, keeps: int, gives_way: bool) -> Done:
+        self._record.node = replace(self._node, keeps=keeps, gives_way=gives_way)
         return Done()
 
     def _stop(self, cause: str) -> Done:

@@ -48,9 +48,9 @@ class Ledger:
         self.scope = digest(self.directory)[:12]
         self._settings = settings
         self._runtime = runtime
-        self._path = os.path.join(self.directory, "record.json")
+        self.path = os.path.join(self.directory, "record.json")
         if self.is_lingering:  # All else is still its home slot's.
-            self._path = os.path.join(_lingering_folder(settings), slot.rpartition("/")[2])
+            self.path = os.path.join(_lingering_folder(settings), slot.rpartition("/")[2])
         self._history_path = os.path.join(self.directory, "history.jsonl")
         # What a full or read-only disk would not take, and the stored record that it supersedes.
         self._unsaved: tuple[Record | None, Record] | None = None
@@ -70,7 +70,7 @@ class Ledger:
         """Whether it is this record that should have such a node of the slot's."""
         if self.is_lingering:
             return token_of(node_id) == lingering_token(self.slot)
-        return not os.path.exists(self.apart(node_id)._path)
+        return not os.path.exists(self.apart(node_id).path)
 
     def of_node(self, node_id: str) -> Ledger:
         return self if self.covers(node_id) else self.apart(node_id)
@@ -86,14 +86,14 @@ class Ledger:
         if self._unsaved and self._unsaved[0] == stored:
             return self._unsaved[1]
         if stored is None:
-            raise records.Damaged(self._path)
+            raise records.Damaged(self.path)
         if stored.boot and stored.boot != store.boot_id():
             return replace(stored, changed_at=0, ended_at=0, cool_until=0)
         return stored
 
     def _stored(self) -> Record | None:
         try:
-            return records.load(Record, self._path) or Record()
+            return records.load(Record, self.path) or Record()
         except records.Damaged:
             return None
 
@@ -104,9 +104,9 @@ class Ledger:
         record = replace(record, boot=store.boot_id())
         try:
             if self.is_lingering and not record.node:
-                store.remove(self._path)
+                store.remove(self.path)
             else:
-                store.write_private(self._path, records.dumps(record))
+                store.write_private(self.path, records.dumps(record))
             self._unsaved = None
         except OSError as error:
             log.note(f"cannot write the record of {self.slot}: {error.strerror}")

@@ -19,7 +19,7 @@ _TIMES_THE_SLOWEST = 2
 
 def measure(memory: SchedulerMemory, tenants: Iterable[Tenant], now: float) -> None:
     """Note who has left, and forget those that nobody is waiting for any more."""
-    present = {tenant.id: tenant for tenant in tenants if tenant.gpus}
+    present = {tenant.id: tenant for tenant in tenants if tenant.gpus and not _is_ending(tenant)}
     times_s = [now - at for tenant, at in memory.asked_at.items() if tenant not in present]
     for history in memory.waits.values() if times_s else ():
         history.slowest_leaver_s = max(history.slowest_leaver_s, *times_s)
@@ -35,11 +35,13 @@ def measure(memory: SchedulerMemory, tenants: Iterable[Tenant], now: float) -> N
     }
 
 
+def _is_ending(tenant: Tenant) -> bool:
+    return isinstance(tenant, OwnNode) and tenant.activity is Activity.ENDING
+
+
 def of(history: WaitHistory, gpus: float) -> float:
     return max(LEAST_S, _TIMES_THE_SLOWEST * history.slowest_leaver_s) if gpus > 1 else LEAST_S
 
 
 def is_overdue(tenant: Tenant, patience_s: float, memory: SchedulerMemory, now: float) -> bool:
-    if isinstance(tenant, OwnNode) and tenant.activity is Activity.ENDING:
-        return False
     return now > memory.asked_at.get(tenant.id, now) + patience_s

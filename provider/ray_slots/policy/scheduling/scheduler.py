@@ -43,6 +43,7 @@ from ray_slots.policy.scheduling.waiters import Waiter
 
 _BACKLOG = 4  # So many tasks do not all find a node from one moment to the next.
 _SURE_S = 1.2  # Ray's count of waiting tasks can be a second old, and a drain cannot be taken back.
+_GIVES_UP_S = 45.0  # A group that goes after this long may come again, as Ray Train's does.
 _STAGE_ASKS_S = 10.0
 _MOST_PICKS = 256  # In one round. The next goes on from there.
 
@@ -151,8 +152,13 @@ class _Round:
         self._memory.queued = []
         for waiter in work:
             history = waiter.history
-            if waiter.kind is DemandKind.GROUP and waiter.delayed:
-                history.backlog = waiter.demand  # It cannot have been served, should it go.
+            is_short = (waiter.lacking or waiter.delayed) and waiter.demand.count == 1
+            if (
+                waiter.kind is DemandKind.GROUP
+                and is_short
+                and self._now > history.since + _GIVES_UP_S
+            ):
+                history.backlog = waiter.demand
             if not waiter.lacking:
                 history.short_since = None
             elif history.short_since is None:
@@ -183,6 +189,7 @@ class _Round:
                 and patience.is_overdue(tenant, patience.LEAST_S, self._memory, self._now)
             ):
                 self._draft.holds[gpu] = GpuHold("this cluster")
+                self._draft.far_off.add(gpu)
                 self._claimed_gpus.add(gpu)
 
     def _fit_on_nodes(self, waiter: Waiter) -> None:
