@@ -7,7 +7,7 @@ import pytest
 
 from testbed import differential
 from testbed.cluster import HEAD_WITH_LOGS, LEAN_HEAD, Cluster, next_result
-from testbed.system import until
+from testbed.system import kill, until
 
 pytestmark = pytest.mark.cluster
 PRELUDE = """
@@ -145,26 +145,32 @@ def test_narrow_work_leaves_the_rest_of_a_wide_node_to_a_colleague(colleague, cl
     until(lambda: not lingering(cluster), what=cluster.story)
 
 
-def test_a_gpu_that_an_owner_is_still_on_goes_only_to_its_own_cluster(colleague, cluster):
+def test_a_gpu_that_a_node_is_still_near_goes_only_to_its_own_cluster(colleague, cluster, stays):
     script = """
-        stored, pid = ray.get(run(1, lambda: [ray.put(1), os.getpid()]))
-        pause(pid)
+        def leave_things_behind():
+            import subprocess
+            program = subprocess.Popen(["sleep", "900"], start_new_session=True)
+            return ray.put(1), os.getpid(), program.pid, int(visible())
+        stored, *left = ray.get(run(1, leave_things_behind))
+        pause(left)
         pause(ray.get(run(4)))
     """
+    with paused(cluster, script) as ((worker, program, gpu), go_on):
 
-    def state_for_colleague():
-        return colleague.slots()["localhost/0"]["state"]
+        def is_kept():
+            return "a node of cluster test" in colleague.slots()[f"localhost/{gpu}"]["reason"]
 
-    with paused(cluster, script) as (pid, go_on):
-        cluster.gpus.show(0, compute={pid: 900})
+        cluster.gpus.show(gpu, compute={worker: 900})
         try:
             assert go_on() == "0,1,2,3"
             cluster.cli("drain", "localhost/wide-0", "--deadline", 0)
             until(lambda: "localhost/wide-0" not in cluster.slots())
-            assert "has a node of cluster test" in colleague.slots()["localhost/0"]["reason"]
+            assert is_kept()
         finally:
-            cluster.gpus.show(0)
-        until(lambda: state_for_colleague() in ("free", "cached"), what=colleague.story)
+            cluster.gpus.show(gpu)
+        stays(is_kept, 6)  # The program still has it in its CUDA_VISIBLE_DEVICES.
+        kill([program])
+        until(lambda: not is_kept(), what=colleague.story)
         assert lingering(cluster)
 
 

@@ -85,6 +85,8 @@ def test_the_first_commands_run_as_they_stand(bed, name):
     own_folders = opening_programs(shared=[bed.folder], own=["/tmp", "/var/tmp"])
     script = "\n".join([*own_folders, "cd; set -o pipefail", commands])
     env = {"HOME": str(bed.home), "PATH": f"{bed.prefix}/bin:/usr/bin:/bin", **ray_variables()}
+    if name not in ("README.md", "docs/guides/run-jobs.md"):  # The others need no dashboard.
+        env["RAY_START_HOOK"] = "lean_head.main"
     shell = [program("unshare"), "--mount", "bash", "-ec", script]
     ran = subprocess.run(shell, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert ran.returncode == 0 and PRINTED[name] in ran.stdout, ran.stdout[-3000:] + ran.stderr

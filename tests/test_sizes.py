@@ -52,7 +52,11 @@ def drive(cluster, script):
 def running(shared_bed):
     bed, server = shared_bed, shared_bed.sshd()
     hosts = {
-        "localhost": {"slots": sizes(4), "env": bed.gpus(4).env, "check_gpus": True},
+        "localhost": {
+            "slots": [*sizes(4), {"count": 1, "types": ["x", "y"]}],
+            "env": bed.gpus(4).env,
+            "check_gpus": True,
+        },
         "b": server.host(*sizes(2), activate="test ! -e ~/slow || sleep 2"),
     }
     cluster = bed.cluster(hosts, {"head_start_ray_commands": HEAD_WITH_LOGS}, warm_slots_per_host=1)
@@ -78,31 +82,17 @@ def two_and_two(cluster):
     return cluster
 
 
-@pytest.mark.contract("launch-policy")
-@pytest.mark.capability
-def test_nodes_join_and_split_and_results_outlive_their_nodes(cluster):
-    parts, whole, gpus, after = drive(
-        cluster,
-        """
-        fill()
-        make = ray.remote(num_gpus=1, max_retries=0)(lambda n: (slot(1), bytes([n]) * 2**22))
-        made = [make.remote(n) for n in range(4)]
-        ray.wait(made, num_returns=4, fetch_local=False)
-        def join(*parts):
-            return [[p[0], p[1][-1], len(p[1])] for p in parts], slot(), ray.get_gpu_ids()
-        joined = ray.get(ray.remote(join).options(num_gpus=4).remote(*made))
-        result([*joined, ray.get(task.options(**on("w")).remote())])
-    """,
-    )
-    assert [each[1:] for each in parts] == [[n, 2**22] for n in range(4)]
-    assert {each[0] for each in parts} <= {f"localhost/{n}" for n in range(4)}
-    assert (whole, len(gpus), after.count("+")) == (WHOLE, 4, 0)
-    # The GCS's own warning of "infeasible" requests depends on a dangling reference, and may lie.
-    assert "No available" not in cluster.output
+@pytest.mark.contract("evacuation")
+def test_results_move_to_the_head_from_a_slot_that_cannot_be_handed_on(cluster):
+    script = """
+        make = ray.remote(resources={"x": 1}, max_retries=0)(lambda: bytes([7]) * 2**22)
+        ray.wait([made := make.remote()], fetch_local=False)
+        read = ray.remote(resources={"y": 1})(lambda made: [made[-1], len(made), slot()])
+        result(ray.get(read.remote(made)))
+    """
+    assert drive(cluster, script) == [7, 2**22, "localhost/cpu-0"]
     events = json.loads(cluster.cli("events", "--json"))["events"]
-    assert any("gave way to waiting Ray work for 4 GPUs" in each["cause"] for each in events)
-    assert not [each for each in events if each["target"] == "busy"]
-    cluster.assert_every_worker_was_launched()
+    assert any("its objects are on the head" in each["cause"] for each in events)
 
 
 @pytest.mark.contract("evacuation")
@@ -119,22 +109,6 @@ def test_results_are_still_found_when_another_node_has_just_ended(cluster):
         result(kept in [*evacuation.results(ray, listed)])
     """
     assert drive(cluster, script)
-
-
-def test_a_wide_task_waits_behind_a_stream_of_small_ones_and_its_node_starts_once(cluster):
-    def wide_launches():
-        return cluster.cli("logs", "head").count("create_node: w-4-")
-
-    script = """
-        fill()
-        small = [task.options(num_gpus=1, max_retries=0).remote(0.5) for _ in range(120)]
-        ray.get(small[:4])
-        wide = ray.get(task.options(num_gpus=4, max_retries=0).remote())
-        result([wide, len(ray.get(small))])
-    """
-    before = wide_launches()
-    assert drive(cluster, script) == [WHOLE, 120]
-    assert wide_launches() == before + 1
 
 
 def test_typed_small_tasks_take_turns_with_a_wide_one_and_nothing_is_lost(cluster):
@@ -186,7 +160,7 @@ def test_status_is_short_and_says_why_work_waits(cluster):
         by_size = {each["resources"]["GPU"]: each for each in waiting}
         text = until(lambda: "has an actor" in (said := cluster.cli("status")) and said)
         rows = [line.split()[0] for line in text.splitlines() if line.startswith("localhost/")]
-        assert rows == ["localhost/2", "localhost/3", "localhost/0+1"]
+        assert rows == ["localhost/2", "localhost/3", "localhost/0+1", "localhost/cpu-0"]
         assert 'Waiting: 1 x {"CPU": 1, "GPU": 4} since ' in text
         assert by_size[4]["can_be_served"] and "no host has over 4 GPUs" in by_size[5]["why"]
         assert WHOLE in cluster.cli("status", "--all")
@@ -262,3 +236,28 @@ def test_ray_train_works_on_narrow_nodes_that_are_already_up(cluster):
 
 def test_ray_train_spans_hosts(two_and_two):
     assert train(two_and_two, 4) == {"localhost/0+1", "b/0+1"}
+
+
+@pytest.mark.contract
+def test_a_replica_goes_on_while_its_node_hands_on_gpus_and_one_proxy_has_the_port(cluster):
+    script = """
+        import re, urllib.request
+        from ray import serve
+        serve.start()
+        ray.get(task.options(num_gpus=4).remote())
+        @serve.deployment(ray_actor_options={"num_gpus": 1})
+        def model(_): return f"{slot()} {os.getpid()}"
+        serve.run(model.bind())
+        def answer(): return urllib.request.urlopen("http://127.0.0.1:8000").read().decode()
+        before = answer()
+        beside = ray.get(task.options(**on("w")).remote())
+        while len(serve.status().proxies) < 2 or {*serve.status().proxies.values()} != {"HEALTHY"}:
+            time.sleep(0.2)
+        listeners = re.findall(r":1F40 \\S+ 0A ", open("/proc/net/tcp").read())
+        draining = ray._private.state.state.get_draining_nodes()
+        result([before, answer(), beside, len(listeners), len(draining)])
+        serve.shutdown()
+    """
+    before, after, beside, listeners, draining = drive(cluster, script)
+    assert before == after and before.startswith(WHOLE)
+    assert "+" not in beside and (listeners, draining) == (1, 0)

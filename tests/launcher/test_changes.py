@@ -32,7 +32,7 @@ def test_a_changed_fleet_then_workers_only_then_down_with_the_head_dead_and_a_ho
     model.write_text("v2")
     cluster.save()
     cluster.up("--no-restart")
-    until(lambda: cluster.records()["b/0"]["node"]["drain_announced"])
+    until(lambda: cluster.records()["b/0"]["node"]["gives_way"])
     until(lambda: "b/0 has left the file" in cluster.cli("status"))
     moved = cluster.drive("""
         going = ray.get_actor("t")

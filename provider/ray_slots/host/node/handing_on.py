@@ -15,11 +15,12 @@ from ray_slots.host.devices.watcher import HealthWatcher
 from ray_slots.host.node import folder
 from ray_slots.host.node.keyring import Keyring
 from ray_slots.host.node.record import NodeRecord
+from ray_slots.host.preload import stand_in
 from ray_slots.host.state import changes, gpu_locks
 from ray_slots.model.hardware import VISIBLE_GPUS
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.ray_compat import ray_node
-from ray_slots.system import gpu_use, locks, log, procs, programs
+from ray_slots.system import envvars, gpu_use, locks, log, procs, programs
 from ray_slots.system.errors import HostError
 from ray_slots.system.runtime import REAL
 
@@ -98,7 +99,10 @@ class HandingOn:
 
 
 def _was_started_by_work(process: procs.Process) -> bool:
-    """Ray's own processes and ours keep the variable that the node began with."""
+    """Ray's own processes and ours keep the variable that the node began with. A fork shows its
+    preload's, so its stand-in speaks for it."""
     line = procs.command_line(process)
-    is_ours = line.startswith(programs.TITLE_PREFIX) or procs.attends_a_fork(process)
-    return not (is_ours or ray_node.is_rays(line))
+    is_ours = line.startswith(programs.TITLE_PREFIX) or procs.variable(process.pid, envvars.FORKED)
+    names = (stand_in.WORKER, stand_in.AGENT)
+    stands_in_for_ray = any(f"/{procs.STAND_INS}/{name} " in line for name in names)
+    return not (is_ours or stands_in_for_ray or ray_node.is_rays(line))
