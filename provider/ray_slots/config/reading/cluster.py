@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -76,6 +76,9 @@ def complete(written: dict[str, Any], mistakes: list[str] | None = None) -> Clus
     config = _without_invalid({**config, "provider": {"type": "external"}}, mistakes)
     most = config.get("max_workers", values.MOST_SLOTS)
     types = _written_types(given, fleet, head_type, mistakes)
+    was_completed = isinstance(provider, dict) and fleet_config.WRITTEN_KEY in provider
+    if not was_completed:
+        mistakes += _stated_gpus(types, fleet)
     # Ray does not get these: `ray down` would stop any container of that name, whoever made it.
     by_type = {name: block for name, entry in types.items() if (block := entry.pop("docker", {}))}
     if "docker" in config or (by_type and "docker" not in written):
@@ -195,13 +198,16 @@ def _written_types(
             mistakes.append(f"{path}: must be `key: value` pairs; write {{}} for none")
         elif name:
             types[name] = _without_invalid(entry, mistakes, rules["patternProperties"][".*"], path)
+    return types
+
+
+def _stated_gpus(types: dict[str, Any], fleet: FleetSpec) -> Iterator[str]:
     for name, entry in types.items():
         groups = [g for host in fleet.hosts.values() for g in host.groups if name in g.types]
         width = groups[0].width if groups else 0
         if entry.get("resources", {}).get("GPU", width) != width:
             path = f"available_node_types.{name}.resources.GPU"
-            mistakes.append(f"{path}: its slots decide that; remove it, or set `gpus_per_slot`")
-    return types
+            yield f"{path}: its slots decide that; remove it, or set `gpus_per_slot`"
 
 
 def _apply_min_workers(least: Any, fleet: FleetSpec, types: dict[str, Any]) -> str | None:
