@@ -57,7 +57,8 @@ def data():
 
     rows = ray.data.range(24, override_num_blocks=24).map_batches(prepare)
     pool = ray.data.ActorPoolStrategy(size=4)
-    assert rows.map_batches(Model, batch_size=1, num_gpus=1, compute=pool).count() == 24
+    options = {"batch_size": 1, "num_gpus": 1, "num_cpus": 0, "compute": pool}
+    assert rows.map_batches(Model, **options).count() == 24
 
 
 def stages():
