@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ray_slots.model.demand import Bundle, DemandKind
-from ray_slots.model.nodes import gpu_key, slot_name_for
+from ray_slots.model.nodes import Shape, gpu_key, slot_name_for
 from ray_slots.model.sharing import Use
 from ray_slots.policy import giving_way, placement
 from ray_slots.policy.giving_way import Occupant, Option
@@ -137,13 +137,18 @@ class Chooser:
         self, ask: Ask, offers: Sequence[SlotOffer], best: Pick | None = None
     ) -> Pick | None:
         """The offers are one host's, the narrowest first."""
+        joined: dict[Shape, tuple[str, ...] | None] = {}  # Twin slots would choose the same GPUs.
         for listed in offers:
             is_wider = best is not None and listed.width > best.offer.width
             if best and is_wider and (ask.may_take_busy_gpus or not best.cost.waits_for_work):
                 break  # A wider one would be no sooner.
-            offer = self._on_best_gpus(ask, listed) if listed.slot.takes_any else listed
-            if offer is None:
-                continue
+            offer = listed
+            if listed.slot.takes_any:
+                if listed.shape not in joined:
+                    joined[listed.shape] = self._best_gpus(ask, listed)
+                if not (gpus := joined[listed.shape]):
+                    continue
+                offer = listed.on(gpus)
             if not (ask.may_take_busy_gpus or self._busy_gpus.isdisjoint(offer.gpu_keys)):
                 continue
             pick = self._pick(ask, offer)
@@ -152,7 +157,7 @@ class Chooser:
                 best = pick
         return best
 
-    def _on_best_gpus(self, ask: Ask, offer: SlotOffer) -> SlotOffer | None:
+    def _best_gpus(self, ask: Ask, offer: SlotOffer) -> tuple[str, ...] | None:
         """The best connected of those that nobody works on, or else all those and the soonest."""
         slot = offer.slot
         empty: list[str] = []
@@ -177,12 +182,11 @@ class Chooser:
                 delays += self._delay_of_turn(tenant, ask, offer, gpu, is_claimed)
         unused = tuple(gpu for gpu in slot.gpus if gpu in empty or gpu in idle)
         if len(unused) >= offer.width:
-            closest = self._observed.offers.closest
-            return offer.on(closest(slot.name, unused, offer.width, tuple(empty)))
+            return self._observed.offers.closest(slot.name, unused, offer.width, tuple(empty))
         chosen = [*unused, *(delay.gpu for delay in sorted(delays))][: offer.width]
         if len(chosen) < offer.width:
             return None
-        return offer.on(tuple(gpu for gpu in slot.gpus if gpu in chosen))
+        return tuple(gpu for gpu in slot.gpus if gpu in chosen)
 
     def _delay_of_turn(
         self, tenant: Tenant, ask: Ask, offer: SlotOffer, gpu: str, is_claimed: bool

@@ -47,7 +47,7 @@ class Waiter:
     def kind(self) -> DemandKind:
         return self.demand.kind
 
-    @property
+    @functools.cached_property
     def gpus(self) -> float:
         return sum(bundle.gpus for bundle in self.demand.bundles)
 
