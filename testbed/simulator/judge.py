@@ -32,7 +32,7 @@ class Judge:
     def ending(self, node, cause):
         if not (node.ray and node.ray.has_work(node.id)) or node.id in self.excused:
             return
-        if not any(card.faulty_until > node.real_since - _NOTICED_S for card in node.cards):
+        if not any(card.faulty_until > node.real_since - _NOTICED_S for card in node.all_cards):
             self._fail("healthy work is never ended", f"{node.id}: {cause}")
 
     def marked_dead(self, node):

@@ -88,7 +88,13 @@ def test_a_slot_that_keeps_failing_backs_off_and_is_quarantined():
 
 def test_it_finds_a_drain_under_a_group(monkeypatch):
     monkeypatch.setattr(handing_on, "_needs_drain", lambda *_: True)
-    assert "was drained under a group" in first_failure()
+    with simulated(0, {"a": 1}) as lab:
+        cluster = lab.cluster("own", {"a": [{"gpus": 0, "types": ["x", "y"]}]})
+        for node_type in "xxy":
+            cluster.gcs.submit(node_type, 60, 1, kind="group")
+            lab.me.sleep(3)
+        lab.me.sleep(15)
+        assert "was drained under a group" in lab.judge.violations[0]
 
 
 def test_it_finds_an_owner_that_is_taken_for_idle(monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 
 from ray_slots.controllers import giving_way
 from ray_slots.protocol import paths
+from testbed.simulator.scenario import submit, waited
 from testbed.simulator.world import simulated
 
 SLOW_ROUNDS = {"speedups_off": ["early-tick"]}
@@ -36,14 +37,6 @@ def make():
 
         yield clusters
         assert [each for lab in labs for each in lab.judge.violations + lab.clock.crashes] == []
-
-
-def submit(cluster, gpus, seconds, count=1, node_type=None, **more):
-    return [cluster.gcs.submit(node_type, seconds, gpus, **more) for _ in range(count)]
-
-
-def waited(work):
-    return work.began_at - work.submitted_at
 
 
 def nodes(cluster):

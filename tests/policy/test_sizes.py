@@ -7,6 +7,7 @@ import pytest
 
 from ray_slots.config.reading.fleet import WRITTEN_KEY
 from ray_slots.protocol import paths
+from testbed.simulator.scenario import submit, waited
 from testbed.simulator.supervisor import SimulatedSupervisor
 from testbed.simulator.world import simulated
 
@@ -32,14 +33,6 @@ def make():
 
         yield cluster
         assert [each for lab in labs for each in lab.judge.violations + lab.clock.crashes] == []
-
-
-def submit(cluster, gpus, seconds, count=1, node_type=None, **more):
-    return [cluster.gcs.submit(node_type, seconds, gpus, **more) for _ in range(count)]
-
-
-def waited(work):
-    return work.began_at - work.submitted_at
 
 
 def nodes(cluster):
