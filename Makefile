@@ -10,7 +10,7 @@ CONDA_PYTHONS := $(if $(shell command -v micromamba),3.10 3.14)
 RAY_3.10 := 'ray[default]==2.52.*' # The oldest Python gets the oldest Ray.
 
 .PHONY: demo test test-all test-long test-fast test-gpu environments
-.PHONY: simulate differential lint bench bench-stages chaos soak
+.PHONY: simulate simulate-weeks differential lint bench bench-stages chaos soak
 
 demo: $(VENV)/.demo
 	@$(RUN) examples/demo.py $(ARGS)
@@ -36,6 +36,9 @@ test-gpu:
 
 simulate: $(VENV)/.ready
 	@$(RUN) -m testbed.simulator $(ARGS)
+
+simulate-weeks: $(VENV)/.ready
+	@$(RUN) -m testbed.simulator.weeks $(ARGS)
 
 lint: $(VENV)/full/.ready
 	$(FULL) -m ruff check .

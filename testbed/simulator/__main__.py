@@ -6,7 +6,7 @@ import math
 import sys
 import time
 
-from testbed.simulator import stages
+from testbed.simulator import serving
 from testbed.simulator.world import OPERATIONS_AN_EPISODE, episode
 
 
@@ -24,7 +24,7 @@ def main():
             print("\n".join([*outcome.story[-40:], "", *outcome.failures]))
             replay = f"--seed {seed} --operations {OPERATIONS_AN_EPISODE}"
             sys.exit(f'Replay it with: make simulate ARGS="{replay}"')
-        requests += len(stages.episode(seed).requests)
+        requests += len(serving.episode(seed))
         done += len(outcome.story)
         launches, seconds = launches + outcome.launches, seconds + outcome.seconds
         if done >= options.operations or time.monotonic() - began > options.seconds:

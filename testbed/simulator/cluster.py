@@ -28,6 +28,7 @@ from ray_slots.protocol import paths
 from ray_slots.protocol.codec import decode
 from ray_slots.ray_compat.ray_node import UP_TO_DATE
 from testbed.cluster import cluster_file
+from testbed.simulator.calendar import ByCalendar
 from testbed.simulator.clock import Process
 from testbed.simulator.network import dialler
 from testbed.simulator.ray_model import Gcs
@@ -51,7 +52,8 @@ def launcher(config, hosts, clock):
 
 
 class SimulatedCluster:
-    def __init__(self, config, hosts, clock, judge, idle_s=2, tick_s=1):
+    def __init__(self, config, hosts, clock, judge, idle_s=2, tick_s=1, calendar=None):
+        self.calendar = calendar
         self.config, self.hosts, self.clock, self.judge = config, hosts, clock, judge
         self.idle_s, self.tick_s, self.longest_tick_s = idle_s, tick_s, 0.05
         with contextlib.closing(launcher(config, hosts, clock)) as nodes:
@@ -62,7 +64,7 @@ class SimulatedCluster:
             self.spec = nodes.fleet.spec
             self.slots = {name: [s for s, _ in nodes.cache.slots(name)] for name in self.spec.hosts}
             self.folder = nodes.fleet.connections[self.spec.head].facts.cluster_dir
-        self.gcs = Gcs(clock, head)
+        self.gcs = Gcs(calendar or clock, head)
         for host in hosts.values():
             host.rays[self.spec.cluster] = self.gcs
         self.autoscaler = Autoscaler(self)
@@ -81,7 +83,7 @@ class SimulatedCluster:
         with contextlib.suppress(SlotsError), contextlib.closing(nodes):
             nodes.matching({})
             if len(nodes.fleet.reachable()) == len(self.spec.hosts):
-                handover = PlanDelivery(nodes.fleet, self.config, False, "later")
+                handover = PlanDelivery(nodes.fleet, self.config, False, f"at {self.clock.now}")
                 if handover.previous:  # As `ray up` requires.
                     handover.deliver(_RAY)
 
@@ -94,7 +96,7 @@ class _Instance:
 
 class Autoscaler:
     def __init__(self, own):
-        self.process, self.provider = Process(own.clock), None
+        self.process, self.provider, self.scheduling = Process(own.clock), None, None
         self.requested = collections.Counter()  # By type: the launches that have no node yet.
         self.failed_launches = []
         self._own, self._gcs, self._judge, self._random = own, own.gcs, own.judge, own.clock.random
@@ -109,7 +111,11 @@ class Autoscaler:
         access = Access(True, runtime=self.process, dial=dialler(self._own.hosts, self.process))
         provider = AutoscalerNodes(Fleet(access), f"{self._own.folder}/{paths.PLAN_FILE}")
         context = provider.context
-        provider.start(self._gcs, SchedulingController(context, self._gcs, self._gcs))
+        if calendar := self._own.calendar:
+            context.runtime = ByCalendar(self.process, calendar)
+        self.scheduling = SchedulingController(context, self._gcs, self._gcs)
+        context.runtime = self.process  # The scheduler has kept its own.
+        provider.start(self._gcs, self.scheduling)
         self.provider, self._launches = provider, context.launches
         sleep = (
             self._launches.sleep if "early-tick" in context.plan.speedups else self.process.sleep

@@ -48,7 +48,7 @@ class Judge:
 
     def handing_on(self, node, cards):
         in_ray = node.ray.nodes.get(node.id)
-        used = in_ray.gpu_use(("task", "actor", "group")) if in_ray else ()
+        used = in_ray.gpu_use(("task", "actor", "group", "holder")) if in_ray else ()
         for card in (card for card in cards if node.all_cards.index(card) in used):
             self._fail("a GPU has at most one node", f"{node.id} hands on {card.uuid}, in use")
 

@@ -25,13 +25,18 @@ from ray_slots.model.demand import (
 from ray_slots.ray_compat import installed
 
 _MISSED_HEARTBEATS_S = 430  # As `unreachable_timeout_s` has it by default.
+_ROLES = {
+    "actor": ActorRole.WORK,
+    "placeholder": ActorRole.PLACEHOLDER,
+    "holder": ActorRole.SERVICE,
+}
 
 
 @dataclass(eq=False)
 class Work:
     resources: dict  # Of each of its bundles.
     seconds: float
-    kind: str = "task"  # Or actor, group or placeholder.
+    kind: str = "task"  # Or actor, group, placeholder or holder.
     bundles: int = 1
     stores_s: float = 0  # How long its result is wanted.
     owns_s: float = 0  # How long what its worker owns is wanted, once it has ended.
@@ -43,6 +48,8 @@ class Work:
     gpus: tuple = ()  # Of its hosts.
     children: int = 0  # That have yet to end.
     finish: object = None  # Once its own time is over.
+    labels: dict = field(default_factory=dict)  # That its node has to have.
+    node: object = None
 
 
 @dataclass(eq=False)
@@ -66,7 +73,7 @@ class Raylet:
             left.subtract(work.resources)
         return left
 
-    def gpu_use(self, kinds=("task", "actor", "group", "placeholder")):
+    def gpu_use(self, kinds=("task", "actor", "group", "placeholder", "holder")):
         used = collections.Counter()
         for work, positions in self.positions.items():
             used.update(positions if work.kind in kinds else {})
@@ -84,7 +91,7 @@ class Raylet:
         return [self.supervisor.all_cards[at] for at in taken] if self.supervisor.all_cards else []
 
     def room_for(self, work, resources=None):
-        if self.is_draining or self.has_crashed:
+        if self.is_draining or self.has_crashed or work.labels.items() - self.total.labels.items():
             return 0
         if work.kind != "group" and self.supervisor.is_behind_barrier:
             return 0
@@ -138,7 +145,7 @@ class Gcs:
     def _place(self, ordered):
         full = []
         for work in ordered:
-            if (shape := (work.resources, work.bundles)) in full:
+            if (shape := (work.resources, work.bundles, work.labels)) in full:
                 continue
             nodes = sorted(self.nodes.values(), key=lambda each: -each.room_for(work))
             places = [each for each in nodes for _ in range(each.room_for(work))][: work.bundles]
@@ -156,7 +163,16 @@ class Gcs:
             cards = node.take_gpus(work)
             work.gpus += tuple(card.index for card in cards)
             node.supervisor.host.judge.working(node.supervisor, cards)
-        self._clock.after(work.seconds, functools.partial(self._finish, work, places))
+        work.node = places[0]
+        if work.kind != "holder":
+            self._clock.after(work.seconds, functools.partial(self._finish, work, places))
+
+    def end(self, work):
+        """As its owner may, whether it waits or runs."""
+        if work in self.waiting:
+            self.waiting.remove(work)
+        elif work.node and not work.is_done:
+            self._finish(work, [work.node])
 
     def _finish(self, work, places):
         if work.children:
@@ -269,7 +285,7 @@ class Gcs:
             raise ConnectionError("the raylet does not answer")
         unplaced = (work for work in self.waiting if with_tasks and work.parent in node.running)
         return Workers(
-            gpu_use=node.gpu_use(("task", "actor", "placeholder")),
+            gpu_use=node.gpu_use(("task", "actor", "placeholder", "holder")),
             has_task=any(work.kind == "task" for work in node.running),
             has_owner=node.owns_until > self._clock.now or any(e.children for e in node.running),
             unplaced_tasks=frozenset(str(id(work)) for work in unplaced),
@@ -284,9 +300,7 @@ class Gcs:
         self._answer()
         found = [self._actor(work, "") for work in self.waiting if work.kind == "actor"]
         for node_id, node in self.nodes.items():
-            works = (
-                e for e in (*node.running, *node.ordered) if e.kind in ("actor", "placeholder")
-            )
+            works = (e for e in (*node.running, *node.ordered) if e.kind in _ROLES)
             found += [self._actor(work, node_id, node.positions.get(work, ())) for work in works]
         return found
 
@@ -295,7 +309,7 @@ class Gcs:
         return Actor(
             id=str(id(work)),
             node=node_id,
-            role=ActorRole.PLACEHOLDER if work.kind == "placeholder" else ActorRole.WORK,
+            role=_ROLES[work.kind],
             is_alive=is_alive,
             uses_the_slot=any(n for name, n in work.resources.items() if name != "CPU"),
             gpu_positions=tuple(positions) if is_alive else (),
@@ -309,6 +323,7 @@ class Gcs:
                 *(node.type, node.is_draining, i, self._activity(node), node.available, node.total),
                 idle_s=max(0, self._clock.now - node.idle_since),
                 has_group=any(each.kind == "group" for each in node.running),
+                has_holder=any(each.kind == "holder" for each in node.running),
                 has_objects=node.stores_until > self._clock.now + 1e-6,
             )
         tasks, groups = collections.Counter(), []
@@ -316,7 +331,7 @@ class Gcs:
             bundle = Bundle(tuple(sorted(work.resources.items())))
             if work.kind == "group":
                 groups.append(Demand(DemandKind.GROUP, (bundle,) * work.bundles))
-            else:
+            elif work.kind != "holder":
                 tasks[bundle] += 1
         return RayState(
             nodes, (*(Demand(DemandKind.TASKS, (b,), n) for b, n in tasks.items()), *groups)

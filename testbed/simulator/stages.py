@@ -1,26 +1,24 @@
-"""Stages on a virtual clock: the real pool, policy and lanes, with stand-ins for all that does I/O.
+"""A simulated cluster's stages: the real pool, with stand-ins for its controller and its holders.
 
-Messages take a random time, and each line keeps their order. Services crash, nodes die, slots are
-drained, Ray has work of its own, and the controller is restarted from what it has written down.
+Messages take a random time, and each line keeps their order.
 """
 
 import collections
-import heapq
+import functools
 import itertools
 import json
-import random
 from dataclasses import dataclass, field, replace
 
-from ray_slots.model.door import DoorReport, DoorStage
 from ray_slots.model.instances import HolderReport, ServiceReport
-from ray_slots.model.pool import PoolState, SlotFacts, Surroundings
+from ray_slots.model.pool import PoolState, Surroundings
 from ray_slots.model.spec import Http, Policy, Stage
-from ray_slots.policy.dispatch import Lane, Unavailable
+from ray_slots.protocol import paths, plan
 from ray_slots.protocol.codec import decode, encode
 from ray_slots.stages import reports
 from ray_slots.stages.pool import Pool
+from testbed.simulator.door import Service, SimulatedDoor
 
-NODE_S, START_S, STOP_S, ROUND_S = 1.0, 0.5, 0.1, 0.2
+START_S, STOP_S, ROUND_S = 0.5, 0.1, 0.2
 
 
 def stage(name, slot_type="worker", share=1, job_id="", **scale):
@@ -31,98 +29,66 @@ def stage(name, slot_type="worker", share=1, job_id="", **scale):
 
 
 @dataclass(eq=False)
-class Request:
-    stage: str
-    seconds: float
-    came_at: float
-    job: str = ""
-    sent_to: list = field(default_factory=list)
-    began_at: float | None = None
-    ended_at: float | None = None
-    outcome: str = ""
-    then: object = None
-
-
-@dataclass(eq=False)
-class Service:
-    wish: object
-    report: ServiceReport
-    is_up: bool = False
-    is_stopping: bool = False
-    free_at: float = 0  # It works on one request at a time.
-    requests: dict = field(default_factory=dict)
-
-
-@dataclass(eq=False)
-class Slot:
-    name: str
-    types: tuple
-    node: str | None = None
-    node_type: str | None = None
-    is_ending: bool = False
-    ray_until: float = 0
-    holder: HolderReport | None = None
-    drain_by: float | None = None
+class Holder:
+    id: str
+    work: object
+    report: HolderReport | None = None  # Once Ray has placed it.
     services: dict = field(default_factory=dict)
 
 
-class World:
-    def __init__(self, stages, slots, seed=0, are_alike=True):
-        """`slots` has each one's types."""
-        self.random, self.now, self.are_alike = random.Random(seed), 0.0, are_alike
+class SimulatedStages:
+    def __init__(self, cluster, stages, start_s=()):
+        """`start_s` has the services' start times, by stage."""
         self.stages = {each.command: each for each in stages}
-        self.slots = {f"h/{n}": Slot(f"h/{n}", tuple(types)) for n, types in enumerate(slots)}
-        self.requests, self.log, self.faults, self.starts = [], [], [], collections.Counter()
+        self.start_s = collections.defaultdict(lambda: START_S, start_s)
+        self.log, self.starts = [], collections.Counter()
         self.broken = set()  # Pairs of a stage and a slot on which it crashes.
-        self.unreachable = set()
-        self.ray_waiting, self._held, self.version = [], [], "v1"
-        self.lanes, self._door_serial, self._reported = {}, 0, None
-        self._events, self._numbers, self._lines = [], itertools.count(), {}
-        self._stored, self._told, self._table, self._launching = None, {}, None, set()
         self.pool = None
+        self._cluster, self._clock, self._gcs = cluster, cluster.clock, cluster.gcs
+        self._faults = cluster.judge.violations
+        self.door = SimulatedDoor(self._clock, self._service, self._hear_door, self._faults)
+        self._holders, self._numbers, self._lines = {}, itertools.count(), {}
+        self._stored, self._told, self._table, self._scheduler = None, {}, None, None
+        self._needs = self._edition = None
+        self.follow_plan()
         self.start_controller()
         self._every(ROUND_S, self._round)
-        self._every(0.1, self._door_tick)
+        self._every(0.1, self.door.tick)
 
-    # Time.
-
-    def after(self, seconds, work, *given):
-        heapq.heappush(self._events, (self.now + seconds, next(self._numbers), work, given))
+    @property
+    def now(self):
+        return self._clock.now
 
     def _every(self, seconds, work):
         work()
-        self.after(seconds, self._every, seconds, work)
+        self._clock.after(seconds, lambda: self._every(seconds, work))
 
     def _send(self, line, work, *given):
-        at = max(self._lines.get(line, 0), self.now + self.random.uniform(0.001, 0.02))
+        at = max(self._lines.get(line, 0), self.now + self._clock.random.uniform(0.001, 0.02))
         self._lines[line] = at + 1e-6
-        self.after(at - self.now, work, *given)
-
-    def run(self, seconds):
-        end = self.now + seconds
-        while self._events[0][0] <= end:
-            self.now, _, work, given = heapq.heappop(self._events)
-            work(*given)
-        self.now = end
-        assert not self.faults, "\n".join([*self.log[-30:], *self.faults])
+        self._clock.after(at - self.now, functools.partial(work, *given))
 
     # The controller.
+
+    def follow_plan(self):
+        self._edition = plan.read(f"{self._cluster.folder}/{paths.PLAN_FILE}").edition
 
     def start_controller(self):
         state = decode(PoolState, json.loads(self._stored)) if self._stored else PoolState()
         self.pool = Pool(state, lambda: f"i{next(self._numbers)}", self._note)
-        self._told, self._table = {}, None
-        living = {slot.holder.id for slot in self.slots.values() if slot.holder}
-        for each in {each.id for each in state.holders.values()} - living:
+        self._told, self._table, self._scheduler = {}, None, None
+        for each in {each.id for each in state.holders.values()} - self._holders.keys():
             self.pool.lose_holder(each, "it has gone", self.now)
-        for slot in self.slots.values():
-            self._report(slot)
+        for holder in self._holders.values():
+            self._report(holder)
         self._round()
 
     def kill_controller(self, for_s):
         if self.pool:
             self.pool = None
-            self.after(for_s, self.start_controller)
+            if self._scheduler:
+                self._send("needs", self._scheduler.stages.hear, None)
+            self._clock.after(for_s, self.start_controller)
 
     def _note(self, text):
         self.log.append(f"{self.now:.2f} {text.strip()}")
@@ -131,328 +97,162 @@ class World:
         def arrive(pool):
             if pool and pool is self.pool:
                 event(pool)
-                self.step()
+                self._step()
 
         self._send(line, arrive, self.pool)
 
-    def _facts(self, slot, rank):
-        is_free = not (slot.node or slot.drain_by)
-        is_idle = bool(
-            slot.node and not (slot.holder or slot.is_ending or slot.ray_until > self.now)
-        )
-        return SlotFacts(
-            *(slot.name, dict.fromkeys(slot.types, None if is_free else "taken"), rank),
-            *(slot.node, slot.node_type, slot.types if self.are_alike else ()),
-            versions=dict.fromkeys(slot.types, self.version),
-            fits_a_holder=is_idle and not slot.drain_by,
-            is_idle=is_idle and not slot.drain_by,
-            is_ending=slot.is_ending,
-            is_unreachable=slot.name in self.unreachable,
-        )
+    def _hear_door(self, report):
+        self._to_controller("counts", lambda pool: pool.hear_door(report, self.now))
 
-    def _held_for_ray(self):
-        """As the scheduler does: a slot with no holder, or else one whose instances are idle."""
-        idle = self.pool.plan.idle_slots
-        slots = [e for e in self.slots.values() if e.name in idle or not e.holder]
-        slots.sort(key=lambda each: (each.name not in self._held, bool(each.holder)))
-        self._held = []
-        for kind, _, _ in self.ray_waiting:
-            fitting = (e.name for e in slots if kind in e.types and e.ray_until <= self.now)
-            for slot in [self.slots[each] for each in fitting if each not in self._held][:1]:
-                self._held.append(slot.name)
-                if slot.node_type not in (None, kind) and not slot.holder:
-                    self._end_node(slot, slot.node)
-        return self._held
+    def _hear_scheduler(self, orders):
+        if orders != self._orders:
+            self._orders = orders
+            self._to_controller("orders", lambda pool: pool.hear_scheduler(orders))
 
     def _round(self):
-        self._run_ray()
-        if self.pool:
-            slots = {s.name: self._facts(s, rank) for rank, s in enumerate(self.slots.values())}
-            for name in self._held_for_ray():
-                slots[name] = replace(slots[name], wanted_by="waiting Ray work")
-            self.pool.see(Surroundings(dict(self.stages), slots=slots))
-            self.step()
+        for holder in list(self._holders.values()):
+            self._look_at(holder)
+        if not self.pool:
+            return
+        if (scheduler := self._cluster.autoscaler.scheduling) is not self._scheduler:
+            self._scheduler, self._needs, self._orders = scheduler, None, None
+            if scheduler:
+                scheduler.stages.send = self._hear_scheduler
+        self.pool.see(Surroundings(dict(self.stages), edition=self._edition))
+        self._step()
 
-    def step(self):
+    def _step(self):
         pool, serial = self.pool, self.pool.state.serial
         pool.step(self.now)
         if pool.state.serial != serial or self._table is None:
             self._stored = json.dumps(encode(pool.state))
+        if self._scheduler and self._needs != (needs := pool.needs()):
+            self._needs = needs
+            self._send("needs", self._scheduler.stages.hear, needs)
         if self._table != (table := reports.door_table(pool, Http(), "", self.now)):
             self._table = table
-            self._send("table", self._configure_door, table)
+            self._send("table", self.door.configure, table)
         for name, holder in pool.state.holders.items():
             wishes, awaited = pool.wishes(name), pool.awaited_serial(name)
             if self._told.get(holder.id) != (wishes, awaited):
                 self._told[holder.id] = wishes, awaited
-                self._send(name, self._want, self.slots[name], holder.id, pool.state.serial, wishes)
+                self._send(name, self._want, holder.id, pool.state.serial, wishes)
         while pool.releases:
-            self._end_node(self.slots[(holder := pool.releases.pop()).slot], holder.node_id)
-        while pool.idle_nodes:
-            node = pool.idle_nodes.pop()
-            for slot in self.slots.values():
-                if slot.ray_until <= self.now:
-                    self._end_node(slot, node)
-        for name, slot_type in pool.orders.items():
-            if name not in self._launching:
-                self._launching.add(name)
-                self.after(NODE_S, self._place_holder, name, slot_type)
+            self._release(pool.releases.pop())
+        self._order_holders()
         shares = collections.Counter()
         for each in pool.members(None):
             shares[each.slot] += each.share
-        self.faults += [
-            f"{name} is promised twice" for name, sum_ in shares.items() if sum_ > 1.001
+        self._faults += [f"{name} is promised twice" for name, n in shares.items() if n > 1.001]
+
+    # Holders.
+
+    def _order_holders(self):
+        lacking = [
+            (dict(bundle.resources), {each.label: each.values[0] for each in bundle.selectors[0]})
+            for bundle in self.pool.lacking_holders
         ]
-
-    # Ray and the hosts.
-
-    def _can_take(self, slot, slot_type):
-        is_idle = not (slot.holder or slot.is_ending or slot.drain_by or slot.ray_until > self.now)
-        return is_idle and slot_type in slot.types and slot.node_type in (None, slot_type)
-
-    def _take(self, slot, slot_type):
-        if not slot.node:
-            slot.node, slot.node_type = f"n{next(self._numbers)}", slot_type
-            slot.version = self.version
-
-    def _place_holder(self, name, slot_type):
-        self._launching.discard(name)
-        orders = self.pool.orders if self.pool else {}
-        # Ray prefers a node that is up to the slot that was meant.
-        idle = [s for s in self.slots.values() if s.node and self._can_take(s, slot_type)]
-        slot = self.random.choice(idle or [self.slots[name]])
-        if self._can_take(slot, slot_type) and orders.get(name) == slot_type:
-            self._take(slot, slot_type)
+        for holder in [each for each in self._holders.values() if not each.report]:
+            order = next((each for each in lacking if each[1] == holder.work.labels), None)
+            if order and order[0].keys() >= holder.work.resources.keys():
+                lacking.remove(order)
+            elif self.pool.knows_slots:
+                self._gcs.end(self._holders.pop(holder.id).work)
+        for resources, labels in lacking:
+            slot_type = next(name for name in resources if name != "GPU" and ":" not in name)
+            gpus = resources.get("GPU", 0)
+            work = self._gcs.submit(slot_type, 0, gpus, cpus=0, kind="holder", labels=labels)
             key = f"holder{next(self._numbers)}"
-            slot.holder = HolderReport(key, slot.name, slot.node, slot_type, version=slot.version)
-            self._report(slot)
+            self._holders[key] = Holder(key, work)
 
-    def ask_ray(self, slot_type, seconds):
-        self.ray_waiting.append((slot_type, seconds, self.now))
+    def _release(self, report):
+        if holder := self._holders.pop(report.id, None):
+            if any(each.requests for each in holder.services.values()):
+                self._faults.append(f"{report.slot} was given back with a request on it")
+            self._gcs.end(holder.work)
+            self._clock.after(0.1, lambda: self._give_back(report.node_id))
 
-    def _run_ray(self):
-        promised = self.pool.orders if self.pool else {}
-        for work in list(self.ray_waiting):
-            free = (s for s in self.slots.values() if s.node or s.name not in promised)
-            if slot := next((s for s in free if self._can_take(s, work[0])), None):
-                self._take(slot, work[0])
-                slot.ray_until = self.now + work[1]
-                self.ray_waiting.remove(work)
-        for slot in self.slots.values():
-            if slot.drain_by and self.now > slot.drain_by:
-                self.kill_node(slot)
-            elif slot.drain_by:
-                self._report(slot)
-            elif slot.node and not slot.holder and self.now > slot.ray_until + 300:
-                self._end_node(slot, slot.node)
+    def _give_back(self, node_id):
+        if self.now >= self._gcs.silent_until:
+            self._gcs.release(node_id, "its instance was reclaimed")
 
-    def _end_node(self, slot, node):
-        def ended():
-            slot.node, slot.node_type, slot.is_ending, slot.drain_by = None, None, False, None
-
-        if slot.node == node and not slot.is_ending:
-            if any(each.requests for each in slot.services.values()):
-                self.faults.append(f"{slot.name} was given back with a request on it")
-            slot.holder, slot.services, slot.is_ending = None, {}, True
-            self.after(0.3, ended)
-
-    def kill_node(self, slot):
-        for service in slot.services.values():
-            self._break(service)
-        if holder := slot.holder:
-            self._to_controller(slot, lambda pool: pool.lose_holder(holder.id, "died", self.now))
-        self._end_node(slot, slot.node)
-        slot.drain_by = None if not slot.node else slot.drain_by
-
-    def _report(self, slot):
-        if slot.holder:
-            left_s = slot.drain_by and slot.drain_by - self.now
-            services = tuple(each.report for each in slot.services.values())
-            report = slot.holder = replace(slot.holder, services=services, drain_s=left_s)
-            self._to_controller(slot, lambda pool: pool.hear_holder(report, self.now))
-
-    def _want(self, slot, holder_id, serial, wishes):
-        if not (slot.holder and slot.holder.id == holder_id and serial >= slot.holder.serial):
+    def _look_at(self, holder):
+        node = holder.work.node
+        if node is None:
             return
-        slot.holder, wanted = (
-            replace(slot.holder, serial=serial),
-            {each.id: each for each in wishes},
-        )
-        for key, service in slot.services.items():
+        supervisor = node.supervisor
+        if supervisor.ending or node.has_crashed:
+            del self._holders[holder.id]
+            for service in holder.services.values():
+                self.door.break_requests(service)
+            self._to_controller(holder, lambda pool: pool.lose_holder(holder.id, "died", self.now))
+        elif not holder.report:
+            version = supervisor.spec.launch.recipe.version
+            place = holder.id, supervisor.slot, supervisor.id, node.type
+            holder.report = HolderReport(*place, version=version)
+            self._report(holder)
+        elif supervisor.drain_by:
+            self._report(holder)
+
+    def _report(self, holder):
+        if holder.report and holder.id in self._holders:
+            drain_by = holder.work.node.supervisor.drain_by
+            services = tuple(each.report for each in holder.services.values())
+            left_s = drain_by and drain_by - self.now
+            report = holder.report = replace(holder.report, services=services, drain_s=left_s)
+            self._to_controller(holder, lambda pool: pool.hear_holder(report, self.now))
+
+    def _want(self, holder_id, serial, wishes):
+        holder = self._holders.get(holder_id)
+        if not (holder and serial >= holder.report.serial):
+            return
+        holder.report = replace(holder.report, serial=serial)
+        wanted = {each.id: each for each in wishes}
+        for key, service in holder.services.items():
             if key not in wanted and not service.is_stopping:
                 if service.requests:
-                    self.faults.append(f"{key} was stopped with a request on it")
+                    self._faults.append(f"{key} was stopped with a request on it")
                 service.is_up, service.is_stopping = False, True
-                self.after(STOP_S, self._stopped, slot, key)
+                self._clock.after(STOP_S, functools.partial(self._stopped, holder, key))
         for key, wish in wanted.items():
-            if key not in slot.services or slot.services[key].wish.attempt != wish.attempt:
-                slot.services[key] = service = Service(wish, ServiceReport(wish))
+            if key not in holder.services or holder.services[key].wish.attempt != wish.attempt:
+                holder.services[key] = service = Service(wish, ServiceReport(wish))
                 self.starts[wish.name] += 1
-                self.after(START_S, self._started, slot, service)
-        if sum(each.wish.share for each in slot.services.values()) > 1.001:
-            self.faults.append(f"{slot.name} runs more than fits")
-        self._report(slot)
+                started = functools.partial(self._started, holder, service)
+                self._clock.after(self.start_s[wish.name], started)
+        if sum(each.wish.share for each in holder.services.values()) > 1.001:
+            self._faults.append(f"{holder.report.slot} runs more than fits")
+        self._report(holder)
 
-    def _stopped(self, slot, key):
-        slot.services.pop(key, None)
-        self._report(slot)
+    def _stopped(self, holder, key):
+        holder.services.pop(key, None)
+        self._report(holder)
 
-    def _started(self, slot, service):
-        if service in slot.services.values() and not service.is_stopping:
+    def _started(self, holder, service):
+        slot = holder.report.slot
+        is_wanted = service in holder.services.values() and not service.is_stopping
+        if is_wanted and holder.id in self._holders:
             service.is_up = True
-            service.report = replace(service.report, address=f"{slot.name}:{service.wish.id}")
-            self._report(slot)
-            if (service.wish.name, slot.name) in self.broken:
-                self.after(0.2, self.crash, slot, service)
+            service.report = replace(service.report, address=f"{slot}:{service.wish.id}")
+            self._report(holder)
+            if (service.wish.name, slot) in self.broken:
+                self._clock.after(0.2, lambda: self.crash(holder, service))
 
-    def _break(self, service):
-        service.is_up = False
-        for request, backend in list(service.requests.items()):
-            self._answer(service, request, backend, "broken")
-
-    def crash(self, slot, service):
+    def crash(self, holder, service):
         if service.is_up:
-            self._break(service)
+            self.door.break_requests(service)
             service.report = replace(service.report, failure="the service exited with 1")
-            self._report(slot)
+            self._report(holder)
 
-    # The door.
+    @property
+    def holders(self):
+        """By slot."""
+        return {each.report.slot: each for each in self._holders.values() if each.report}
 
-    def _configure_door(self, table):
-        self._door_serial, self._reported = table.serial, None
-        stages = {each.name: each for each in table.stages}
-        for name in {*stages, *self.lanes}:
-            found = stages.get(name) or DoorStage(name, refusal="removed")
-            self.lanes.setdefault(name, Lane(found)).stage = found
-        self._door_tick()
-
-    def _door_tick(self):
-        for name in sorted(self.lanes):
-            for request, outcome in self.lanes[name].advance(self.now):
-                self._dispatch(request, outcome)
-        counts = {name: lane.take_counts(self.now) for name, lane in self.lanes.items()}
-        if self._reported != (report := DoorReport(self._door_serial, counts)):
-            self._reported = report
-            self._to_controller("counts", lambda pool: pool.hear_door(report, self.now))
-
-    def request(self, name, seconds=0.05, job="", then=None):
-        self.requests.append(request := Request(name, seconds, self.now, job, then=then))
-        self._arrive(request)
-        return request
-
-    def _arrive(self, request):
-        try:
-            outcome = self.lanes[request.stage].arrive(
-                request, request.job, request.came_at, self.now
-            )
-        except Unavailable as cause:
-            outcome = cause
-        if outcome:
-            self._dispatch(request, outcome)
-
-    def _dispatch(self, request, backend):
-        lane = self.lanes[request.stage]
-        if isinstance(backend, Unavailable):
-            return self._end(request, f"503 {backend}")
-        service = self.slots[backend.slot].services.get(backend.id)
-        if not (service and service.is_up):
-            lane.release(backend, self.now, was_refused=True)
-            return self._arrive(request)
-        request.sent_to.append(backend.id)
-        service.requests[request] = backend
-        if len(service.requests) > (lane.stage.max_requests or len(service.requests)):
-            self.faults.append(f"{backend.id} has more than `max_requests`")
-        request.began_at = max(self.now, service.free_at)
-        service.free_at = request.began_at + request.seconds
-        self.after(service.free_at - self.now, self._answer, service, request, backend, "200")
-
-    def _answer(self, service, request, backend, outcome):
-        if service.requests.pop(request, None):
-            lane = self.lanes[request.stage]
-            if request.job and outcome == "200":
-                lane.note_job(request.job, backend, self.now)
-            lane.release(backend, self.now)
-            self._end(request, outcome)
-            self.after(0.001, self._door_tick)
-
-    def _end(self, request, outcome):
-        if request.outcome or len(request.sent_to) > 1:
-            self.faults.append(f"a request to {request.stage} was sent or answered twice")
-        request.outcome, request.ended_at = outcome, self.now
-        if request.then:
-            self.after(0.001, request.then)
-
-    def keep_asking(self, name, seconds, until_s):
-        """A client that sends each request when the last has been answered."""
-        if self.now < until_s:
-            self.request(name, seconds, then=lambda: self.keep_asking(name, seconds, until_s))
+    def _service(self, backend):
+        holder = self.holders.get(backend.slot)
+        return holder and holder.services.get(backend.id)
 
     def running(self):
-        found = ((s.name, e) for s in self.slots.values() for e in s.services.values() if e.is_up)
-        return sorted((each.wish.name, slot) for slot, each in found)
-
-
-def episode(seed):
-    """Three minutes of traffic. One in two has faults, and the others have bounds on waiting."""
-    chance, is_calm = random.Random(seed), seed % 2 == 0
-    slots = [chance.choice([["a"], ["a", "b"]]) for _ in range(chance.randint(0, 2))] + [["a", "b"]]
-    stages = [
-        stage(
-            f"s{n}",
-            chance.choice("aab"),
-            chance.choice([1, 1, 0.5, 0.25]),
-            turn_s=3,
-            max=chance.choice([1, 3]),
-            max_requests=chance.choice([0, 1, 4]),
-            cooldown_s=chance.choice([2, 3600]),
-        )
-        for n in range(chance.randint(2, 5))
-    ]
-    world = World(stages, slots, seed, are_alike=chance.random() < 0.5)
-    world.run(0.1)
-    for each in stages:
-        if chance.random() < 0.4:
-            world.after(chance.uniform(0, 60), world.keep_asking, each.command, 0.3, 120)
-    for _ in range(150):
-        world.run(chance.expovariate(1 / 0.8))
-        name, slot = chance.choice(stages).command, chance.choice(list(world.slots.values()))
-        fault = chance.randrange(25 if is_calm else 40)
-        if fault < 24 or fault > 33:
-            world.request(name, chance.uniform(0.01, 0.3))
-        elif fault == 24:
-            world.kill_controller(0.5 if is_calm else chance.uniform(0.1, 8))
-        elif fault < 27 and slot.services:
-            world.crash(slot, chance.choice(list(slot.services.values())))
-        elif fault == 27:
-            world.kill_node(slot)
-        elif fault == 28 and slot.holder:
-            slot.drain_by = slot.drain_by or world.now + 20
-        elif fault in (29, 30):
-            world.ask_ray(chance.choice(slot.types), 3)
-        elif fault == 31:
-            world.version = f"v{world.now}"
-        elif fault == 32 and world.pool:
-            world.pool.restart(name)
-        elif fault == 33:
-            world.kill_controller(0.1)
-    world.run(150)
-    story = "\n".join([f"seed {seed}", *world.log[-40:]])
-    assert all(each.outcome for each in world.requests), f"a request was lost\n{story}"
-    assert not world.ray_waiting, f"Ray's work waits beside idle instances\n{story}"
-    if is_calm:
-        # Each other stage may have a turn, finish what it holds, and be swapped for a new node.
-        bound_s = len(stages) * (3 + 1.5 + NODE_S + START_S + 1.5)
-        for each in world.requests:
-            assert each.outcome == "200", f"{each}\n{story}"
-        longest = _longest_wait(world.requests)
-        assert longest < bound_s, f"a stage was not served for {longest:.1f} s\n{story}"
-    return world
-
-
-def _longest_wait(requests):
-    """For which a stage had a request, and none was begun."""
-    longest, begun = 0, {}
-    for each in sorted(requests, key=lambda each: each.began_at):
-        longest = max(longest, each.began_at - max(each.came_at, begun.get(each.stage, 0)))
-        begun[each.stage] = each.began_at
-    return longest
+        found = ((slot, e) for slot, each in self.holders.items() for e in each.services.values())
+        return sorted((each.wish.name, slot) for slot, each in found if each.is_up)

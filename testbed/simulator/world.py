@@ -64,9 +64,11 @@ class Lab:
         }
         self.clusters = []
 
-    def cluster(self, name, slots, top=(), idle_s=300, tick_s=1, **provider):
+    def cluster(self, name, slots, top=(), idle_s=300, tick_s=1, calendar=None, **provider):
         config = configured(name, slots, self.hosts, top, **{"reuse_cooldown_s": 0, **provider})
-        made = SimulatedCluster(config, self.hosts, self.clock, self.judge, idle_s, tick_s)
+        made = SimulatedCluster(
+            config, self.hosts, self.clock, self.judge, idle_s, tick_s, calendar
+        )
         self.clusters.append(made)
         return made
 

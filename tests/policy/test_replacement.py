@@ -1,7 +1,7 @@
 import pytest
 
 from ray_slots.model.spec import Policy, Stage
-from ray_slots.policy.replacement import Action, for_rollout, is_made_again
+from ray_slots.policy.replacement import is_made_again, may_begin, takes_own_slot
 
 
 @pytest.mark.parametrize(
@@ -19,21 +19,18 @@ def test_a_lost_instance_is_made_again_if_it_is_still_wanted(stage, by_hand, exp
 
 
 @pytest.mark.parametrize(
-    ("instances", "under_way", "has_a_slot", "step"),
-    [
-        (1, 0, True, Action.CREATE),
-        (1, 0, False, Action.RETIRE),
-        (7, 1, True, Action.WAIT),
-        (8, 1, True, Action.CREATE),
-        (8, 1, False, Action.WAIT),
-        (8, 2, True, Action.WAIT),
-    ],
+    ("instances", "under_way", "expected"),
+    [(1, 0, True), (7, 1, False), (8, 1, True), (8, 2, False)],
 )
-def test_a_rollout_takes_a_few_at_a_time_and_prefers_free_slots(
-    instances, under_way, has_a_slot, step
+def test_a_rollout_takes_a_few_at_a_time(instances, under_way, expected):
+    assert may_begin(instances, under_way) is expected
+
+
+@pytest.mark.parametrize(
+    ("under_way", "may_a_slot_come", "waited_s", "expected"),
+    [(0, False, 0, True), (1, False, 99, False), (0, True, 19, False), (0, True, 21, True)],
+)
+def test_an_instance_gives_up_its_own_slot_only_if_no_other_is_on_its_way(
+    under_way, may_a_slot_come, waited_s, expected
 ):
-    assert for_rollout(instances, under_way, has_a_slot, expects_a_slot=False) is step
-
-
-def test_no_instance_gives_up_its_slot_while_another_slot_is_on_its_way_back():
-    assert for_rollout(2, 0, has_a_slot=False, expects_a_slot=True) is Action.WAIT
+    assert takes_own_slot(under_way, may_a_slot_come, waited_s) is expected

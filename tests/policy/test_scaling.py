@@ -2,7 +2,7 @@ import pytest
 
 from ray_slots.model.spec import Policy
 from ray_slots.policy import demand
-from ray_slots.policy.scaling import Load, Reading, RequestCounts, StageState, urgency
+from ray_slots.policy.scaling import Load, Reading, RequestCounts, StageState
 
 
 def stage(*loads, policy=None, **more):
@@ -95,11 +95,6 @@ def test_a_stage_with_a_route_follows_its_requests(reading, change):
 )
 def test_a_slot_goes_at_once_to_a_stage_that_has_more_use_for_it(donor, taker, yields):
     assert donor.yields_to(taker) == yields
-
-
-def test_a_stage_that_has_nothing_comes_first_and_then_the_most_backlogged():
-    assert urgency(routed(1)) < urgency(routed(99, IDLE)) < urgency(routed(9, IDLE))
-    assert urgency(stage((99, 8))) < urgency(stage((99, 3)))
 
 
 def test_a_peak_is_remembered_for_the_cooldown_in_little_memory():

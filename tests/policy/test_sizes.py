@@ -1,12 +1,10 @@
 """Slots that join and split, in the simulator: the real scheduler and hosts on a virtual clock."""
 
 import contextlib
-from pathlib import Path
 
 import pytest
 
 from ray_slots.config.reading.fleet import WRITTEN_KEY
-from ray_slots.protocol import paths
 from testbed.simulator.scenario import submit, waited
 from testbed.simulator.supervisor import SimulatedSupervisor
 from testbed.simulator.world import simulated
@@ -219,16 +217,6 @@ def test_a_groups_first_node_does_not_time_out_while_its_last_is_starting(make):
     cluster.sleep(20)
     assert group.began_at is None and nodes(cluster) == ["a/0+1+2+3"]
     assert len(cluster.judge.started) == 3  # With the head.
-
-
-def test_a_stage_that_leaves_a_free_slot_alone_does_not_keep_it_from_tasks(make):
-    stages = {"s": {"slot_type": "w", "command": "true", "route": "/s"}}
-    cluster = make(1, (), stages=stages)
-    Path(cluster.folder, paths.STAGES_FILE).write_text('{"unmet": ["s"]}')
-    cluster.sleep(2)
-    (work,) = submit(cluster, 1, 1)
-    cluster.sleep(3)
-    assert work.is_done
 
 
 def test_minimums_start_side_by_side_and_never_give_way(make):

@@ -49,7 +49,7 @@ def test_a_hot_stage_grows_and_then_gives_its_slot_to_a_starved_one(cluster):
     (cluster.folder / "starved").write_text("7")
     for gpu in (1, 2):
         cluster.gpus.set(gpu, utilisation=0)
-    logged("move starved, because starved: 1 instances")
+    logged("starved, because starved: 1 instances")
     logged("created a starved", 2)
     assert sorted(e["type"] for e in cluster.status()["instances"]) == ["hot", "starved", "starved"]
 

@@ -71,8 +71,7 @@ class GivingWay:
         for order in sorted(decision.give_way, key=lambda order: order.keeps):
             view = observed.nodes.get(order.node_id)
             in_ray = observed.ray.nodes.get(order.node_id)
-            # The stage controller ends a stage's instances, and then gives their node back.
-            if not (view and in_ray) or view.slot in observed.idle_stage_slots:
+            if not (view and in_ray):
                 continue
             if view.node.keeps is None or order.keeps < view.node.keeps:
                 self._spawn(view, self._begin, in_ray, order)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from ray_slots.model.nodes import gpu_key, host_of
 from ray_slots.policy.scheduling.decision import Decision, GpuHold, Promise
@@ -35,11 +35,6 @@ class Launches:
     def holds(self) -> Mapping[str, GpuHold]:
         """By GPU, as the scheduler last decided."""
         return self._decision.holds if self._decision else {}
-
-    @property
-    def owners(self) -> Collection[str]:
-        """The idle nodes that stay for what a worker owns."""
-        return self._decision.owners if self._decision else ()
 
     # For the scheduler, with the lock held.
 

@@ -28,7 +28,7 @@ _REPEAT_S = 10.0
 
 class ControlLoop:
     def __init__(
-        self, context: Context, ray: ClusterState, scheduling: SchedulingController | None
+        self, context: Context, ray: ClusterState, scheduling: SchedulingController
     ) -> None:
         self._context = context
         self._runtime = context.runtime
@@ -37,7 +37,7 @@ class ControlLoop:
             "plan": self._reload,
             "unreported nodes": UnreportedNodes(context, ray).update,
             "dead nodes": DeadNodesController(context, ray.mark_dead).step,
-            "leftovers": LeftoversController(context, ray, has_scheduler=bool(scheduling)).step,
+            "leftovers": LeftoversController(context, ray, scheduling.is_followed).step,
             "eviction": EvictionController(context).step,
             "warming": WarmingController(context).step,
             "file sync": FileSyncController(context).step,
@@ -52,8 +52,7 @@ class ControlLoop:
         """Ray's first tick follows, so all nodes are listed when this returns."""
         self._step("unreported nodes", self._steps["unreported nodes"])
         self._runtime.spawn("the controllers", self._run)
-        if self._scheduling:
-            self._runtime.spawn("the scheduler", self._schedule, self._scheduling)
+        self._runtime.spawn("the scheduler", self._schedule, self._scheduling)
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -68,15 +67,11 @@ class ControlLoop:
 
     def _schedule(self, scheduling: SchedulingController) -> None:
         cache = self._context.cache
-        launches = self._context.launches
         while not self._is_stopped:
             version = cache.version
-            holds = launches.holds
             began = self._runtime.cpu_time()
             self._step("scheduling", scheduling.step)
             cost_s = self._runtime.cpu_time() - began
-            if holds != launches.holds:
-                cache.touch()  # The stage controller's view shows them.
             # A round's cost grows with the fleet. Unless a host has news, it must stay small.
             shortest_s = max(_SHORTEST_PAUSE_S, 4 * cost_s)
             longest_s = max(scheduling.round_s, min(50 * cost_s, _ROUND_S))

@@ -30,8 +30,7 @@ class AutoscalerNodes(Nodes):
         self._listing = fleet.runtime.lock()
         self._listings_left: dict[str, int] = {}  # By node id, for when it has ended.
 
-    def start(self, ray: ClusterState, scheduling: SchedulingController | None) -> None:
-        """Without `scheduling`, Ray's own scheduler decides alone."""
+    def start(self, ray: ClusterState, scheduling: SchedulingController) -> None:
         self.fleet.await_contact(timeout_s=_FIRST_CONTACT_S)
         self._loop = ControlLoop(self.context, ray, scheduling)
         self._loop.start()

@@ -10,22 +10,23 @@ from ray_slots.controllers.context import Context
 from ray_slots.controllers.drivers import Drivers
 from ray_slots.controllers.giving_way import GivingWay
 from ray_slots.controllers.notices import Notices
+from ray_slots.controllers.stage_line import StageLine
 from ray_slots.controllers.usage import UsageController
 from ray_slots.controllers.waits import Waits
 from ray_slots.controllers.workers import WorkerWatch
 from ray_slots.fleet import addresses
-from ray_slots.model.demand import Actor, Bundle, Demand, DemandKind, RayState
+from ray_slots.model.demand import Actor, RayState
 from ray_slots.model.nodes import gpu_key
+from ray_slots.model.placing import SlotFacts, StageNeeds
 from ray_slots.policy.placement import SlotMap
 from ray_slots.policy.scheduling import scheduler
 from ray_slots.policy.scheduling.decision import Decision
 from ray_slots.policy.scheduling.observation import Observation, SchedulerMemory
 from ray_slots.policy.scheduling.offers import Offers
-from ray_slots.protocol import calls, paths, stages
+from ray_slots.protocol import calls
 from ray_slots.protocol.plan import Plan
 from ray_slots.ray_compat import adaptations
 from ray_slots.ray_compat.cluster_state import ClusterState
-from ray_slots.system import store
 from ray_slots.system.errors import describe
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,13 @@ _ACTORS_S = 0.3  # How old the list of actors may be.
 
 
 class SchedulingController:
-    def __init__(self, context: Context, ray: ClusterState, drivers: Drivers) -> None:
+    def __init__(
+        self, context: Context, ray: ClusterState, drivers: Drivers, is_followed: bool = True
+    ) -> None:
+        """Unless Ray's autoscaler follows it, it looks after the stages alone."""
+        self.is_followed = is_followed
+        self.stages = StageLine(context.cache.touch)
+        self._stage_slots: dict[str, SlotFacts] = {}
         self._context = context
         self._runtime = context.runtime
         self._ray = ray
@@ -59,11 +66,14 @@ class SchedulingController:
 
     def step(self) -> None:
         context = self._context
-        plan = context.plan
-        stages_text = store.text(context.path(paths.STAGES_FILE)) if plan.fleet.stages else ""
-        stages_view = stages.read(stages_text)
+        plan = context.recipes.plan  # Both are replaced when `ray up` changes the file.
+        needs = self.stages.needs
+        if not (self.is_followed or needs):
+            context.launches.promise(Decision())
+            return
         try:
-            ray = _with_stages(self._ray.read(), stages_view, plan)
+            ray = self._ray.read()
+            ray = ray if self.is_followed else replace(ray, demands=())
             self._read_actors(ray)
         except Exception as error:  # The head's supervisor sees to a GCS that has died.
             if not self._is_blind:
@@ -73,10 +83,12 @@ class SchedulingController:
         self._is_blind = False
 
         with context.launches.lock:
-            observed = self._observe(plan, ray, stages_view)
+            observed = self._observe(plan, ray, needs)
             decision = scheduler.decide(observed, self._memory, self._runtime.now())
             context.launches.promise(decision)
 
+        if decision.stages:
+            self.stages.send(replace(decision.stages, edition=plan.edition))
         for node_id in decision.barriers_to_lower:
             view = observed.nodes[node_id]
             context.ask(view.host, calls.LowerNodesBarrier(view.slot, node_id))
@@ -92,19 +104,21 @@ class SchedulingController:
         others_wait = any(snapshot.notices for snapshot in shared_hosts)
         somebody_waits = ray.demands or self._context.launches.holds or others_wait
         now = self._runtime.now()
-        if somebody_waits and now >= self._actors_due_at:
+        do_stages_wait = self.stages.needs and self.stages.needs.is_waiting
+        if (somebody_waits or do_stages_wait) and now >= self._actors_due_at:
             has_workers = len(ray.nodes) > 1
             self._actors = self._ray.actors() if has_workers else []
             self._actors_due_at = now + _ACTORS_S
 
-    def _observe(self, plan: Plan, ray: RayState, stages_view: stages.StagesView) -> Observation:
+    def _observe(self, plan: Plan, ray: RayState, needs: StageNeeds | None) -> Observation:
         cache = self._context.cache
         with cache.changed:
             slot_map = cache.slot_map()
             nodes = cache.live.copy()
             shared_hosts = cache.shared_hosts()
+        self._follow_file(plan, slot_map)
         return Observation(
-            offers=self._current_offers(plan, slot_map),
+            offers=self._offers,
             slot_map=slot_map,
             nodes=nodes,
             ray=ray,
@@ -116,18 +130,21 @@ class SchedulingController:
             party=plan.epoch,
             share=plan.fleet.share,
             wall_offset=self._wall_offset,
-            stage_orders=stages_view.orders,
-            idle_stage_slots=stages_view.idle_slots,
+            stages=needs,
+            stage_slots=self._stage_slots,
         )
 
-    def _current_offers(self, plan: Plan, slot_map: SlotMap) -> Offers:
+    def _follow_file(self, plan: Plan, slot_map: SlotMap) -> None:
         node_ips = {host: addresses.node_ip(self._context.fleet, host) for host in plan.fleet.hosts}
         basis = plan.edition, slot_map.slots, node_ips
         if basis != self._offers_basis:
-            slots, stated_shares = slot_map.slots.values(), self._context.recipes.stated_shares
-            self._offers = offers_of(slots, plan.types, plan.facts, node_ips, stated_shares)
+            slots, recipes = slot_map.slots.values(), self._context.recipes
+            self._offers = offers_of(
+                slots, plan.types, plan.facts, node_ips, recipes.stated_shares, recipes.version
+            )
+            fixed = (slot for slot in slots if not slot.is_on_demand)
+            self._stage_slots = {slot.name: recipes.for_stages(slot) for slot in fixed}
             self._offers_basis = basis
-        return self._offers
 
 
 def _remarks(decision: Decision, observed: Observation) -> dict[str, str]:
@@ -141,13 +158,3 @@ def _remarks(decision: Decision, observed: Observation) -> dict[str, str]:
         elif 0 < idle < len(gpus):
             remarks[node_id] = f"{idle} of its {len(gpus)} GPUs are idle"
     return remarks
-
-
-def _with_stages(ray: RayState, stages_view: stages.StagesView, plan: Plan) -> RayState:
-    demands = list(ray.demands)
-    for name in stages_view.unmet:
-        if stage := plan.fleet.stages.get(name):
-            resources = stages.holders_resources(plan, stage.slot_type)
-            holder = Bundle(tuple(sorted(resources.items())))
-            demands.append(Demand(DemandKind.STAGE, (holder,), name=name))
-    return replace(ray, demands=tuple(demands))

@@ -15,6 +15,7 @@ from ray_slots.protocol import paths
 from ray_slots.ray_compat import adaptations, ray_autoscaler
 from ray_slots.ray_compat.cluster_state import ClusterState
 from ray_slots.system import ports
+from ray_slots.system.runtime import REAL
 
 logger = logging.getLogger(__name__)
 
@@ -25,14 +26,16 @@ def start(plan_path: str) -> AutoscalerNodes:
     context = nodes.context
     plan = context.plan
     ray = ClusterState(ports.join_address(plan.head_ip, plan.head_port))
-    if ray_autoscaler.can_follow_a_policy(plan.v1):
+    is_followed = ray_autoscaler.can_follow_a_policy(plan.v1)
+    if is_followed:
         ray_autoscaler.follow(context.launches)
         if adaptations.EARLY_TICK.name in plan.speedups:
             ray_autoscaler.replace_sleep(context.launches.sleep)
-        nodes.start(ray, SchedulingController(context, ray, Drivers(ray.address)))
     else:
-        logger.warning("Ray's own scheduler decides alone, so no node will give way.")
-        nodes.start(ray, scheduling=None)
+        logger.warning("Ray's own scheduler decides alone, so no node will give way to its work.")
+    scheduling = SchedulingController(context, ray, Drivers(ray.address), is_followed)
+    REAL.spawn("hearing the stages", scheduling.stages.serve, plan.epoch)
+    nodes.start(ray, scheduling)
     ray_autoscaler.hush_warnings()
     metrics.REGISTRY.register(metrics.FromFile(context.path(paths.STAGE_METRICS_FILE)))
     ray_autoscaler.serve_metrics(metrics.REGISTRY)

@@ -50,8 +50,8 @@ class DemandKind(enum.Enum):
     MINIMUM = "min_workers"
     TASKS = "tasks"  # Or actors: Ray does not tell them apart.
     GROUP = "placement group"
-    HOLDER = "stage instance"
-    STAGE = "stage"  # It has yet to find a slot for which to ask for a holder.
+    STAGE = "stage"  # It wants more instances.
+    HOLDER = "stage instance"  # It has been given a slot, and needs a node there.
     RESERVE = "request_resources"
 
 
@@ -63,15 +63,17 @@ class Demand:
     name: str = ""  # Of a stage or a type.
     strategy: str = "PACK"
     same_label: str = ""  # Of a `topology_strategy`: all of the group's nodes have one value of it.
+    id: str = ""  # Of a stage's want, or a holder's slot.
 
     @functools.cached_property
     def key(self) -> str:
         """Groups that are alike are one demand. Ray Train makes its own anew every minute."""
-        return f"{self.kind.name} {self.name or self.bundles} {self.strategy} {self.same_label}"
+        what = self.id or self.name or self.bundles
+        return f"{self.kind.name} {what} {self.strategy} {self.same_label}"
 
     @property
     def needs_new_node(self) -> bool:
-        """These two have been counted against the running nodes already."""
+        """Ray does not put these two on a running node by itself."""
         return self.kind in (DemandKind.MINIMUM, DemandKind.STAGE)
 
 
@@ -98,6 +100,7 @@ class RayNode:
     total: Capacity = Capacity({}, {})
     idle_s: float = 0
     has_group: bool = False
+    has_holder: bool = False
     has_objects: bool = False
     is_fetching: bool = False  # The arguments of a task, which has no GPU until they have come.
 
@@ -134,6 +137,16 @@ class Workers:
     has_driver: bool = False
     has_owner: bool = False  # Of an object, an actor or a task, which would fail without it.
     unplaced_tasks: frozenset[str] = frozenset()  # Those that they own, and that have no node.
+
+
+@dataclass(frozen=True)
+class Limits:
+    least: dict[str, int] = field(default_factory=dict)  # Nodes, by type.
+    most: dict[str, int] = field(default_factory=dict)
+    total: int = 2**16
+
+    def of(self, node_type: str) -> int:
+        return self.most.get(node_type, self.total)
 
 
 @dataclass(frozen=True)

@@ -106,8 +106,6 @@ class Instance:
     is_rollout: bool = False
     is_awaited: bool = False  # By whoever has asked for it.
     must_restart: bool = False
-    nodes_tried: int = 0
-    blocked_since: float | None = None  # While its slot can have no node.
     ready_at: float | None = None  # The first time.
     start_s: float = 0  # How long that took.
     crashed_at: float | None = None

@@ -21,6 +21,9 @@ HEAD_PORTS = {
     "agent_http": 52365,
 }
 TYPE_LABEL = "ray-slots/type"
+HOST_LABEL = "ray-slots/host"
+SLOT_LABEL = "ray-slots/slot"
+VERSION_LABEL = "ray-slots/version"  # Of a node's files, image and environment.
 LEAST_OBJECT_STORE = 80 * 2**20
 OBJECT_STORE_ON_DISK = 2 * 2**30  # At most.
 PORT_UNIT = 20  # Ports are locked in aligned runs of this many, and a node needs at least one run.
@@ -255,6 +258,11 @@ def slot_name_for(host: str, gpus: tuple[str, ...]) -> str:
     return f"{host}/{'+'.join(gpu[:12] for gpu in gpus)}"
 
 
+def slot_label(slot_name: str) -> str:
+    """A label's value may hold neither / nor +, and at most 63 characters."""
+    return slot_name.replace("/", "_").replace("+", "-")[-63:].lstrip("._-")
+
+
 def lingering_name(slot_name: str, node_id: str) -> str:
     """What stands for the slot of a node that has handed on GPUs, and so has left its own."""
     return f"{home_slot(slot_name)}{_LINGERING}{token_of(node_id)}"
@@ -313,20 +321,3 @@ def make_node_id(slot: Slot, node_type: str, token: str) -> str:
 
 def host_of(slot_name: str) -> str:
     return slot_name.partition("/")[0]
-
-
-@dataclass(frozen=True)
-class SlotSummary:
-    """What the stage controller needs to know of a slot."""
-
-    name: str
-    types: tuple[str, ...]
-    state: State
-    node_id: str | None
-    node_type: str | None
-    refusals: dict[str, str | None]  # By type: why it cannot take a node, or None.
-    versions: dict[str, str] = field(default_factory=dict)  # By type: what a new node would have.
-    alike: tuple[str, ...] = ()  # The types whose services its node can run.
-    memory: int = 0  # Of its GPUs, if that is known.
-    wanted_by: str = ""  # Who is next in line for one of its GPUs.
-    has_owner: bool = False  # Its node is idle, but cannot just end.

@@ -120,7 +120,7 @@ def _needs_drain(node: Node, contents: Contents, demands: Sequence[Demand]) -> b
     has_queue = any(
         bundle.uses_the_slot and fitting.fits(bundle, in_ray.total)
         for demand in demands
-        if demand.kind in (DemandKind.TASKS, DemandKind.HOLDER)
+        if demand.kind is DemandKind.TASKS
         for bundle in demand.bundles
     )
     return has_queue and (is_on_gpus or in_ray.used(node.type) > _RAYS_ROUNDING)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ray_slots.model.instances import GOING, RUNNING, HolderReport, Instance, Step
-from ray_slots.model.pool import PoolState, Setback, SlotFacts, Surroundings
+from ray_slots.model.placing import Setback, SlotFacts
+from ray_slots.model.pool import PoolState, Surroundings
 from ray_slots.model.spec import Stage
 from ray_slots.policy import giving_way
 
@@ -16,10 +16,7 @@ _STEADY_S = 60.0  # A crash after this long is not one of a row.
 PICKERS_CACHE_S = 0.25
 _RESTART_S = 1.0
 _LONGEST_PAUSE_S = 60.0
-_RETURN_S = 3.0  # For a node that was given back to be seen ending. Ray declines if it has work.
-_VIEW_LAGS_S = 2.0  # The autoscaler's view runs a moment behind.
 _PLACEMENT_S = 3600.0 + 600.0  # A first launch may boot a VM and run setup commands.
-_OLD_NODES = 4
 
 
 class Move(NamedTuple):
@@ -40,12 +37,11 @@ def start_timeout_s(stage: Stage, world: Surroundings) -> float:
 
 def can_host(holder: HolderReport, facts: SlotFacts | None, slot_type: str) -> bool:
     """Whether its node is as good as a new one of that type."""
-    if facts is None or facts.node_id != holder.node_id:  # The view has yet to catch up.
-        is_alike = slot_type == holder.node_type
-    else:
-        is_alike = slot_type in (holder.node_type, *facts.alike)
-    wanted = facts.versions.get(slot_type, holder.version) if facts else holder.version
-    return is_alike and wanted == holder.version and holder.drain_s is None
+    kinds = facts.kinds if facts else {}
+    own, wanted = kinds.get(holder.node_type), kinds.get(slot_type)
+    is_alike = slot_type == holder.node_type or (own is not None and slot_type in own.alike)
+    is_current = wanted is None or wanted.version == holder.version
+    return is_alike and is_current and holder.drain_s is None
 
 
 def clash(one: Stage | None, other: Stage | None) -> bool:
@@ -126,65 +122,20 @@ def _has_finished(instance: Instance, is_alone: bool, pool: PoolState, now: floa
     return has_heard and not is_busy
 
 
-class Need(enum.Enum):
-    """What a slot needs for the instances that are on it."""
-
-    NOTHING = enum.auto()
-    HOLDER = enum.auto()
-    RELEASE = enum.auto()  # Of its holder, and with that its node.
-    END_OF_NODE = enum.auto()  # Which is idle, and of another type.
-    ANOTHER_SLOT = enum.auto()  # It will not do after all.
+def has_no_use(holder: HolderReport, present: Sequence[Instance], slot: SlotFacts | None) -> bool:
+    """Whether a holder is to go, and with that its node."""
+    waiting = [instance for instance in present if instance.step is Step.PLANNED]
+    is_empty = len(waiting) == len(present) and not holder.services
+    return is_empty and not any(can_host(holder, slot, instance.slot_type) for instance in waiting)
 
 
-def is_returning(slot: SlotFacts, pool: PoolState, now: float) -> bool:
-    back = pool.given_back.get(slot.name)
-    return slot.is_ending or bool(
-        back and back.node_id == slot.node_id and now < back.at + _RETURN_S
-    )
-
-
-def takes_holder(slot: SlotFacts, slot_type: str) -> bool:
-    has_node = slot.node_type == slot_type and slot.fits_a_holder
-    return has_node or slot.refusals.get(slot_type, "") is None
-
-
-def need(
-    name: str, occupants: Sequence[Instance], pool: PoolState, world: Surroundings, now: float
-) -> Need:
-    holder = pool.holders.get(name)
-    slot = world.slots.get(name)
-    if holder:
-        waiting = [instance for instance in occupants if instance.step is Step.PLANNED]
-        is_of_use = any(can_host(holder, slot, instance.slot_type) for instance in waiting)
-        is_empty = len(waiting) == len(occupants) and not holder.services
-        if waiting and holder.drain_s is not None:
-            return Need.ANOTHER_SLOT
-        return Need.RELEASE if is_empty and not is_of_use else Need.NOTHING
-    first = occupants[0]
-    if not slot or first.nodes_tried >= _OLD_NODES or now > first.since + _PLACEMENT_S:
-        return Need.ANOTHER_SLOT
-    if is_returning(slot, pool, now):
-        return Need.NOTHING
-    if takes_holder(slot, first.slot_type):
-        return Need.HOLDER
-    if slot.is_idle:
-        return Need.END_OF_NODE
-    # A holder is asked for by type. Ours may have taken a node, on this slot or on another.
-    unheld = (other.node_type for other in world.slots.values() if other.name not in pool.holders)
-    patience_s = world.timing.start_timeout_s if first.slot_type in unheld else _VIEW_LAGS_S
-    is_late = first.blocked_since is not None and now > first.blocked_since + patience_s
-    return Need.ANOTHER_SLOT if is_late else Need.HOLDER
-
-
-def why_not(slot: SlotFacts | None, first: Instance) -> str:
-    """Why a planned instance has to leave this slot."""
-    if first.nodes_tried >= _OLD_NODES:
-        return (
-            "its node has the old files or environment, or another type, and other work keeps it"
-            " running; wait for that, or drain the slot"
-        )
-    refusal = slot.refusals.get(first.slot_type) if slot else "it has left the cluster file"
-    return refusal or "no node has started"
+def why_elsewhere(planned: Instance, holder: HolderReport | None, lost: str, now: float) -> str:
+    """Why it needs another slot, if it does. `lost` is what the scheduler says of this one."""
+    if holder and holder.drain_s is not None:
+        return "it is draining"
+    if not holder and now > planned.since + _PLACEMENT_S:
+        return "no node has started"
+    return lost
 
 
 def staying(instances: Sequence[Instance]) -> list[Instance]:

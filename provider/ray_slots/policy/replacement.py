@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-import enum
-
 from ray_slots.model.spec import Stage
 
 _LAST_CALL_S = 5.0
-
-
-class Action(enum.Enum):
-    WAIT = enum.auto()
-    CREATE = enum.auto()
-    RETIRE = enum.auto()
+_PASSING_S = 20.0  # A rollout waits this long for a slot that may only have a short task.
 
 
 def is_last_call(left_s: float) -> bool:
@@ -30,10 +23,11 @@ def is_made_again(stage: Stage | None, by_hand: bool, instances: int) -> bool:
     return not (stage.is_served or (stage.policy and instances >= stage.policy.max))
 
 
-def for_rollout(instances: int, under_way: int, has_a_slot: bool, expects_a_slot: bool) -> Action:
-    """For an instance that is out of date. Without a free slot, it has to give up its own."""
-    if under_way >= max(1, instances // 4):
-        return Action.WAIT
-    if has_a_slot:
-        return Action.CREATE
-    return Action.WAIT if under_way or expects_a_slot else Action.RETIRE
+def may_begin(instances: int, under_way: int) -> bool:
+    """Whether a rollout replaces one more."""
+    return under_way < max(1, instances // 4)
+
+
+def takes_own_slot(under_way: int, may_a_slot_come: bool, waited_s: float) -> bool:
+    """For an instance that is out of date, when there is no free slot for its successor."""
+    return not (under_way or (may_a_slot_come and waited_s < _PASSING_S))

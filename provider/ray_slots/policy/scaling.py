@@ -147,10 +147,3 @@ class Reading:
             signals = f"{stage.demand.now} requests (target {policy.target_requests:g} each)"
         count = len(stage.loads) + stage.coming
         return f"{stage.name}: {count} instances (min {policy.min}, max {policy.max}), {signals}"
-
-
-def urgency(reading: Reading) -> tuple[float, ...]:
-    """The most backlogged stage comes first."""
-    has_enough = reading.count >= max(reading.stage.policy.min, bool(reading.wanted))
-    backlog = reading.wanted / max(1, reading.count) + (reading.queue or 0)
-    return has_enough, -backlog, -(reading.utilisation or 0)

@@ -7,10 +7,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from ray_slots.model.demand import Limits
 from ray_slots.model.hardware import Facts
 from ray_slots.model.hops import Hop
-from ray_slots.model.nodes import SlotSummary
-from ray_slots.model.pool import Limits
 from ray_slots.model.spec import FleetSpec, HostSpec
 from ray_slots.protocol import records
 from ray_slots.protocol.codec import decode
@@ -57,11 +56,9 @@ class Plan:
 
 @dataclass(frozen=True)
 class View:
-    """What the autoscaler tells other processes on the head."""
+    """What the autoscaler tells the next `ray up`."""
 
-    slots: tuple[SlotSummary, ...] = ()  # For the stage controller.
-    cleaned: tuple[str, ...] = ()  # For the next `ray up`: retired hosts with nothing left on them.
-    edition: str = ""  # Of the plan that `slots` follow.
+    cleaned: tuple[str, ...] = ()  # Retired hosts with nothing left on them.
 
 
 def read(path: str) -> Plan:

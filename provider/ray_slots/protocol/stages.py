@@ -1,13 +1,11 @@
-"""What the stage controller writes down on the head, for `status` and for the autoscaler."""
+"""What the stage controller writes down on the head, for `status`."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from ray_slots.model.demand import HOLDERS_MARK, MARKS_AMOUNT
 from ray_slots.protocol.codec import decode
-from ray_slots.protocol.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -40,14 +38,11 @@ class StagesView:
     instances: tuple[ListedInstance, ...] = ()
     notices: tuple[str, ...] = ()
     stages: tuple[ListedStage, ...] = ()
-    orders: dict[str, str] = field(default_factory=dict)  # By slot: the type that is to have it.
-    idle_slots: tuple[str, ...] = ()  # Those whose instances would all give way.
-    unmet: tuple[str, ...] = ()  # The stages that want a slot, and have found none.
 
 
-def holders_resources(plan: Plan, slot_type: str) -> dict[str, float]:
-    gpus = plan.types[slot_type]["resources"].get("GPU", 0)
-    return {slot_type: 1, HOLDERS_MARK: MARKS_AMOUNT, **({"GPU": gpus} if gpus else {})}
+def scheduler_line(epoch: str) -> str:
+    """The name of the socket on which the scheduler takes the stages' needs."""
+    return f"scheduler/{epoch}"
 
 
 def read(text: str) -> StagesView:

@@ -75,20 +75,15 @@ def _conditions(selector: Any) -> tuple[Condition, ...]:
 
 
 def _counted(kind: DemandKind, requests: Iterable[Any]) -> list[Demand]:
-    """Placeholders and work inside a placement group are left out: they need no new node."""
+    """Work inside a placement group needs no new node, and our own actors are known already."""
     counts: collections.Counter[Bundle] = collections.Counter()
     for counted in requests:
         bundle = _bundle(counted.request)
         names = dict(bundle.resources)
-        if not (PLACEHOLDERS_MARK in names or any(map(_OF_A_GROUP.search, names))):
+        is_ours = PLACEHOLDERS_MARK in names or HOLDERS_MARK in names
+        if not (is_ours or any(map(_OF_A_GROUP.search, names))):
             counts[bundle] += counted.count
-    return [
-        Demand(
-            DemandKind.HOLDER if HOLDERS_MARK in dict(bundle.resources) else kind, (bundle,), count
-        )
-        for bundle, count in sorted(counts.items())
-        if count
-    ]
+    return [Demand(kind, (bundle,), count) for bundle, count in sorted(counts.items()) if count]
 
 
 def _group(details: str, wanted: Any) -> Demand:
@@ -133,6 +128,7 @@ def _node(node: Any) -> RayNode:
         total=Capacity(total, dict(node.labels)),
         idle_s=node.idle_duration_ms / 1000,
         has_group=any(name.startswith("bundle_group_") for name in total),
+        has_holder=node.available_resources.get(HOLDERS_MARK, 1) < 1,
         has_objects=any(_STORE in activity for activity in node.node_activity),
         is_fetching=any(_FETCHING in activity for activity in node.node_activity),
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import json
 import os
 import secrets
@@ -11,17 +11,15 @@ import time
 import traceback
 from collections.abc import Callable
 
-import ray
-
 from ray_slots.model.door import DoorReport
 from ray_slots.model.instances import RUNNING, HolderReport, Step
+from ray_slots.model.placing import StageNeeds, StageOrders
 from ray_slots.model.pool import PoolState, Surroundings
-from ray_slots.protocol import paths, records
+from ray_slots.protocol import latest, paths, records
 from ray_slots.protocol.codec import encode
 from ray_slots.protocol.node_shell import own_spec
 from ray_slots.protocol.plan import Plan
-from ray_slots.protocol.stages import ListedInstance, holders_resources
-from ray_slots.ray_compat.cluster_state import ClusterState
+from ray_slots.protocol.stages import ListedInstance, scheduler_line
 from ray_slots.stages import holders, reports
 from ray_slots.stages.api import InstanceInfo
 from ray_slots.stages.door.link import DoorLink
@@ -60,7 +58,7 @@ class Controller:
         self._spec = spec = own_spec()
         log.begin(paths.host_dir(spec.settings), "stage controller")
         procs.end_at_once_on_sigterm()  # All is written down, and Ray would wait for its GCS.
-        self._observer = Observer(ClusterState(ray.get_runtime_context().gcs_address))
+        self._observer = Observer()
         self._plan = self._observer.plan
         state = None
         with log.failure("read the last controller's pool", records.Damaged):
@@ -81,7 +79,9 @@ class Controller:
                 self._pool.lose_holder(holder_id, cause, time.monotonic())
             self._door = DoorLink(spec.scope, paths.host_dir(spec.settings), self._hear_door)
             token = store.text(self._observer.path(paths.HTTP_TOKEN_FILE))
-            self._see(Surroundings(self._plan.fleet.stages), self._plan, token)
+            self._see(self._observer.look(()), self._plan, token)
+        self._scheduler = latest.Latest[StageNeeds, StageOrders](StageOrders, self._hear_scheduler)
+        REAL.spawn("following the scheduler", self._repeat, self._talk_to_scheduler, self._sleep)
         REAL.spawn("watching the cluster", self._repeat, self._look, self._sleep)
         REAL.spawn("running the stages", self._repeat, self._step, self._await_news)
 
@@ -110,6 +110,15 @@ class Controller:
 
     def _hear_door(self, report: DoorReport | None) -> None:
         self._apply(lambda now: self._pool.hear_door(report, now))
+
+    def _hear_scheduler(self, orders: StageOrders | None) -> None:
+        if orders:
+            self._apply(lambda _: self._pool.hear_scheduler(orders))
+
+    def _talk_to_scheduler(self) -> None:
+        if line := latest.dial(scheduler_line(self._plan.epoch)):
+            with contextlib.suppress(ConnectionError):  # Its supervisor starts another.
+                self._scheduler.talk(line)
 
     def _look(self) -> None:
         with self._stepped:
@@ -156,6 +165,7 @@ class Controller:
             self._write(paths.POOL_FILE, state.serial, lambda: records.dumps(state))
             view = reports.view(pool, plan.fleet.http, now)
             self._write(paths.STAGES_FILE, view, lambda: json.dumps(encode(view)).encode())
+            self._scheduler.send(pool.needs())
             self._door.send(reports.door_table(pool, plan.fleet.http, self._token, now))
             for slot, holder in state.holders.items():
                 self._holders.tell(
@@ -165,11 +175,8 @@ class Controller:
                 holder = pool.releases.pop()
                 self._holders.discard(holder.id)
                 holders.give_back(holder.ray_node_id)
-            while pool.idle_nodes:
-                if node := self._observer.nodes.get(pool.idle_nodes.pop()):
-                    holders.give_back(node.id)
             placed = {holder.id for holder in state.holders.values()}
-            self._holders.order(pool.orders, functools.partial(holders_resources, plan), placed)
+            self._holders.order(pool.lacking_holders, placed)
             self._stepped.notify_all()
 
     def _write(self, name: str, version: object, data: Callable[[], bytes]) -> None:
@@ -196,12 +203,7 @@ class Controller:
         with self._stepped:
             pool, plan = self._pool, self._observer.plan
             fleet, http = plan.fleet, plan.fleet.http
-
-            def is_taken_on() -> bool:
-                knows_slots = bool(pool.world.slots or not pool.state.instances)
-                return self._plan.edition == plan.edition and knows_slots
-
-            self._await(is_taken_on, _BOOT_S)
+            self._await(lambda: self._plan.edition == plan.edition and pool.knows_slots, _BOOT_S)
             pool.state.serial = serial = pool.state.serial + 1
             if fleet.has_door:
                 self._await(lambda: pool.state.door and pool.state.door.serial >= serial, _BOOT_S)

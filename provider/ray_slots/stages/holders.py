@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import collections
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
 from ray.exceptions import ActorUnavailableError, RayError
 
+from ray_slots.model.demand import Bundle
 from ray_slots.model.instances import HolderReport, Wish
+from ray_slots.protocol.codec import digest
 from ray_slots.ray_compat import cluster_state
 from ray_slots.stages.api import NAMESPACE
 from ray_slots.stages.holder import Holder
@@ -32,7 +33,7 @@ class Holders:
     ) -> None:
         self.actors: dict[str, Any] = {}
         self._on_report, self._on_loss = on_report, on_loss
-        self._unplaced: dict[str, str] = {}  # By id: the type. They have yet to report.
+        self._unplaced: dict[str, str] = {}  # By id: what it asks for. They have yet to report.
         self._told: dict[str, tuple[tuple[Wish, ...], int, float]] = {}
         for name in ray.util.list_named_actors():  # They outlive a controller.
             if name.startswith(_PREFIX):
@@ -56,32 +57,26 @@ class Holders:
             except RayError as error:
                 return self._on_loss(key, " ".join(str(error).split()))
 
-    def note_placed(self, key: str) -> None:
-        self._unplaced.pop(key, None)
-
-    def order(
-        self,
-        orders: Mapping[str, str],
-        resources: Callable[[str], dict[str, float]],
-        known: set[str],
-    ) -> None:
-        """Have as many waiting for a node of each type. The `known` ones have a slot."""
-        lacking = collections.Counter(orders.values())
-        for key, slot_type in list(self._unplaced.items()):
+    def order(self, wanted: Sequence[Bundle], known: set[str]) -> None:
+        """Have one waiting for each of these nodes. The `known` ones have a slot."""
+        lacking = {digest(bundle): bundle for bundle in wanted}
+        for key, order in list(self._unplaced.items()):
             if key in known:
-                self.note_placed(key)
-            elif lacking[slot_type] > 0:
-                lacking[slot_type] -= 1
+                del self._unplaced[key]
+            elif lacking.pop(order, None):
+                continue
             elif key not in self._adopted or time.monotonic() > self._began + _ADOPTION_S:
                 self.discard(key)
-        for slot_type in lacking.elements():
-            key, wanted = f"{secrets.token_hex(4)}-{slot_type}", resources(slot_type)
+        for order, bundle in lacking.items():
+            key, resources = f"{secrets.token_hex(4)}-{order}", dict(bundle.resources)
+            (conditions,) = bundle.selectors
             actor = ray.remote(Holder).options(
                 name=_PREFIX + key,
                 lifetime="detached",
                 num_cpus=0,
-                num_gpus=wanted.pop("GPU", 0),
-                resources=wanted,
+                num_gpus=resources.pop("GPU", 0),
+                resources=resources,
+                label_selector={condition.label: condition.values[0] for condition in conditions},
                 max_concurrency=8,
                 runtime_env={"env_vars": {envvars.NO_MODULES: "1"}},
             )
@@ -97,7 +92,7 @@ class Holders:
             self._told[holder.id] = wishes, serial, time.monotonic()
 
     def discard(self, key: str) -> None:
-        self.note_placed(key)
+        self._unplaced.pop(key, None)
         self._told.pop(key, None)
         if actor := self.actors.pop(key, None):
             ray.kill(actor)

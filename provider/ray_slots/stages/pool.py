@@ -9,23 +9,18 @@ import collections
 from collections.abc import Callable
 from dataclasses import replace
 
+from ray_slots.model.demand import Bundle
 from ray_slots.model.door import DoorReport
 from ray_slots.model.instances import GOING, TRANSITIONS, HolderReport, Instance, Step, Wish
-from ray_slots.model.pool import (
-    GivenBack,
-    InstanceRequest,
-    PoolState,
-    Setback,
-    StageRecord,
-    Surroundings,
-)
+from ray_slots.model.placing import Footprint, Resident, Setback, StageNeeds, StageOrders, Want
+from ray_slots.model.pool import InstanceRequest, PoolState, StageRecord, Surroundings
 from ray_slots.model.spec import Stage
-from ray_slots.policy import demand, instances, replacement, stage_plan
-from ray_slots.policy.instances import Move, Need
-from ray_slots.policy.stage_layout import share_of
+from ray_slots.policy import demand, giving_way, instances, replacement, stage_plan
+from ray_slots.policy.instances import Move
 from ray_slots.protocol.codec import digest
 
 _SLOT_PAUSE_S = 10.0  # Before a stage tries a slot again that would not do.
+_SHORTAGE_S = 1.0  # A slot that has just been given back takes a moment to be seen free.
 _MOST_ROUNDS = 8  # In one step. What is left waits for the next.
 _RELEASES_REMEMBERED = 1000
 
@@ -37,17 +32,28 @@ def version(stage: Stage, nodes_version: str) -> str:
     return digest(stage.command, stage.sidecar, place, ports, nodes_version)[:8]
 
 
+def _footprint(stage: Stage, record: StageRecord) -> Footprint:
+    setbacks = record.slot_setbacks.copy()
+    return Footprint(stage.slot_type, stage.gpu_share, stage.gpu_bytes, stage.ports(0), setbacks)
+
+
+def _fixed(resident: Resident) -> Resident:
+    """While it is not known what requests it has, it gives way to nobody."""
+    return replace(resident, is_idle=False, is_unused=False, yields_to=(), turn_s=None)
+
+
 class Pool:
     def __init__(
         self, state: PoolState, new_id: Callable[[], str], log: Callable[[str], None]
     ) -> None:
         self.state = state
         self.world = Surroundings()
-        self.plan = stage_plan.StagePlan()  # The last, for its reasons.
-        self.orders: dict[str, str] = {}  # By slot: the type of the holder that it needs.
+        self.plan = stage_plan.StagePlan()
+        self.orders = StageOrders()  # The scheduler's last.
+        self.basis = new_id()
         # For the caller to take:
+        self.lacking_holders: list[Bundle] = []
         self.releases: list[HolderReport] = []
-        self.idle_nodes: list[str] = []  # The ids of those that are to end.
         self.failed_requests: dict[str, str] = {}  # By id: why.
         self.renamed: dict[str, str] = {}  # Requests that are tried again, under a new id.
         self._new_id = new_id
@@ -64,12 +70,22 @@ class Pool:
         return [instance for instance in self.state.instances.values() if instance.slot == slot]
 
     def members(self, stage: str | None) -> list[Instance]:
-        """Those that are not on their way out: of one stage, or of all."""
-        return [
-            instance
-            for instance in self.state.instances.values()
-            if stage in (None, instance.stage) and instance.step not in GOING
-        ]
+        return self.state.members(stage)
+
+    @property
+    def knows_slots(self) -> bool:
+        """Whether the scheduler has taken on the present plan."""
+        return bool(self.orders.basis) and self.orders.edition == self.world.edition
+
+    def needs(self) -> StageNeeds:
+        stages, holders = self.world.stages.items(), self.state.holders.items()
+        return StageNeeds(
+            basis=self.basis,
+            footprints={name: _footprint(stage, self.record(name)) for name, stage in stages},
+            wants=tuple(want for want in self.plan.wants if want.stage in self.world.stages),
+            residents=tuple(self.plan.residents),
+            holders={slot: replace(holder, serial=0, services=()) for slot, holder in holders},
+        )
 
     def outdated(self) -> set[str]:
         return {member.id for member in self.members(None) if self._is_outdated(member)}
@@ -77,9 +93,10 @@ class Pool:
     def _is_outdated(self, instance: Instance) -> bool:
         stage = self.world.stages.get(instance.stage)
         slot = self.world.slots.get(instance.slot)
-        if not (stage and slot and instance.wish and slot.versions):
+        kind = slot.kinds.get(stage.slot_type) if stage and slot else None
+        if not (stage and slot and instance.wish):
             return False
-        wanted = version(stage, slot.versions.get(stage.slot_type, ""))
+        wanted = version(stage, kind.version if kind else "")
         return instance.must_restart or wanted != instance.wish.version
 
     def wishes(self, slot: str) -> tuple[Wish, ...]:
@@ -103,6 +120,15 @@ class Pool:
                 request for request in self.state.requests if request.stage in world.stages
             )
         self.world = world
+        self._learn_slots()
+
+    def hear_scheduler(self, orders: StageOrders) -> None:
+        if orders.basis == self.basis:
+            self.orders = orders
+            self._learn_slots()
+
+    def _learn_slots(self) -> None:
+        self.world = replace(self.world, slots=self.orders.slots if self.knows_slots else {})
 
     def hear_door(self, report: DoorReport | None, now: float) -> None:
         self.state.door = report
@@ -145,23 +171,7 @@ class Pool:
                 step=Step.STARTING,
                 wish=wish,
             )
-        if not self.on(holder.slot):
-            self._follow_holder(holder)
-
-    def _follow_holder(self, holder: HolderReport) -> None:
-        """Ray has put it on another slot of its type than the one that it was meant for."""
-        meant_for = [
-            slot
-            for slot, slot_type in self.orders.items()
-            if slot_type == holder.node_type and slot not in self.state.holders
-        ]
-        if not meant_for:
-            return
-        facts = self.world.slots.get(holder.slot)
-        for instance in self.on(meant_for[0]):
-            instance.slot = holder.slot
-            if facts and (stage := self.world.stages.get(instance.stage)):
-                instance.share = share_of(stage, facts)
+            self.basis = self._new_id()
 
     def lose_holder(self, holder_id: str, cause: str, now: float) -> None:
         for holder in list(self.state.holders.values()):
@@ -226,11 +236,16 @@ class Pool:
         for _ in range(_MOST_ROUNDS):
             before = self.state.serial
             self._advance(now)
-            if self.world.slots and (self.state.door or not has_door):
+            self._plan(now)
+            if self.knows_slots and (self.state.door or not has_door):
                 self._follow_plan(now)
+                if self.state.serial == before and self.orders.basis == self.basis:
+                    self._follow_orders(now)
+            else:
+                self.plan = stage_plan.StagePlan(residents=list(map(_fixed, self.plan.residents)))
+            self._tend_slots(now)
             if self.state.serial == before:
                 break
-        self._tend_slots(now)
 
     def _sample_requests(self, now: float) -> None:
         for name, stage in self.world.stages.items():
@@ -241,14 +256,8 @@ class Pool:
                 samples = demand.remembered(self._samples[name], latest, stage.policy.cooldown_s)
                 self._samples[name] = samples
 
-    def _by_slot(self) -> dict[str, list[Instance]]:
-        by_slot: dict[str, list[Instance]] = {slot: [] for slot in self.state.holders}
-        for instance in self.state.instances.values():
-            by_slot.setdefault(instance.slot, []).append(instance)
-        return by_slot
-
     def _advance(self, now: float) -> None:
-        for present in self._by_slot().values():
+        for present in self.state.by_slot().values():
             for instance in present:
                 if instance.service and instance.service.has_callers:
                     instance.used_at = now
@@ -356,31 +365,28 @@ class Pool:
         if step is Step.GONE:
             del self.state.instances[instance.id]
 
-    def _follow_plan(self, now: float) -> None:
+    def _plan(self, now: float) -> None:
         demands = {
             name: demand.summary(samples)
             for name, samples in self._samples.items()
             if samples and name in self.world.stages
         }
-        self.plan = stage_plan.decide(self.state, self.world, demands, self.outdated(), now)
-        for instance_id, why in self.plan.retire.items():
-            instance = self.state.instances[instance_id]
-            self._log(f"remove {instance.stage} on {instance.slot}: {why}")
-            if instance_id in self.plan.still_wanted:
-                self._request_again(instance, now, is_awaited=False)
-            self.retire(instance, instances.LONGEST_REQUEST_S, now)
+        is_fresh = self.orders.basis == self.basis
+        orders = self.orders if is_fresh else replace(self.orders, shortages={})
+        outdated = self.outdated()
+        self.plan = stage_plan.decide(self.state, self.world, orders, demands, outdated, now)
 
-        requests = {request.id: request for request in self.state.requests}
-        for placement in self.plan.placements:
-            self._add(placement, requests.pop(placement.want.request, None), now)
-        for want, reason in self.plan.unmet:
-            if want.request in requests and requests[want.request].is_awaited:
-                del requests[want.request]
-                slot_type = self.world.stages[want.stage].slot_type
-                self.failed_requests[want.request] = f"no {slot_type} slot is idle. {reason}"
-        self.state.requests = tuple(requests.values())
-
-        waiting = {want.stage for want, _ in self.plan.unmet if want.takes_turn or want.is_rollout}
+    def _follow_plan(self, now: float) -> None:
+        plan = self.plan
+        replaced = [self.state.instances[want.replaces] for want in plan.in_place]
+        for instance_id, why in plan.retire.items():
+            if instance_id in plan.still_wanted:
+                self._request_again(self.state.instances[instance_id], now, is_awaited=False)
+            self._remove(instance_id, why, now)
+        for want, old in zip(plan.in_place, replaced, strict=True):
+            self._replace_in_place(old, want, now)
+        wants = [*plan.wants, *plan.paused]
+        waiting = {want.stage for want in wants if want.takes_turn or want.is_rollout}
         for name in self.world.stages:
             record = self.record(name)
             if name not in waiting:
@@ -388,57 +394,92 @@ class Pool:
             elif record.waiting_since is None:
                 record.waiting_since = now
 
-    def _add(
-        self, placement: stage_plan.Placement, request: InstanceRequest | None, now: float
-    ) -> None:
-        want = placement.want
+    def _remove(self, instance_id: str, why: str, now: float) -> None:
+        instance = self.state.instances.get(instance_id)
+        if instance and instance.step not in GOING:
+            self._log(f"remove {instance.stage} on {instance.slot}: {why}")
+            self.retire(instance, instances.LONGEST_REQUEST_S, now)
+
+    def _replace_in_place(self, old: Instance, want: Want, now: float) -> None:
+        footprint = _footprint(self.world.stages[old.stage], self.record(old.stage))
+        share = footprint.share_of(self.world.slots[old.slot])
+        neighbours = instances.staying(self.on(old.slot))
+        if giving_way.fits_one_slot([share, *(neighbour.share for neighbour in neighbours)]):
+            self._add(want, old.slot, share, now)
+        else:  # Its share has grown, so it has to wait for a slot like any other.
+            self._request_again(old, now, is_awaited=False)
+
+    def _follow_orders(self, now: float) -> None:
+        orders = self.orders
+        wants = {want.id: want for want in self.plan.wants}
+        lacking = {want.id: want.count for want in self.plan.wants}
+        for placement in orders.placements:
+            if not lacking.get(placement.want):  # It has gone since the scheduler heard of it.
+                self.basis = self._new_id()
+                return  # Later placements may have counted on its victims.
+            lacking[placement.want] -= 1
+            want = wants[placement.want]
+            victims = self.state.instances.keys() & placement.victims
+            donors = "".join(f"; from {self.state.instances[victim].stage}" for victim in victims)
+            for victim in placement.victims:
+                self._remove(victim, f"it gives way to {want.stage}", now)
+            why = f"{'move' if donors else 'add'} {want.stage}, because {want.why}{donors}"
+            want = want if want.is_rollout else replace(want, why=why)
+            self._add(want, placement.slot, placement.share, now)
+        if orders.placements:
+            return
+        for resident in self.plan.residents:
+            if resident.is_unused and resident.id in orders.retire:
+                self._remove(resident.id, orders.retire[resident.id], now)
+        for request in self.state.requests:
+            shortage = orders.shortages.get(request.id)
+            if shortage and request.is_awaited and now > request.since + _SHORTAGE_S:
+                slot_type = self.world.stages[request.stage].slot_type
+                self.failed_requests[request.id] = f"no {slot_type} slot is idle. {shortage.why}"
+                self._drop_request(request.id)
+
+    def _drop_request(self, request_id: str) -> None:
+        state = self.state
+        state.requests = tuple(request for request in state.requests if request.id != request_id)
+        state.serial += 1
+
+    def _add(self, want: Want, slot: str, share: float, now: float) -> None:
         self._log(want.why)
+        requests = (request for request in self.state.requests if request.id == want.request)
         instance = Instance(
             id=want.request or self._new_id(),
             stage=want.stage,
-            slot=placement.slot,
+            slot=slot,
             slot_type=self.world.stages[want.stage].slot_type,
-            share=placement.share,
+            share=share,
             by_hand=want.by_hand,
             since=now,
             replaces=want.replaces,
             is_rollout=want.is_rollout,
-            is_awaited=bool(request and request.is_awaited),
+            is_awaited=any(request.is_awaited for request in requests),
         )
         self.state.instances[instance.id] = instance
-        self.state.serial += 1
+        self.basis = self._new_id()
+        self._drop_request(want.request)
 
     def _tend_slots(self, now: float) -> None:
-        orders = {}
-        for name, present in self._by_slot().items():
-            slot = self.world.slots.get(name)
-            planned = [instance for instance in present if instance.step is Step.PLANNED]
-            self._note_blocked(name, planned, now)
-            if not self.world.slots:
-                continue
-            need = instances.need(name, present, self.state, self.world, now)
-            if need is Need.HOLDER:
-                orders[name] = planned[0].slot_type
-            elif need is Need.RELEASE:
-                holder = self.state.holders[name]
+        """Let go of the holders that have no use, and list those that are lacking."""
+        if not self.knows_slots:
+            return
+        self.lacking_holders = []
+        lost = self.orders.lost if self.orders.basis == self.basis else {}
+        for name, present in self.state.by_slot().items():
+            holder, slot = self.state.holders.get(name), self.world.slots.get(name)
+            for instance in present:
+                cause = instances.why_elsewhere(instance, holder, lost.get(name, ""), now)
+                if cause and instance.step is Step.PLANNED:
+                    self._try_elsewhere(instance, cause, now)
+            present = self.on(name)
+            if holder and instances.has_no_use(holder, present, slot):
                 self._release(holder)
-                self._give_back(name, holder.node_id, planned, now)
-            elif need is Need.END_OF_NODE and slot and slot.node_id:
-                self.idle_nodes.append(slot.node_id)
-                self._give_back(name, slot.node_id, planned, now)
-            elif need is Need.ANOTHER_SLOT:
-                for instance in planned:
-                    self._try_elsewhere(instance, instances.why_not(slot, instance), now)
-        self.orders = orders
-
-    def _note_blocked(self, name: str, planned: list[Instance], now: float) -> None:
-        slot = self.world.slots.get(name)
-        is_ordered = name in self.orders
-        for instance in planned:
-            if not (slot and is_ordered) or instances.takes_holder(slot, planned[0].slot_type):
-                instance.blocked_since = None
-            elif instance.blocked_since is None:
-                instance.blocked_since = now
+                self.state.serial += 1
+            elif not holder and present and slot and present[0].slot_type in slot.kinds:
+                self.lacking_holders.append(slot.holder(present[0].slot_type))
 
     def _try_elsewhere(self, instance: Instance, cause: str, now: float) -> None:
         self._log(f"{instance.slot} will not do for {instance.stage}: {cause}")
@@ -447,9 +488,4 @@ class Pool:
         instance.is_rollout = False  # That says nothing about the new version.
         self._request_again(instance, now, is_awaited=True)
         self._move(instance, Step.GONE, now)
-
-    def _give_back(self, slot: str, node_id: str, planned: list[Instance], now: float) -> None:
-        self.state.given_back[slot] = GivenBack(node_id, now)
-        self.state.serial += 1
-        for instance in planned:
-            instance.nodes_tried += 1
+        self.basis = self._new_id()

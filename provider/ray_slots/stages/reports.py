@@ -13,8 +13,12 @@ from ray_slots.stages.pool import Pool
 
 
 def why_waiting(pool: Pool, name: str) -> str:
-    if reason := next((why for want, why in pool.plan.unmet if want.stage == name), ""):
-        return reason
+    if any(want.stage == name for want in pool.plan.paused):
+        return "it waits after a failure"
+    for want in pool.plan.wants:
+        if want.stage == name and want.count:
+            shortage = pool.orders.shortages.get(want.id)
+            return shortage.why if shortage else "the scheduler has yet to answer"
     members = pool.members(name)
     if planned := next((member for member in members if member.step is Step.PLANNED), None):
         leaving = {other.stage for other in pool.on(planned.slot) if other.step is Step.LEAVING}
@@ -136,9 +140,6 @@ def view(pool: Pool, http: Http, now: float) -> StagesView:
         instances=tuple(listed(pool, instance, now) for instance in oldest_first(pool, None)),
         notices=tuple(notices(pool, http)),
         stages=tuple(_listed_stage(pool, name, now) for name in pool.world.stages),
-        orders=pool.orders,
-        idle_slots=tuple(pool.plan.idle_slots),
-        unmet=tuple(name for name in pool.world.stages if _lacks_a_slot(pool, name, now)),
     )
 
 
@@ -153,12 +154,3 @@ def _listed_stage(pool: Pool, name: str, now: float) -> ListedStage:
         waiting_s=None if since is None else int(now - since),
         why_waiting="" if since is None else why_waiting(pool, name),
     )
-
-
-def _lacks_a_slot(pool: Pool, name: str, now: float) -> bool:
-    """Whether one more slot would help it, which it would not just after a failure."""
-    record = pool.state.record(name)
-    setbacks = [record.setback, *record.slot_setbacks.values()]
-    if any(setback and now <= setback.until for setback in setbacks):
-        return False
-    return any(want.stage == name and not want.is_rollout for want, _ in pool.plan.unmet)

@@ -14,7 +14,7 @@ from ray_slots.config.reading import node_types
 from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.nodes import (
     HEAD,
-    TYPE_LABEL,
+    VERSION_LABEL,
     HeadRun,
     Offer,
     Preloading,
@@ -23,7 +23,9 @@ from ray_slots.model.nodes import (
     Slot,
     node_number,
 )
+from ray_slots.model.placing import NodeKind, SlotFacts
 from ray_slots.model.preloads import Invocation, Preload, PreloadKind
+from ray_slots.policy import health
 from ray_slots.protocol.codec import digest
 from ray_slots.protocol.plan import Plan
 from ray_slots.ray_compat import adaptations, variables
@@ -186,15 +188,32 @@ class Recipes:
         environment = {**settings.env, **slot.env}, settings.activate
         return digest(environment, self.plan.mounts_version, fleet.containers.get(node_type))
 
+    def for_stages(self, slot: Slot) -> SlotFacts:
+        facts = self.plan.facts.get(slot.host)
+        gpus = [health.find_gpu(facts.gpus if facts else (), name) for name in slot.gpus]
+        kinds = {name: self._kind(slot, name) for name in slot.types if name in self.plan.types}
+        return SlotFacts(slot.name, kinds, sum(gpu.memory_total or 0 for gpu in gpus if gpu))
+
+    def _kind(self, slot: Slot, node_type: str) -> NodeKind:
+        plan = self.plan
+        alike = tuple(self.alike(slot, node_type))
+        # A node counts against its own type's `max_workers`, so none may have a lower one.
+        lowest_limit = min((plan.written_limits.get(other, 0) for other in alike), default=0)
+        return NodeKind(
+            version=self.version(slot, node_type),
+            gpus=plan.types[node_type]["resources"].get("GPU", 0),
+            alike=alike if lowest_limit >= plan.ray["max_workers"] else (),
+        )
+
     def _offer(self, slot: Slot, node_type: str, node_id: str) -> Offer:
         entry = self.plan.types[node_type]
         resources = {k: v for k, v in entry["resources"].items() if k not in _SHARES}
         resources.update(self.plan.written_resources.get(node_type, {}))
         labels = {**node_types.labels(slot, node_type), **entry["labels"]}
-        if slot.borrowed_type:  # Work that asks for the type wants one of its own slots.
+        labels[VERSION_LABEL] = self.version(slot, node_type)
+        if slot.borrowed_type:
             resources = node_types.hosts_shares(slot)
             labels = node_types.labels(slot, node_type)
-            del labels[TYPE_LABEL]
         if self.plan.v1:
             resources[variables.V1_NODE_RESOURCE] = node_number(node_id)
         return Offer(resources, labels, math.ceil(resources.get("CPU", self._written_cpus)))

@@ -11,19 +11,16 @@ from ray_slots.config.reading.fleet import uncounted
 from ray_slots.config.reading.slots import fleet_slots
 from ray_slots.model.demand import Capacity
 from ray_slots.model.hardware import Facts
-from ray_slots.model.nodes import TYPE_LABEL, Slot
+from ray_slots.model.nodes import HOST_LABEL, SLOT_LABEL, TYPE_LABEL, Slot, slot_label
 from ray_slots.model.spec import WIDTH_WORDS, FleetSpec
 from ray_slots.policy import health
 from ray_slots.ray_compat import installed
 
-HOST_LABEL = "ray-slots/host"
-SLOT_LABEL = "ray-slots/slot"
-
 
 def labels(slot: Slot, node_type: str) -> dict[str, str]:
-    # A label's value may hold neither / nor +, and at most 63 characters.
-    name = slot.name.replace("/", "_").replace("+", "-")[-63:].lstrip("._-")
-    return {TYPE_LABEL: node_type, HOST_LABEL: slot.host, SLOT_LABEL: name}
+    """Work that asks for a type wants one of its own slots, and not one that has borrowed it."""
+    place = {HOST_LABEL: slot.host, SLOT_LABEL: slot_label(slot.name)}
+    return place if slot.borrowed_type else {TYPE_LABEL: node_type, **place}
 
 
 def of_model(model: str | None) -> Capacity:

@@ -9,7 +9,7 @@ from typing import Any
 from ray_slots.config.reading import node_types
 from ray_slots.model.demand import Capacity
 from ray_slots.model.hardware import Facts, Gpu
-from ray_slots.model.nodes import TYPE_LABEL, Slot
+from ray_slots.model.nodes import VERSION_LABEL, Slot
 from ray_slots.policy import health
 from ray_slots.policy.scheduling.offers import Offers, SlotOffer
 from ray_slots.ray_compat import installed
@@ -21,6 +21,7 @@ def offers_of(
     facts: Mapping[str, Facts],
     node_ips: Mapping[str, str],
     stated_shares: Callable[[str], Collection[str]],
+    version: Callable[[Slot, str], str] = lambda *_: "",
 ) -> Offers:
     """`stated_shares` says which of CPU and memory the file fixes for a type."""
     found = []
@@ -39,6 +40,7 @@ def offers_of(
                 continue
             resources = {**address, **model.resources, **types[name]["resources"]}
             labels = {**_labels(slot, name), **model.labels, **types[name]["labels"]}
+            labels[VERSION_LABEL] = version(slot, name)
             stated = stated_shares(name)
             own = replace(
                 slot,
@@ -55,6 +57,5 @@ def _labels(slot: Slot, node_type: str) -> dict[str, str]:
 
 def _without_a_gpu(slot: Slot, address: Mapping[str, float]) -> SlotOffer:
     labels = _labels(slot, slot.borrowed_type)
-    del labels[TYPE_LABEL]
     capacity = Capacity({**address, **node_types.hosts_shares(slot)}, labels)
     return SlotOffer.of(slot, slot.borrowed_type, capacity, stated_shares=("CPU", "memory"))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ray_slots.model.demand import Bundle, DemandKind
 from ray_slots.model.nodes import Shape, gpu_key, slot_name_for
+from ray_slots.model.placing import StageNeeds
 from ray_slots.model.sharing import Use
 from ray_slots.policy import giving_way, placement
 from ray_slots.policy.giving_way import Occupant, Option
@@ -24,7 +25,6 @@ class PickCost(NamedTuple):
     """Picks are compared by these, in this order. Lower is better."""
 
     waits_for_work: bool
-    is_unordered: bool  # No stage has asked for this very slot.
     width: int
     giving_way: giving_way.Cost
 
@@ -68,12 +68,11 @@ class Chooser:
         self._statuses = observed.slot_map.statuses
         self._gpu_keys = observed.offers.gpu_keys
         self._tenants = tenants
-        self._neighbours = neighbours
         self._memory = memory
         self._now = now
-        self._ordered_slots = {
-            gpu: slot for slot in observed.stage_orders for gpu in self._gpu_keys.get(slot, ())
-        }
+        self.claimants = neighbours.claimants
+        stages = observed.stages or StageNeeds()
+        self._stages_slots = {*stages.holders, *(resident.slot for resident in stages.residents)}
         self._busy_gpus = {
             gpu
             for gpu, tenant in tenants.items()
@@ -142,6 +141,8 @@ class Chooser:
             is_wider = best is not None and listed.width > best.offer.width
             if best and is_wider and (ask.may_take_busy_gpus or not best.cost.waits_for_work):
                 break  # A wider one would be no sooner.
+            if ask.waiter.kind is DemandKind.STAGE and listed.slot.name in self._stages_slots:
+                continue  # `stage_slots.py` knows better who gives way there.
             offer = listed
             if listed.slot.takes_any:
                 if listed.shape not in joined:
@@ -153,7 +154,7 @@ class Chooser:
                 continue
             pick = self._pick(ask, offer)
             is_better = pick is not None and (best is None or pick.cost < best.cost)
-            if is_better and not self.obstacle(ask.waiter, offer):
+            if is_better and not self.obstacle(offer):
                 best = pick
         return best
 
@@ -209,29 +210,23 @@ class Chooser:
         status = self._statuses[slot_name_for(host, (gpu,))]
         if not status.usable:
             return f"is {placement.refusal(status, '')}"
-        return self._promised_away(gpu_key(host, gpu))
+        return self.promised_away(gpu_key(host, gpu))
 
-    def _promised_away(self, gpu: str, own_order: str = "") -> str | None:
-        if claimant := self._neighbours.claimants.get(gpu):
+    def promised_away(self, gpu: str) -> str | None:
+        if claimant := self.claimants.get(gpu):
             return f"is promised to {claimant.who}"
         if hold := self.draft.holds.get(gpu):
             return f"is promised to {hold.who}"
-        if self._ordered_slots.get(gpu, own_order) != own_order:
-            return "is promised to a stage"
         return None
 
-    def obstacle(self, waiter: Waiter, offer: SlotOffer) -> str | None:
-        """What would keep the waiter off this slot even if its tenants gave way."""
+    def obstacle(self, offer: SlotOffer) -> str | None:
+        """What would keep a new node off this slot even if its tenants gave way."""
         slot = offer.slot
         status = self._statuses[slot.name]
         if not status.usable or offer.type in status.blocked_types:
             return f"is {placement.refusal(status, offer.type)}"
-        is_its_order = (
-            waiter.kind is DemandKind.HOLDER
-            and self._observed.stage_orders.get(slot.name) == offer.type
-        )
         for gpu in offer.gpu_keys:
-            if promised := self._promised_away(gpu, slot.name if is_its_order else ""):
+            if promised := self.promised_away(gpu):
                 return promised
         tenants = self.tenants_on(offer.gpu_keys)
         if slot.takes_any:
@@ -273,7 +268,6 @@ class Chooser:
         assert choice, "every occupant gives way"
         cost = PickCost(
             waits_for_work=working > 0,
-            is_unordered=slot.name not in self._observed.stage_orders,
             width=offer.width,
             giving_way=choice.cost,
         )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ray_slots.model.demand import Wait
 from ray_slots.model.nodes import Shape
+from ray_slots.model.placing import StageOrders
 from ray_slots.model.sharing import Notice
 
 
@@ -29,7 +30,6 @@ class GpuHold(NamedTuple):
     """A GPU is kept for somebody."""
 
     who: str
-    stage_slot: str = ""  # If it is a stage that waits: the slot that it is to have.
 
 
 @dataclass
@@ -45,3 +45,4 @@ class Decision:
     unneeded_nodes: set[str] = field(default_factory=set)  # Only these may time out.
     owners: set[str] = field(default_factory=set)  # Idle nodes that stay for what a worker owns.
     notices: dict[str, Notice] = field(default_factory=dict)  # By host.
+    stages: StageOrders | None = None

@@ -7,8 +7,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ray_slots.model.demand import Bundle, Capacity
-from ray_slots.model.pool import Limits
+from ray_slots.model.demand import Bundle, Capacity, Limits
 from ray_slots.model.sharing import Use
 from ray_slots.policy.scheduling import fitting
 from ray_slots.policy.scheduling.decision import GpuHold

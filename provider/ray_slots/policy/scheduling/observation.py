@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ray_slots.model.demand import Actor, Demand, RayState
+from ray_slots.model.demand import Actor, Demand, Limits, RayState
 from ray_slots.model.nodes import NodeView, Snapshot
-from ray_slots.model.pool import Limits
+from ray_slots.model.placing import SlotFacts, StageNeeds
 from ray_slots.policy.placement import SlotMap
 from ray_slots.policy.scheduling.offers import Offers
 
@@ -27,8 +27,8 @@ class Observation:
     party: str = ""  # This cluster, in notices.
     share: float = 1
     wall_offset: float = 0  # From `now` to the wall clock.
-    stage_orders: Mapping[str, str] = field(default_factory=dict)  # By slot: the type to have it.
-    idle_stage_slots: Collection[str] = ()  # Their instances could all give way.
+    stages: StageNeeds | None = None  # None while there is no stage controller.
+    stage_slots: Mapping[str, SlotFacts] = field(default_factory=dict)  # All that they could use.
 
 
 @dataclass
@@ -39,7 +39,6 @@ class WaitHistory:
     seen_at: float
     served_at: float  # When it last had a node at work for it.
     launched_at: float  # When a node was last promised to it.
-    held_at: float | None = None  # When GPUs were last being freed for it.
     backlog: Demand | None = None  # As it was last seen, if it is likely to be reported again.
     short_since: float | None = None  # Since when some of it has had no GPUs in sight.
     slowest_leaver_s: float = 0  # The longest that a tenant has taken to give way meanwhile.

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from dataclasses import replace
 
 from ray_slots.model.demand import Activity, ActorRole, Capacity, DemandKind, RayNode
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import Node, Slot, SlotStatus, gpu_keys, home_slot
+from ray_slots.model.placing import Resident, StageNeeds
 from ray_slots.model.sharing import Use
 from ray_slots.policy.scheduling import fitting
 from ray_slots.policy.scheduling.observation import GpuPeak, Observation, SchedulerMemory
@@ -50,6 +52,11 @@ class _Survey:
         self._observed = observed
         self._memory = memory
         self._now = now
+        stages = observed.stages or StageNeeds()
+        self._holders_nodes = {holder.node_id for holder in stages.holders.values()}
+        self._residents: dict[str, list[Resident]] = collections.defaultdict(list)  # By slot.
+        for resident in stages.residents:
+            self._residents[resident.slot].append(resident)
         # A coordinator on a node does not keep its GPUs, but a running actor that has some does.
         self._roles = {
             (actor.node, actor.role)
@@ -76,7 +83,10 @@ class _Survey:
         working = self._working_gpus(node, in_ray, len(gpus)) if in_ray else 0
         if activity is Activity.STARTING:
             working = len(gpus)
-        has_only_idle_instances = status.name in self._observed.idle_stage_slots
+        has_holder = node.id in self._holders_nodes or bool(in_ray and in_ray.has_holder)
+        residents = self._residents[slot.name] if has_holder else []
+        is_unused = all(resident.is_unused or resident.is_going for resident in residents)
+        has_only_idle_instances = has_holder and is_unused and self._observed.stages is not None
         is_closed = status.state is State.DRAINING or bool(in_ray and in_ray.is_draining)
 
         use = Use.BUSY if working else Use.IDLE
@@ -86,13 +96,14 @@ class _Survey:
             use = Use.IDLE
         total, unused = self._capacities(slot, node, in_ray, activity)
         up_at = self._memory.up_at.get(node.id, self._now)
+        used_at = self._memory.used_at.get(node.id, up_at)
         whole = OwnNode(
             id=node.id,
             gpus=gpus,
             width=len(gpus) if slot.gpus else 0,
             use=use,
             up_at=up_at,
-            used_at=self._memory.used_at.get(node.id, up_at),
+            used_at=max((resident.used_at for resident in residents), default=used_at),
             activity=activity,
             is_vacating=activity is Activity.ENDING or (node.gives_way and not working),
             node_id=node.id,
@@ -105,7 +116,8 @@ class _Survey:
             is_counted=not slot.borrowed_type,
             has_group=bool(in_ray and in_ray.has_group),
             has_placeholders=node.keeps is not None,
-            has_only_idle_instances=has_only_idle_instances,
+            has_holder=has_holder,
+            lingers=status.name != slot.name,
         )
         if activity is not Activity.ENDING:
             whole = replace(whole, kept_by=self._kept_by(whole, status, in_ray, working > 0))
@@ -188,7 +200,10 @@ class _Survey:
     ) -> str:
         if status.state is State.UNREACHABLE:
             return "is on a host that cannot be reached"
-        if in_ray is None or not is_working or node.has_only_idle_instances:
+        if node.has_holder:
+            stages = ", ".join(sorted({other.stage for other in self._residents[node.slot]}))
+            return "" if node.use is Use.IDLE else f"has an instance of {stages or 'a stage'}"
+        if in_ray is None or not is_working:
             return ""
         if node.id in self._observed.blocked_nodes:
             return "has work that waits for work of its own"

@@ -52,21 +52,24 @@ def blocked(waiter: Waiter, offers: Offers, chooser: Chooser) -> str:
     return text
 
 
-def _why_not(waiter: Waiter, offer: SlotOffer, chooser: Chooser) -> str | None:
+def _why_not(waiter: Waiter, offer: SlotOffer, chooser: Chooser) -> str:
     slot = offer.slot
     for gpu in slot.gpus if slot.takes_any else ():
         if obstacle := chooser.gpu_obstacle(slot.host, gpu):
             return f"{slot_name_for(slot.host, (gpu,))} {obstacle}"
-    obstacle = chooser.obstacle(waiter, offer.shaped(slot.usual_shape()))
-    if obstacle:
-        return f"{slot.name} {obstacle}"
+    obstacle = chooser.obstacle(offer.shaped(slot.usual_shape()))
+    return f"{slot.name} {obstacle}" if obstacle else in_the_way(waiter, offer, chooser)
+
+
+def in_the_way(waiter: Waiter, offer: SlotOffer, chooser: Chooser) -> str:
+    """The tenant of that slot's GPUs who is least likely to give way. Empty if there is none."""
 
     def firmness(tenant: Tenant) -> tuple[bool, bool, bool]:
         is_overdue = chooser.turns.is_overdue(tenant, waiter)
         return is_overdue, bool(tenant.kept_by), tenant.use is Use.BUSY
 
-    worst = max(chooser.tenants_of(slot.name), key=firmness, default=None)
-    return _describe(worst, waiter, chooser) if worst else None
+    worst = max(chooser.tenants_of(offer.slot.name), key=firmness, default=None)
+    return _describe(worst, waiter, chooser) if worst else ""
 
 
 def _listed(items: Sequence[str], total: int) -> str:

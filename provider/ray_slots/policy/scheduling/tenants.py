@@ -41,7 +41,8 @@ class OwnNode(Tenant):
     keeps_without: int = 0  # How many GPUs its node has left when this tenant has given way.
     has_group: bool = False
     has_placeholders: bool = False
-    has_only_idle_instances: bool = False
+    has_holder: bool = False  # Of the stages.
+    lingers: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ray_slots.model.demand import Activity, Bundle, DemandKind
+from ray_slots.model.nodes import VERSION_LABEL
 from ray_slots.model.sharing import Notice, Use
 from ray_slots.policy.scheduling import fitting, patience
 from ray_slots.policy.scheduling.draft import Draft
@@ -81,10 +82,11 @@ class Turns:
         return Stance.LEAVES
 
     def _is_of_no_use_to_end(self, idle: OwnNode, ask: Ask, offer: SlotOffer) -> bool:
-        if idle.has_only_idle_instances:
-            return ask.waiter.is_for_a_stage and idle.slot == offer.slot.name
+        if idle.has_holder:
+            return False
         if idle.activity is Activity.IDLE:  # A new node would be no different.
-            return (idle.type, idle.shape) == (offer.type, offer.shape)
+            is_alike = (idle.type, idle.shape) == (offer.type, offer.shape)
+            return is_alike and not (ask.waiter.is_for_a_stage and _is_outdated(idle, offer))
         # Other work has just its CPUs, which is most often for a moment.
         would_fit = idle.width >= offer.width and fitting.fits(ask.bundle, idle.total)
         return would_fit and self._now < idle.used_at + idle.turn_s
@@ -127,3 +129,7 @@ class Turns:
         if (is_unserved_wide_work or not ours.gpus) and ours.is_at_most(theirs):
             return Turn(self._now + _SOON_S, owners_gpus)
         return None
+
+
+def _is_outdated(node: OwnNode, offer: SlotOffer) -> bool:
+    return node.total.labels.get(VERSION_LABEL) != offer.capacity.labels.get(VERSION_LABEL)

@@ -22,7 +22,7 @@ _LONG_WAIT_S = 300.0  # Then the nodes that it has are taken to be at endless ta
 class PlaceInLine(NamedTuple):
     """Who has least goes first, so a GPU that was freed for a waiter is not taken back."""
 
-    is_optional: bool  # Minimums come before all else.
+    is_optional: bool
     gpus_had: int
     served_at: float
     narrowness: float  # The widest first, or the others could block it.
@@ -54,15 +54,21 @@ class Waiter:
     @functools.cached_property
     def whole(self) -> Bundle:
         """One of the demand's count, on one node."""
-        return fitting.merged(self.demand.bundles)
+        bundles = self.demand.bundles
+        return bundles[0] if len(bundles) == 1 else fitting.merged(bundles)
 
     @property
     def is_for_a_stage(self) -> bool:
         return self.kind in (DemandKind.HOLDER, DemandKind.STAGE)
 
     @property
+    def is_optional(self) -> bool:
+        """Minimums come before all else, and so do the slots that stages have been given."""
+        return self.kind not in (DemandKind.MINIMUM, DemandKind.HOLDER)
+
+    @property
     def place_in_line(self) -> PlaceInLine:
-        is_optional = self.kind is not DemandKind.MINIMUM
+        is_optional = self.is_optional
         return PlaceInLine(
             is_optional=is_optional,
             gpus_had=self.gpus_had if is_optional else 0,
@@ -78,7 +84,7 @@ class Waiter:
                 f"waiting Ray work for {self.gpus:g} GPUs" if self.gpus > 1 else "waiting Ray work"
             )
         if self.is_for_a_stage:
-            return f"stage {self.demand.name}" if self.demand.name else "a stage"
+            return f"stage {self.demand.name}"
         if self.kind is DemandKind.GROUP:
             return "a placement group"
         return f"`{self.kind.value}`"
@@ -148,10 +154,13 @@ def _gap_s(backlog: Demand) -> float:
 
 
 def _remember(demands: Sequence[Demand], memory: SchedulerMemory, now: float) -> None:
+    reported = {demand.key for demand in demands}
+
+    def goes_on(wait: WaitHistory) -> bool:
+        return now < wait.seen_at + max(_GAP_S, _gap_s(wait.backlog) if wait.backlog else 0)
+
     memory.waits = {
-        key: wait
-        for key, wait in memory.waits.items()
-        if now < wait.seen_at + max(_GAP_S, _gap_s(wait.backlog) if wait.backlog else 0)
+        key: wait for key, wait in memory.waits.items() if key in reported or goes_on(wait)
     }
     for demand in demands:
         new = WaitHistory(since=now, seen_at=now, served_at=now, launched_at=now)
