@@ -49,7 +49,7 @@ def _starts(pieces, start_some):
     free, waiting, began = dict.fromkeys(HOSTS, GPUS_A_HOST), [], {}
     events = [(piece.at, number, piece, None) for number, piece in enumerate(pieces)]
     while events:
-        now, number, piece, host = heapq.heappop(events)
+        now, _, piece, host = heapq.heappop(events)
         if host:
             free[host] += piece.gpus
         else:

@@ -23,7 +23,6 @@ class Draft:
     unused: dict[str, Capacity]
     counts: collections.Counter[str]  # By type: the nodes that stay, or are to come.
     holds: dict[str, GpuHold] = field(default_factory=dict)  # By GPU.
-    far_off: set[str] = field(default_factory=set)  # Of those, the ones that we cannot count on.
     needed: set[str] = field(default_factory=set)  # The nodes that work is coming to.
     needed_for_gpus: set[str] = field(default_factory=set)  # Not just for their CPUs.
     only_reserved: set[str] = field(default_factory=set)  # Of those, for `request_resources`.

@@ -29,7 +29,7 @@ from ray_slots.policy.scheduling import (
     waiters,
 )
 from ray_slots.policy.scheduling.choosing import Chooser
-from ray_slots.policy.scheduling.decision import Decision, GpuHold
+from ray_slots.policy.scheduling.decision import Decision
 from ray_slots.policy.scheduling.draft import Draft
 from ray_slots.policy.scheduling.fairness import Neighbours
 from ray_slots.policy.scheduling.observation import Observation, SchedulerMemory
@@ -122,9 +122,10 @@ class _Round:
             self._server.fit_on_nodes(waiter)
             is_backlog = waiter.kind is DemandKind.TASKS and waiter.lacking >= _BACKLOG
             waiter.history.backlog = waiter.demand if is_backlog else None
-        if any(waiter.lacking for waiter in work):
-            self._stay_in_line()
+        does_work_wait = any(waiter.lacking for waiter in work)
         self._serve(work)
+        if does_work_wait:
+            self._stay_in_line()
         if reservations:
             self._reserve(reservations)
         leaving.when_done(decision, self._open_nodes, self._chooser)
@@ -191,8 +192,6 @@ class _Round:
                 and is_ours_next
                 and patience.is_overdue(tenant, patience.LEAST_S, self._memory, self._now)
             ):
-                self._draft.holds[gpu] = GpuHold("this cluster")
-                self._draft.far_off.add(gpu)
                 self._server.claimed_gpus.add(gpu)
 
     def _serve(self, everyone: Sequence[Waiter]) -> None:

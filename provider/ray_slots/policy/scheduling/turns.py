@@ -120,7 +120,7 @@ class Turns:
     def _foreign_turn(
         self, other: Notice, waiter: Waiter, moved_gpus: int, given_up: int, draft: Draft
     ) -> Turn | None:
-        ours, theirs = self._neighbours.standings(other, draft.holds.keys() - draft.far_off)
+        ours, theirs = self._neighbours.standings(other, draft.holds)
         ours = ours.plus(-given_up)
         owners_gpus = theirs.gpus / theirs.share
         if ours.plus(moved_gpus).is_at_most(theirs.plus(-moved_gpus)):
