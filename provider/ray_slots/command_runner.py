@@ -15,7 +15,7 @@ from ray_slots.config.commands import shell
 from ray_slots.errors import SlotsError
 from ray_slots.fleet import releases, remote, sync
 from ray_slots.fleet.nodes import Nodes
-from ray_slots.launcher.teardown import Teardown
+from ray_slots.launcher.teardown import Teardown, cancel_jobs
 from ray_slots.launcher.up import Up
 from ray_slots.model.lifecycle import Event, State
 from ray_slots.model.nodes import HEAD, HEAD_PORTS, NodeView
@@ -23,6 +23,7 @@ from ray_slots.protocol import calls, node_shell, paths
 from ray_slots.ray_compat import ray_launcher, variables
 from ray_slots.retry import _retry
 from ray_slots.system import bash
+from ray_slots.system.users import caller
 from ray_slots.system.programs import Program
 
 _CLAIM_S = 900.0
@@ -66,6 +67,8 @@ class SlotCommandRunner(CommandRunnerInterface):
             releases.require_ours(view.node)
         connection = self._fleet.connections[view.host]
         is_head = view.slot == self._fleet.spec.head_slot
+        if is_head and cmd == "ray stop":
+            cancel_jobs(connection, caller())
         is_chore = ray_launcher.is_chore(cmd or "", self._is_syncing)
         if is_chore and run_env == "host" and not exit_on_fail:
             _retry(connection.link)()

@@ -50,6 +50,7 @@ class Work:
     finish: object = None  # Once its own time is over.
     labels: dict = field(default_factory=dict)  # That its node has to have.
     node: object = None
+    job: int = 0  # The number of the job whose runner it is.
 
 
 @dataclass(eq=False)
@@ -324,6 +325,7 @@ class Gcs:
                 idle_s=max(0, self._clock.now - node.idle_since),
                 has_group=any(each.kind == "group" for each in node.running),
                 has_holder=any(each.kind == "holder" for each in node.running),
+                jobs=tuple(each.job for each in node.running if each.job),
                 has_objects=node.stores_until > self._clock.now + 1e-6,
             )
         tasks, groups = collections.Counter(), []
@@ -331,7 +333,7 @@ class Gcs:
             bundle = Bundle(tuple(sorted(work.resources.items())))
             if work.kind == "group":
                 groups.append(Demand(DemandKind.GROUP, (bundle,) * work.bundles))
-            elif work.kind != "holder":
+            elif work.kind != "holder" and not work.job:
                 tasks[bundle] += 1
         return RayState(
             nodes, (*(Demand(DemandKind.TASKS, (b,), n) for b, n in tasks.items()), *groups)

@@ -7,6 +7,7 @@ import math
 import re
 import shlex
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -62,8 +63,8 @@ def _shut_out(fleet: Fleet, hosts: dict[str, dict[str, Any]]) -> list[str]:
     return [name for name, failure in failures.items() if failure]
 
 
-def _survey(hosts: dict[str, dict[str, Any]], notes: list[str]) -> dict[str, Facts]:
-    """Ask the hosts for their GPUs, and add to each block what it needs to work."""
+@contextlib.contextmanager
+def _surveyed(hosts: dict[str, dict[str, Any]]) -> Iterator[tuple[Fleet, dict[str, Facts]]]:
     trial = {
         name: {**host, "slots": [{"gpus": "all", "types": "x"}]} for name, host in hosts.items()
     }
@@ -84,6 +85,12 @@ def _survey(hosts: dict[str, dict[str, Any]], notes: list[str]) -> dict[str, Fac
                 failures[name] = problem
         if failures:
             raise SlotsError("\n".join(f"host {name}: {text}" for name, text in failures.items()))
+        yield fleet, facts
+
+
+def _survey(hosts: dict[str, dict[str, Any]], notes: list[str]) -> dict[str, Facts]:
+    """Ask the hosts for their GPUs, and add to each block what it needs to work."""
+    with _surveyed(hosts) as (fleet, facts):
         for name, activate in fleet.each(hosts, _find_ray).items():
             if not isinstance(activate, str):
                 _warn(notes, f"{name} has no Ray on its PATH: install it, or set its `activate`.")
@@ -143,6 +150,22 @@ def init(addresses: tuple[str, ...], types: str) -> None:
     click.echo(
         cluster_file.render("slots", provider, sum(n for _, n, _ in wanted), notes), nl=False
     )
+
+
+def own_file(env: dict[str, str]) -> str:
+    """For the user's own cluster."""
+    with _surveyed({"localhost": {}}) as (_, facts):
+        (found,) = facts.values()
+    if not (count := len(cluster_file.usable_gpus(found))):
+        why = "has no NVIDIA driver" if found.driver_absent else "has no GPU that can be used"
+        raise SlotsError(
+            f"this machine {why}; to use other machines, or logical GPUs, write a cluster file with"
+            " `ray-slots init`, and name it"
+        )
+    (slots,) = cluster_file.split(facts, [(_TYPE, count, 1)]).values()
+    hosts = {"localhost": {"slots": slots + cluster_file.joining_all(found, _TYPE)}}
+    notes = ["`ray-slots run` writes this file anew whenever it starts the cluster."]
+    return cluster_file.render("personal", {"env": env, "hosts": hosts}, count, notes)
 
 
 def import_local(path: str, with_gpus: bool) -> None:

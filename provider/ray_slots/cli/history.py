@@ -5,19 +5,41 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import click
 
-from ray_slots.cli import output, timeline
+from ray_slots.cli import desk, jobs, output, timeline
 from ray_slots.cli.hosts import connected, slots_of
+from ray_slots.cli.run import Follower
 from ray_slots.config.reading import file
-from ray_slots.errors import SlotsError
+from ray_slots.errors import SlotsError, TransientError
 from ray_slots.fleet.connection import Connection
+from ray_slots.model.jobs import Job
 from ray_slots.model.nodes import HEAD, home_slot
 from ray_slots.protocol import calls
+from ray_slots.protocol.jobs import FindJob
 
 _LogRequest = calls.HostLog | calls.SlotLog | calls.StageLog
+
+
+class _Line(NamedTuple):
+    time: float
+    slot: str
+    state: str
+    node_id: str | None
+    cause: str
+
+
+def _lines_of(job: Job) -> Iterator[_Line]:
+    assert job.place and job.started_at
+    slot, node_id = job.place.slot, job.place.node_id
+    began = f"{jobs.title(job)} began {jobs.whereabouts(job)}"
+    yield _Line(job.started_at, slot, "job", node_id, began)
+    if job.end and job.ended_at:
+        yield _Line(job.ended_at, slot, "job", node_id, f"{jobs.title(job)} ended: {job.end.cause}")
 
 
 def events(path: str, target: str | None, as_json: bool, drawing: str | None) -> None:
@@ -31,6 +53,8 @@ def events(path: str, target: str | None, as_json: bool, drawing: str | None) ->
             host, slots = slots_of(fleet, target, head_too=True)
             hosts, slots = [host], list(map(home_slot, slots))
         results = fleet.each(hosts, lambda connection: connection.call(calls.History()))
+        ran = [job for job in jobs.of_head(fleet, with_ended=True) if job.place]
+    ran = [job for job in ran if job.place and (not target or job.place.slot in slots)]
     found = []
     for result in results.values():
         if isinstance(result, SlotsError):
@@ -47,17 +71,15 @@ def events(path: str, target: str | None, as_json: bool, drawing: str | None) ->
         except OSError as error:
             raise SlotsError(f"cannot write {drawing}: {error.strerror}") from None
     if as_json:
-        output.show_json({"cluster": fleet.spec.cluster, "events": found})
+        output.show_json(
+            {"cluster": fleet.spec.cluster, "events": found, "jobs": list(map(jobs.listed, ran))}
+        )
     elif not drawing:
+        lines = [_Line(e.time, e.slot, e.target.value, e.node_id, e.cause) for e in found]
+        lines += [line for job in ran for line in _lines_of(job)]
         rows = [
-            [
-                time.strftime("%F %T", time.localtime(e.time)),
-                e.slot,
-                e.target.value,
-                e.node_id,
-                e.cause,
-            ]
-            for e in found
+            [time.strftime("%F %T", time.localtime(line.time)), *line[1:]]
+            for line in sorted(lines, key=lambda line: line.time)
         ]
         output.show(output.table(["TIME", "SLOT", "STATE", "NODE", "CAUSE"], rows))
     sys.exit(any(isinstance(result, SlotsError) for result in results.values()))
@@ -101,7 +123,27 @@ def _show_log(host: Connection, request: _LogRequest) -> _LogRequest:
     return replace(request, offset=part.offset)
 
 
-def job_output(path: str, job: str) -> None:
+def job_output(path: str, job_id: str, follow: bool) -> None:
+    with contextlib.suppress(KeyboardInterrupt), desk.opened(path) as ask:  # How following ends.
+        if not (job := _find(ask, job_id)):
+            return _show_from_its_slot(path, job_id)
+        if job.place:
+            click.echo(output.printable(f"It ran {jobs.whereabouts(job)}."), err=True)
+        follower = Follower(ask, job)
+        if follow:
+            follower.to_its_end()
+        else:
+            follower.so_far()
+
+
+def _find(ask: desk.Ask, job_id: str) -> Job | None:
+    with contextlib.suppress(TransientError):  # Another host may have the end of its output.
+        return ask(FindJob(job_id))
+    return None
+
+
+def _show_from_its_slot(path: str, job: str) -> None:
+    """For a job of which the head's host has no record, as with one that Ray has run by itself."""
     with connected(file.load(path).fleet) as fleet:
         results = fleet.each(fleet.reachable(), lambda host: host.call(calls.JobLog(job)))
     found = [outcome for outcome in results.values() if isinstance(outcome, calls.JobOutput)]

@@ -2,12 +2,41 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import click
 
-_file = click.argument("path", metavar="FILE")
+from ray_slots.cli import which_file
+
+_file = click.argument(
+    "path", metavar="[FILE]", required=False, callback=lambda _, __, path: which_file.existing(path)
+)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-_target = click.argument("target")
 _reason = click.option("--reason", default="", metavar="TEXT", help="Why; `status` shows it.")
+
+
+def _file_and(
+    *names: str, required: int = 0
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """An optional FILE, and then these arguments, of which the first few are `required`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_file(words: tuple[str, ...], **options: Any) -> None:
+            path, rest = which_file.split(words, most=len(names))
+            if len(rest) < required:
+                raise click.UsageError(f"Missing argument {names[len(rest)]}.")
+            if extra := rest[len(names) :]:
+                raise click.UsageError(f"Got unexpected extra argument ({' '.join(extra)})")
+            missing = (None for _ in names[len(rest) :])
+            command(which_file.existing(path), *rest, *missing, **options)
+
+        shown = (name if place < required else f"[{name}]" for place, name in enumerate(names))
+        return click.argument("words", nargs=-1, metavar=" ".join(["[FILE]", *shown]))(with_file)
+
+    return decorate
 
 
 def _example(*lines: str) -> str:
@@ -16,15 +45,85 @@ def _example(*lines: str) -> str:
 
 @click.group(
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog=_example("init gpu-a gpu-b > cluster.yaml", "status cluster.yaml --watch"),
+    epilog=_example("run -- python train.py", "init gpu-a gpu-b > cluster.yaml", "status --watch"),
 )
 @click.version_option(package_name="ray-slots", prog_name="ray-slots")
 def main() -> None:
     """Share out a fixed set of GPUs to Ray, one slot at a time.
 
-    Start and stop a cluster with `ray up FILE` and `ray down FILE`. Exit codes: 0 for success,
-    1 if a host or an operation failed, 2 for a mistake in the file or the arguments.
+    Start and stop a cluster with `ray up FILE` and `ray down FILE`. Without a FILE, a command means
+    $RAY_SLOTS_FILE, or else your own cluster on this machine, which `run` starts.
+
+    Exit codes: 0 for success, 1 if a host or an operation failed, 2 for a mistake in the file or
+    the arguments.
     """
+
+
+class _RunCommand(click.Command):
+    def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
+        """What follows the first `--` is the job's own, whatever it looks like."""
+        cut = words.index("--") if "--" in words else len(words)
+        context.meta["command"] = words[cut + 1 :]
+        return super().parse_args(context, words[:cut])
+
+    def collect_usage_pieces(self, context: click.Context) -> list[str]:
+        return ["[FILE]", "[OPTIONS]", "--", "COMMAND..."]
+
+
+@main.command(
+    cls=_RunCommand,
+    context_settings={"ignore_unknown_options": True},
+    epilog=_example("run --gpus 2 --time 12h -- torchrun --nproc-per-node 2 train.py"),
+)
+@click.argument("before", nargs=-1)
+@click.option("--gpus", type=click.IntRange(0, 1024), default=1, show_default=True, metavar="N")
+@click.option("--type", "node_type", default="", metavar="T", help="Take a slot of this type.")
+@click.option("--name", default="", help="For `queue`, `status` and `cancel`.")
+@click.option("--time", "limit", metavar="DURATION", help="End it after 90s, 45m, 2h30m or 3d.")
+@click.option("--detach", is_flag=True, help="Print its id, and return.")
+def run(
+    before: tuple[str, ...], gpus: int, node_type: str, name: str, limit: str | None, detach: bool
+) -> None:
+    """Run a command on free GPUs, in this folder and environment, when its turn has come.
+
+    The exit code is the command's: 124 if its time ran out, and 130 if it was cancelled. Ctrl-C
+    cancels it, and a lost terminal does not.
+    """
+    from ray_slots.cli import run
+
+    words = click.get_current_context().meta["command"]
+    if unknown := [word for word in before if word.startswith("-") and words]:
+        raise click.NoSuchOption(unknown[0])
+    if not words or len(before) > 1:
+        raise click.UsageError(
+            "put `--` before the command, as in: ray-slots run -- python train.py"
+        )
+    resources = {"GPU": gpus, node_type: 1} if node_type else {"GPU": gpus}
+    wanted = {name: float(amount) for name, amount in resources.items() if amount}
+    run.run(before[0] if before else which_file.default(), words, wanted, name, limit, detach)
+
+
+@main.command(epilog=_example("queue", "queue cluster.yaml --all"))
+@click.argument("path", metavar="[FILE]", required=False)
+@click.option("--all", "with_ended", is_flag=True, help="Also list the jobs that have ended.")
+@_json
+def queue(path: str | None, with_ended: bool, as_json: bool) -> None:
+    """List the jobs that run and wait, however they were submitted."""
+    from ray_slots.cli import jobs
+
+    jobs.queue(path or which_file.default(), with_ended, as_json)
+
+
+@main.command(epilog=_example("cancel 17 18", "cancel cluster.yaml sweep"))
+@click.argument("words", nargs=-1, metavar="[FILE] JOB...")
+def cancel(words: tuple[str, ...]) -> None:
+    """End jobs, by id or by name. One that runs gets SIGTERM, and then the grace period."""
+    from ray_slots.cli import jobs
+
+    path, wanted = which_file.split(words)
+    if not wanted:
+        raise click.UsageError("name a job; `ray-slots queue` lists them")
+    jobs.cancel(which_file.existing(path), wanted)
 
 
 @main.command(epilog=_example("init gpu-a ml@gpu-b:2222 --types encoder=2,wide=3x2 > cluster.yaml"))
@@ -107,8 +206,7 @@ def usage(path: str, since: str, as_json: bool) -> None:
 @main.command(
     epilog=_example("events cluster.yaml gpu-b/3", "events cluster.yaml --timeline t.svg")
 )
-@_file
-@click.argument("slot", required=False)
+@_file_and("SLOT")
 @_json
 @click.option("--timeline", metavar="OUT.svg", help="Draw the slots against time instead.")
 def events(path: str, slot: str | None, as_json: bool, timeline: str | None) -> None:
@@ -123,28 +221,26 @@ def events(path: str, slot: str | None, as_json: bool, timeline: str | None) -> 
         "logs cluster.yaml gpu-b/3 -f",
         "logs cluster.yaml gpu-b",
         "logs cluster.yaml head",
-        "logs cluster.yaml --job raysubmit_8Zq3",
+        "logs --job 17 -f",
     )
 )
-@_file
-@click.argument("target", metavar="[SLOT|HOST|STAGE]", required=False)
+@_file_and("SLOT|HOST|STAGE")
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until Ctrl-C.")
-@click.option("--job", metavar="ID", help="Show this Ray job's output, even if its node has gone.")
+@click.option("--job", metavar="ID", help="Show this job's output, also after `ray down`.")
 def logs(path: str, target: str | None, follow: bool, job: str | None) -> None:
     """Show what a slot's commands or a stage's services have printed, or a host's own errors."""
     from ray_slots.cli import history
 
     if target and not job:
         history.logs(path, target, follow)
-    elif job and not (target or follow):
-        history.job_output(path, job)
+    elif job and not target:
+        history.job_output(path, job, follow)
     else:
-        raise click.UsageError("name a slot, a host or a stage, or give --job by itself")
+        raise click.UsageError("name a slot, a host or a stage, or else give --job")
 
 
 @main.command(epilog=_example("cordon cluster.yaml gpu-b --reason 'driver upgrade'"))
-@_file
-@_target
+@_file_and("TARGET", required=1)
 @_reason
 def cordon(path: str, target: str, reason: str) -> None:
     """Start no more nodes on a slot or a host. Running ones stay."""
@@ -154,8 +250,7 @@ def cordon(path: str, target: str, reason: str) -> None:
 
 
 @main.command(epilog=_example("uncordon cluster.yaml gpu-b/3"))
-@_file
-@_target
+@_file_and("TARGET", required=1)
 @_reason
 def uncordon(path: str, target: str, reason: str) -> None:
     """Return a slot or a host to service, from a cordon or a quarantine."""
@@ -165,8 +260,7 @@ def uncordon(path: str, target: str, reason: str) -> None:
 
 
 @main.command(epilog=_example("drain cluster.yaml gpu-b/3 --deadline 600 --reason 'fan noise'"))
-@_file
-@_target
+@_file_and("TARGET", required=1)
 @_reason
 @click.option(
     "--deadline",
@@ -190,8 +284,7 @@ def instance() -> None:
 
 
 @instance.command("create", epilog=_example("instance create cluster.yaml transformer"))
-@_file
-@click.argument("node_type", metavar="TYPE")
+@_file_and("TYPE", required=1)
 @_json
 def create_instance(path: str, node_type: str, as_json: bool) -> None:
     """Start a stage's service on an idle slot, and print its address."""
@@ -201,9 +294,7 @@ def create_instance(path: str, node_type: str, as_json: bool) -> None:
 
 
 @instance.command("reclaim", epilog=_example("instance reclaim cluster.yaml transformer"))
-@_file
-@click.argument("node_type", metavar="TYPE")
-@click.argument("address", required=False)
+@_file_and("TYPE", "ADDRESS", required=1)
 @_json
 def reclaim_instance(path: str, node_type: str, address: str | None, as_json: bool) -> None:
     """Stop an instance, by default the newest, and give its slot back."""
@@ -213,8 +304,7 @@ def reclaim_instance(path: str, node_type: str, address: str | None, as_json: bo
 
 
 @instance.command("restart", epilog=_example("instance restart cluster.yaml transformer"))
-@_file
-@click.argument("node_type", metavar="TYPE")
+@_file_and("TYPE", required=1)
 @_json
 def restart_instances(path: str, node_type: str, as_json: bool) -> None:
     """Replace a stage's instances, a few at a time, and wait until that is done."""
@@ -224,8 +314,7 @@ def restart_instances(path: str, node_type: str, as_json: bool) -> None:
 
 
 @instance.command("list", epilog=_example("instance list cluster.yaml --json"))
-@_file
-@click.argument("node_type", metavar="[TYPE]", required=False)
+@_file_and("TYPE")
 @_json
 def list_instances(path: str, node_type: str | None, as_json: bool) -> None:
     """List the instances that are ready."""

@@ -12,7 +12,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from ray_slots.cli import output, waiting
+from ray_slots.cli import jobs, output, waiting
 from ray_slots.cli.hosts import connected
 from ray_slots.cli.inspect import gpu_list
 from ray_slots.config.reading import file
@@ -20,6 +20,7 @@ from ray_slots.errors import SlotsError
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.launcher.checks.suite import autoscaler_notice
 from ray_slots.model.hardware import Gpu
+from ray_slots.model.jobs import Job
 from ray_slots.model.nodes import Slot, SlotStatus, slot_name_for
 from ray_slots.model.preloads import Phase, PreloadKind, PreloadStatus
 from ray_slots.policy import eviction, health, placement
@@ -41,6 +42,7 @@ class _View:
         self._removed_slots: list[str] = []
         self._remarks: dict[str, str] = {}  # By node.
         self._fleet = fleet
+        self._running: list[Job] = []
         self._readings: dict[str, tuple[Gpu, ...]] = {}
         self._stages = stages.StagesView()
         self._preloads: dict[str, tuple[PreloadStatus, ...]] = {}
@@ -53,6 +55,7 @@ class _View:
         self._stages = stages.read(self._from_head(paths.STAGES_FILE))
         self._waiting = waiting.read(self._from_head(paths.WAITING_FILE))
         self._remarks = json.loads(self._from_head(paths.REMARKS_FILE) or "{}")
+        self._running = [job for job in jobs.of_head(self._fleet, with_ended=False) if job.place]
         self._removed_slots = self._from_head(paths.REMOVED_SLOTS_FILE).split()
 
     def _from_head(self, name: str) -> str:
@@ -91,6 +94,11 @@ class _View:
             "node_id": status.node and status.node.id,
             "node_type": status.node and status.node.type,
             "reason": "; ".join(filter(None, [status.reason, remark, behind, step, *blocked])),
+            "jobs": [
+                {"id": job.id, "name": job.name, "gpus": gpu_list(job.place.gpus)}
+                for job in self._running
+                if job.place and status.node and job.place.node_id == status.node.id
+            ],
             "handed_on": gpu_list(status.node.handed_on if status.node else ()),
             "failed_starts": status.failures,
             "warm": bool(status.warm and status.warm.parked),
@@ -185,7 +193,15 @@ def _slot_detail(slot: dict[str, Any]) -> str:
     work = [start for start in slot["starts"] if start["program"] != "agent"]
     last = f", its last {work[-1]['program']} {output.how_started(work[-1])}" if work else ""
     node = slot["node_id"] and slot["node_id"] + last
-    return str(slot["reason"] or node or ("warm" if slot["warm"] else ""))
+    running = [_job_title(job, len(slot["gpus"]) > 1) for job in slot["jobs"]]
+    said = "; ".join(filter(None, [*running, slot["reason"]]))
+    return str(said or node or ("warm" if slot["warm"] else ""))
+
+
+def _job_title(job: dict[str, Any], with_gpus: bool) -> str:
+    name = f" ({job['name']})" if job["name"] else ""
+    gpus = f" on GPU {','.join(map(str, job['gpus']))}" if with_gpus and job["gpus"] else ""
+    return f"job {job['id']}{name}{gpus}"
 
 
 def _instances_table(instances: list[dict[str, Any]]) -> list[RenderableType]:

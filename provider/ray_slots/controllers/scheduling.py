@@ -9,15 +9,16 @@ from ray_slots.config.reading.offers import offers_of
 from ray_slots.controllers.context import Context
 from ray_slots.controllers.drivers import Drivers
 from ray_slots.controllers.giving_way import GivingWay
+from ray_slots.controllers.lines import Line
 from ray_slots.controllers.notices import Notices
-from ray_slots.controllers.stage_line import StageLine
 from ray_slots.controllers.usage import UsageController
 from ray_slots.controllers.waits import Waits
 from ray_slots.controllers.workers import WorkerWatch
 from ray_slots.fleet import addresses
 from ray_slots.model.demand import Actor, RayState
+from ray_slots.model.jobs import JobNeeds, JobOrders
 from ray_slots.model.nodes import gpu_key
-from ray_slots.model.placing import SlotFacts, StageNeeds
+from ray_slots.model.placing import SlotFacts, StageNeeds, StageOrders
 from ray_slots.policy.placement import SlotMap
 from ray_slots.policy.scheduling import scheduler
 from ray_slots.policy.scheduling.decision import Decision
@@ -39,9 +40,10 @@ class SchedulingController:
     def __init__(
         self, context: Context, ray: ClusterState, drivers: Drivers, is_followed: bool = True
     ) -> None:
-        """Unless Ray's autoscaler follows it, it looks after the stages alone."""
+        """Unless Ray's autoscaler follows it, it looks after stages and jobs alone."""
         self.is_followed = is_followed
-        self.stages = StageLine(context.cache.touch)
+        self.stages: Line[StageOrders, StageNeeds] = Line(StageNeeds, context.cache.touch)
+        self.jobs: Line[JobOrders, JobNeeds] = Line(JobNeeds, context.cache.touch)
         self._stage_slots: dict[str, SlotFacts] = {}
         self._context = context
         self._runtime = context.runtime
@@ -67,8 +69,7 @@ class SchedulingController:
     def step(self) -> None:
         context = self._context
         plan = context.recipes.plan  # Both are replaced when `ray up` changes the file.
-        needs = self.stages.needs
-        if not (self.is_followed or needs):
+        if not (self.is_followed or self.stages.needs or self.jobs.is_waiting):
             context.launches.promise(Decision())
             return
         try:
@@ -83,12 +84,14 @@ class SchedulingController:
         self._is_blind = False
 
         with context.launches.lock:
-            observed = self._observe(plan, ray, needs)
+            observed = self._observe(plan, ray)
             decision = scheduler.decide(observed, self._memory, self._runtime.now())
             context.launches.promise(decision)
 
         if decision.stages:
             self.stages.send(replace(decision.stages, edition=plan.edition))
+        if decision.jobs:
+            self.jobs.send(decision.jobs)
         for node_id in decision.barriers_to_lower:
             view = observed.nodes[node_id]
             context.ask(view.host, calls.LowerNodesBarrier(view.slot, node_id))
@@ -104,13 +107,13 @@ class SchedulingController:
         others_wait = any(snapshot.notices for snapshot in shared_hosts)
         somebody_waits = ray.demands or self._context.launches.holds or others_wait
         now = self._runtime.now()
-        do_stages_wait = self.stages.needs and self.stages.needs.is_waiting
-        if (somebody_waits or do_stages_wait) and now >= self._actors_due_at:
+        do_ours_wait = self.stages.is_waiting or self.jobs.is_waiting
+        if (somebody_waits or do_ours_wait) and now >= self._actors_due_at:
             has_workers = len(ray.nodes) > 1
             self._actors = self._ray.actors() if has_workers else []
             self._actors_due_at = now + _ACTORS_S
 
-    def _observe(self, plan: Plan, ray: RayState, needs: StageNeeds | None) -> Observation:
+    def _observe(self, plan: Plan, ray: RayState) -> Observation:
         cache = self._context.cache
         with cache.changed:
             slot_map = cache.slot_map()
@@ -130,7 +133,8 @@ class SchedulingController:
             party=plan.epoch,
             share=plan.fleet.share,
             wall_offset=self._wall_offset,
-            stages=needs,
+            stages=self.stages.needs,
+            jobs=self.jobs.needs,
             stage_slots=self._stage_slots,
         )
 

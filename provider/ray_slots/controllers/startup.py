@@ -34,7 +34,8 @@ def start(plan_path: str) -> AutoscalerNodes:
     else:
         logger.warning("Ray's own scheduler decides alone, so no node will give way to its work.")
     scheduling = SchedulingController(context, ray, Drivers(ray.address), is_followed)
-    REAL.spawn("hearing the stages", scheduling.stages.serve, plan.epoch)
+    REAL.spawn("hearing the stages", scheduling.stages.serve, paths.stages_line(plan.epoch))
+    REAL.spawn("hearing the jobs", scheduling.jobs.serve, paths.jobs_line(plan.epoch))
     nodes.start(ray, scheduling)
     ray_autoscaler.hush_warnings()
     metrics.REGISTRY.register(metrics.FromFile(context.path(paths.STAGE_METRICS_FILE)))

@@ -14,7 +14,7 @@ from ray_slots.fleet import sync
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.launcher import credentials, tokens
 from ray_slots.launcher.checks.suite import HeadsRay
-from ray_slots.launcher.teardown import stored_plan
+from ray_slots.launcher.teardown import cancel_jobs, stored_plan
 from ray_slots.model.hardware import Facts
 from ray_slots.model.hops import Hops
 from ray_slots.model.nodes import Node
@@ -23,6 +23,7 @@ from ray_slots.protocol import calls, paths, records
 from ray_slots.protocol.codec import digest
 from ray_slots.protocol.plan import Plan, read_view
 from ray_slots.ray_compat import adaptations, ray_launcher
+from ray_slots.system.users import caller
 
 
 class PlanDelivery:
@@ -67,6 +68,7 @@ class PlanDelivery:
         files[paths.AUTOSCALER_FILE] = autoscaler_file.render(plan, path)
         if self._restarts:
             files[paths.TOKEN_FILE] = self._token
+            cancel_jobs(head, caller())
             # The old autoscaler must not start workers from the new plan.
             head.insist(calls.StopNodesRay(view.slot, view.node.id), 3600)
             reports = paths.STAGES_FILE, paths.STAGE_METRICS_FILE, paths.WAITING_FILE

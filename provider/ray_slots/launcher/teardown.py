@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Collection
 
@@ -11,10 +12,12 @@ from ray_slots.fleet.fleet import Fleet
 from ray_slots.model.nodes import HEAD, SlotStatus, is_head
 from ray_slots.protocol import calls, paths, records
 from ray_slots.protocol import plan as plans
+from ray_slots.protocol.jobs import CancelJobs, ListJobs
 from ray_slots.system.users import caller
 
 logger = logging.getLogger(__name__)
 _BEYOND_GRACE_S = 60.0
+_LAST_OUTPUT_S = 3.0
 _REMOVE_S = 900.0
 
 
@@ -30,6 +33,16 @@ def stored_plan(fleet: Fleet) -> plans.Plan | None:
             error,
         )
         return None
+
+
+def cancel_jobs(head: Connection, who: str) -> None:
+    """Before the head's Ray ends, so that their last output and their exit codes are kept."""
+    runtime = head.runtime
+    deadline = runtime.now() + head.host.settings.timing.grace_s + _LAST_OUTPUT_S
+    with contextlib.suppress(SlotsError):  # The queue is not running. They end with their nodes.
+        numbers = tuple(job.number for job in head.call(ListJobs(with_ended=False)))
+        while numbers and head.call(CancelJobs(numbers, who)) and runtime.now() < deadline:
+            runtime.sleep(0.1)
 
 
 class Teardown:
@@ -76,6 +89,7 @@ class Teardown:
     def _silence_head(self, connection: Connection) -> None:
         for node_id, status in self.remaining(connection.host.name).items():
             if is_head(status.name) and status.node and status.node.ray_up:
+                cancel_jobs(connection, caller())
                 wait_s = connection.host.settings.timing.grace_s + _BEYOND_GRACE_S
                 connection.call(calls.StopNodesRay(status.name, node_id), wait_s)
 

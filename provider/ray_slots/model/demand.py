@@ -39,11 +39,16 @@ class Bundle(NamedTuple):
         return self._replace(selectors=selectors)
 
 
-# Every node has one of each resource whose name begins so. These two tell our own actors apart.
+# Every node has one of each resource whose name begins so. These tell our own actors apart.
 IMPLICIT_RESOURCE = "node:__internal_implicit_resource_"
 HOLDERS_MARK = f"{IMPLICIT_RESOURCE}ray-slots-holder"
 PLACEHOLDERS_MARK = f"{IMPLICIT_RESOURCE}ray-slots-placeholder"
+JOBS_MARK = f"{IMPLICIT_RESOURCE}ray-slots-job-"
 MARKS_AMOUNT = 0.001
+
+
+def job_mark(number: int) -> str:
+    return f"{JOBS_MARK}{number}"
 
 
 class DemandKind(enum.Enum):
@@ -52,6 +57,8 @@ class DemandKind(enum.Enum):
     GROUP = "placement group"
     STAGE = "stage"  # It wants more instances.
     HOLDER = "stage instance"  # It has been given a slot, and needs a node there.
+    JOBS = "jobs"
+    ADMITTED_JOB = "job"  # It has been given a slot, as a holder has.
     RESERVE = "request_resources"
 
 
@@ -60,10 +67,10 @@ class Demand:
     kind: DemandKind
     bundles: tuple[Bundle, ...]  # Only a group has several.
     count: int = 1
-    name: str = ""  # Of a stage or a type.
+    name: str = ""  # Of a stage, a job or a type.
     strategy: str = "PACK"
     same_label: str = ""  # Of a `topology_strategy`: all of the group's nodes have one value of it.
-    id: str = ""  # Of a stage's want, or a holder's slot.
+    id: str = ""  # A stage's want, a holder's slot, or a job's number.
 
     @functools.cached_property
     def key(self) -> str:
@@ -73,8 +80,8 @@ class Demand:
 
     @property
     def needs_new_node(self) -> bool:
-        """Ray does not put these two on a running node by itself."""
-        return self.kind in (DemandKind.MINIMUM, DemandKind.STAGE)
+        """Ray does not put these on a running node by itself."""
+        return self.kind in (DemandKind.MINIMUM, DemandKind.STAGE, DemandKind.JOBS)
 
 
 class Capacity(NamedTuple):
@@ -101,6 +108,7 @@ class RayNode:
     idle_s: float = 0
     has_group: bool = False
     has_holder: bool = False
+    jobs: tuple[int, ...] = ()  # By number.
     has_objects: bool = False
     is_fetching: bool = False  # The arguments of a task, which has no GPU until they have come.
 

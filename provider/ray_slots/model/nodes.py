@@ -23,6 +23,7 @@ HEAD_PORTS = {
 TYPE_LABEL = "ray-slots/type"
 HOST_LABEL = "ray-slots/host"
 SLOT_LABEL = "ray-slots/slot"
+NODE_LABEL = "ray.io/node-id"
 VERSION_LABEL = "ray-slots/version"  # Of a node's files, image and environment.
 LEAST_OBJECT_STORE = 80 * 2**20
 OBJECT_STORE_ON_DISK = 2 * 2**30  # At most.

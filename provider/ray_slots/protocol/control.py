@@ -40,6 +40,7 @@ class Description:
     warm: bool
     ending: bool
     drain_s: float | None
+    cause: str = ""  # Of its ending.
 
 
 @dataclass(frozen=True)

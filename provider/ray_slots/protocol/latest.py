@@ -16,6 +16,7 @@ from ray_slots.system.runtime import REAL
 
 Sent = TypeVar("Sent")
 Heard = TypeVar("Heard")
+_REDIAL_S = 0.2
 
 
 def dial(name: str) -> socket.socket | None:
@@ -42,6 +43,14 @@ class Latest(Generic[Sent, Heard]):
             if self.message != message:
                 self.message = message
                 self.changed.notify_all()
+
+    def call(self, name: str) -> None:
+        """Stay connected to that socket, for ever."""
+        while True:
+            with contextlib.suppress(ConnectionError):  # The other end is started again.
+                if line := dial(name):
+                    self.talk(line)
+            REAL.sleep(_REDIAL_S)
 
     def talk(self, line: socket.socket) -> None:
         """Until the other end has gone."""

@@ -22,6 +22,10 @@ REMOVED_SLOTS_FILE = "private/removed-slots"  # Those that have left the file, a
 POOL_FILE = "private/pool.json"
 STAGE_METRICS_FILE = "private/stage-metrics.txt"
 REMARKS_FILE = "private/remarks.json"  # What the scheduler has to say of each node.
+QUEUE_ADDRESS_FILE = "private/queue-address"  # Has the path of the socket of the queue of jobs.
+JOB_COMMANDS = "private/jobs"
+JOBS = "jobs"
+WORKING_DIRS = "working-dirs"
 LINGERING = "lingering"  # The records of nodes that have handed on GPUs.
 CONTAINERS = "containers"
 PRELOADS = "preloads"
@@ -29,6 +33,15 @@ PRELOADS = "preloads"
 HEADS_FILES, WORKERS_FILES = "files/head", "files/workers"
 # In a slot's folder.
 RAY_LOGS = "ray-logs"
+
+
+def stages_line(epoch: str) -> str:
+    """The name of one of the scheduler's two sockets."""
+    return f"stages/{epoch}"
+
+
+def jobs_line(epoch: str) -> str:
+    return f"jobs/{epoch}"
 
 
 def host_dir(settings: HostSettings) -> str:

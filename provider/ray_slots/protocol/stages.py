@@ -40,11 +40,6 @@ class StagesView:
     stages: tuple[ListedStage, ...] = ()
 
 
-def scheduler_line(epoch: str) -> str:
-    """The name of the socket on which the scheduler takes the stages' needs."""
-    return f"scheduler/{epoch}"
-
-
 def read(text: str) -> StagesView:
     try:
         return decode(StagesView, json.loads(text))

@@ -182,6 +182,34 @@ SHARED_ENVIRONMENTS = _add(
     "A `pip` or `uv` environment is built once for each host, where Ray would for each node.",
     {"_private/runtime_env/pip.py": _PLUGIN_MARKS, "_private/runtime_env/uv.py": _PLUGIN_MARKS},
 )
+KEPT_WORKING_DIRS = _add(
+    "kept-working-dirs",
+    "What work saves in its `working_dir` would be deleted with its node.",
+    {
+        "_private/runtime_env/working_dir.py": [
+            "await download_and_unpack_package(",
+            "get_local_dir_from_uri",
+        ]
+    },
+)
+OWN_RAYLET = _add(
+    "own-raylet",
+    "A driver on a node would attach to any raylet of its host, and end with that one's node.",
+    {"_private/services.py": ["def get_node_to_connect_for_driver", "def find_gcs_addresses"]},
+)
+
+# Jobs: `jobs.py`.
+JOB_QUEUE = _add(
+    "job-queue",
+    "Ray's jobs have no order, fail after a long wait, and lose their output with their node.",
+    {
+        "dashboard/modules/job/job_agent.py": [
+            "def get_job_manager",
+            "async def run(self, server)",
+        ],
+        "dashboard/modules/job/common.py": ["class JobInfoStorageClient", "jobinfo_replace_kwargs"],
+    },
+)
 
 # Speed-ups. Without them, Ray does what it always does.
 QUICK_TICKS = _add(
@@ -233,7 +261,6 @@ PRELOAD = _add(
         "_private/services.py": ["--python_worker_command=", "default_worker.py"],
         "_private/workers/setup_worker.py": ["--serialized-runtime-env-context", "exec_worker"],
         "_private/runtime_env/context.py": ["update_envs(self.env_vars)", "command_prefix"],
-        "_private/runtime_env/working_dir.py": ["await download_and_unpack_package("],
         "_private/worker.py": ["_py_driver_sys_path"],
         "_private/utils.py": ["os.path.expandvars(value)", r"\$\{[A-Z0-9_]+\}"],
     },

@@ -17,7 +17,8 @@ from typing import Any
 
 from ray_slots.ray_compat import adaptations, ray_node, runtime_envs, session
 from ray_slots.ray_compat.package import package_folder
-from ray_slots.system import store
+from ray_slots.system import envvars, store
+from ray_slots.system.programs import Program
 from ray_slots.system.runtime import REAL
 
 # The raylet's flag for each one's command, and its script.
@@ -97,27 +98,8 @@ def patch(role: str) -> None:
         runtime_envs.quote_python()
         if adaptations.SHARED_ENVIRONMENTS.applies():
             runtime_envs.share_between_nodes()
-        if adaptations.PRELOAD.applies():
-            _unpack_once()
-
-
-def _unpack_once() -> None:
-    """If two runtime_envs want the same `working_dir` at once, the agent unpacks it for the first,
-    and then deletes it and unpacks it again for the second. A fresh worker is too slow to have
-    entered the folder by then. A forked one would be left in a folder that no longer exists."""
-    module = vars(importlib.import_module("ray._private.runtime_env.working_dir"))
-    download, under_way = module["download_and_unpack_package"], list[str]()
-
-    async def once(uri: str, *arguments: Any, **options: Any) -> Any:
-        if uri in under_way:
-            options.pop("overwrite", None)
-        under_way.append(uri)
-        try:
-            return await download(uri, *arguments, **options)
-        finally:
-            under_way.remove(uri)
-
-    module["download_and_unpack_package"] = once
+        if adaptations.KEPT_WORKING_DIRS.applies():
+            runtime_envs.keep_working_dirs()
 
 
 def _keep_off_gpus() -> None:
@@ -178,4 +160,7 @@ if __name__ == "__main__":
     del sys.argv[0]
     sys.path[0] = os.path.dirname(sys.argv[0])
     patch(next(role for role, (_, script) in AGENTS.items() if sys.argv[0].endswith(script)))
+    is_heads = envvars.PLAN in os.environ and sys.argv[0] == _script("dashboard_agent")
+    if is_heads and adaptations.JOB_QUEUE.applies():
+        importlib.import_module(Program.JOB_QUEUE.value).main()
     runpy.run_path(sys.argv[0], run_name="__main__")

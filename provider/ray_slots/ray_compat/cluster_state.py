@@ -6,11 +6,12 @@ import collections
 import functools
 import importlib
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from ray_slots.model.demand import (
     HOLDERS_MARK,
+    JOBS_MARK,
     PLACEHOLDERS_MARK,
     Activity,
     Actor,
@@ -30,6 +31,7 @@ from ray_slots.ray_compat import adaptations, placeholders, raylet
 _SEEN_DEAD = "its host reports that it has ended; `ray-slots events` says why"
 _OF_A_GROUP = re.compile(r"_group_(\d+_)?[0-9a-f]{36}$")
 _STORE, _FETCHING = "object_store_memory", "Pulling task arguments"  # In a node's activities.
+_HEAD = "node:__internal_head__"
 _SERVE_REPLICA = "ServeReplica"
 _TIMEOUT_S = 10
 
@@ -80,7 +82,9 @@ def _counted(kind: DemandKind, requests: Iterable[Any]) -> list[Demand]:
     for counted in requests:
         bundle = _bundle(counted.request)
         names = dict(bundle.resources)
-        is_ours = PLACEHOLDERS_MARK in names or HOLDERS_MARK in names
+        is_ours = any(
+            name.startswith((PLACEHOLDERS_MARK, HOLDERS_MARK, JOBS_MARK)) for name in names
+        )
         if not (is_ours or any(map(_OF_A_GROUP.search, names))):
             counts[bundle] += counted.count
     return [Demand(kind, (bundle,), count) for bundle, count in sorted(counts.items()) if count]
@@ -117,6 +121,11 @@ def _activity(node: Any) -> Activity:
     return Activity.STORING if stores and all(stores) else Activity.BUSY
 
 
+def _jobs(available: Mapping[str, float]) -> tuple[int, ...]:
+    marks = (name for name, left in available.items() if name.startswith(JOBS_MARK) and left < 1)
+    return tuple(sorted(int(mark.removeprefix(JOBS_MARK)) for mark in marks))
+
+
 def _node(node: Any) -> RayNode:
     total = dict(node.total_resources)
     return RayNode(
@@ -129,6 +138,7 @@ def _node(node: Any) -> RayNode:
         idle_s=node.idle_duration_ms / 1000,
         has_group=any(name.startswith("bundle_group_") for name in total),
         has_holder=node.available_resources.get(HOLDERS_MARK, 1) < 1,
+        jobs=_jobs(node.available_resources),
         has_objects=any(_STORE in activity for activity in node.node_activity),
         is_fetching=any(_FETCHING in activity for activity in node.node_activity),
     )
@@ -180,6 +190,14 @@ class ClusterState:
             if node.status != dead
         }
         return RayState(nodes, tuple(_demands(state)))
+
+    def is_in_use(self) -> bool:
+        """Whether a worker has work, or there is a driver that is not Ray's own or ours."""
+        drivers = self._client.get_all_job_info(timeout=_TIMEOUT_S).values()
+        namespaces = (driver.config.ray_namespace for driver in drivers if not driver.is_dead)
+        has_driver = any(not namespace.startswith("_ray_internal_") for namespace in namespaces)
+        workers = (node for node in self.read().nodes.values() if _HEAD not in node.total.resources)
+        return has_driver or not all(node.is_idle for node in workers)
 
     def actors(self) -> list[Actor]:
         """Also those that have yet to start. One that waits at a node would die with it."""

@@ -132,6 +132,9 @@ def _run() -> None:
         sys.exit(f"{sys.executable} has no Ray")
     folder = os.path.join(os.path.dirname(ray.origin), "_private", "workers")
     sys.path[:] = [folder if entry == _HERE else entry for entry in sys.path]
+    code = os.path.dirname(os.path.dirname(_HERE))
+    if code not in sys.path:  # A job has replaced PYTHONPATH, and its runner is ours.
+        sys.path.append(code)
     import_hooks, envvars = _load("import_hooks"), _load("envvars")
     import_hooks.after(_GROUP, _rank_by_node)
     if node_directory := os.environ.get(envvars.NODE_DIR):

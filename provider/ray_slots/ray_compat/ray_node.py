@@ -15,6 +15,7 @@ from ray_slots.ray_compat import adaptations, ray_launcher
 from ray_slots.system import store
 
 UP_TO_DATE = {"ray-node-status": "up-to-date"}  # The tag of a node that Ray need not set up.
+SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 _RAYLET, _GCS = "/src/ray/raylet/raylet ", "/src/ray/gcs/gcs_server "  # In their command lines.
 _LOG_MONITOR = "/ray/_private/log_monitor.py"
 
@@ -45,6 +46,12 @@ def add_system_config(parameters: Any, defaults: Mapping[str, int]) -> None:
 
 def node_id(raylet: list[str]) -> str:
     return flags(raylet).get("--node_id", "unknown")
+
+
+def note_own_raylet(node_directory: str, raylet: list[str]) -> None:
+    """For `site/sitecustomize.py`."""
+    text = f"{flags(raylet)['--gcs-address']} {node_id(raylet)}"
+    store.write_private(os.path.join(node_directory, "raylet"), text.encode())
 
 
 def process_role(command: list[str]) -> str:

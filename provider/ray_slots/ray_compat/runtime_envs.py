@@ -1,17 +1,22 @@
-"""Patches for a node's runtime_env agent: `pip` and `uv` environments, and the path of Python."""
+"""Patches for a node's runtime_env agent: environments, `working_dir`, and the path of Python."""
 
 from __future__ import annotations
 
+import asyncio
+import fcntl
 import functools
+import glob
 import importlib
 import json
 import os
 import shlex
+import shutil
 from typing import IO, Any
 
-from ray_slots.system import envvars, shared_builds
+from ray_slots.system import envvars, shared_builds, store, working_dirs
 
 _PLUGINS = {"pip": "PipPlugin", "uv": "UvPlugin"}
+_UNPACK_LOCK = ".unpack"
 _NODES_OWN_FOLDER = "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"
 
 
@@ -51,6 +56,34 @@ def _share(plugin: Any) -> None:
             return shared_builds.size(folders[key])
 
     plugin._get_path_from_hash, plugin.create, plugin.delete_uri = path, create, delete_uri
+
+
+def keep_working_dirs() -> None:
+    """Ray unpacks a `working_dir` in its node's folder, and what work saves there would go with
+    the node. Here the host has one copy, as on plain Ray, and each node a link to it."""
+    module = vars(importlib.import_module("ray._private.runtime_env.working_dir"))
+    unpack, folder_in = module["download_and_unpack_package"], module["get_local_dir_from_uri"]
+    in_use: dict[str, IO[bytes]] = {}  # Until the node ends.
+
+    async def unpack_once(uri: str, nodes_own: str, *rest: Any, **options: Any) -> str:
+        root = os.environ[envvars.WORKING_DIRS]
+        folder, link = str(folder_in(uri, root)), str(folder_in(uri, nodes_own))
+        store.make_dirs(root)
+        if folder not in in_use:
+            in_use[folder] = open(folder + working_dirs.IN_USE, "ab")  # noqa: SIM115
+        await shared_builds.lock(in_use[folder], fcntl.LOCK_SH)
+        with open(folder + _UNPACK_LOCK, "ab") as unpacking:
+            await shared_builds.lock(unpacking, fcntl.LOCK_EX)
+            if not (os.path.exists(folder + working_dirs.UNPACKED) and os.path.isdir(folder)):
+                await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)  # Half unpacked.
+                await unpack(uri, root, *rest, **options)
+                store.write_private(folder + working_dirs.UNPACKED, b"")
+                await asyncio.to_thread(working_dirs.remove_unchanged, f"{glob.escape(root)}/*")
+            if not os.path.lexists(link):
+                os.symlink(folder, link)
+        return link
+
+    module["download_and_unpack_package"] = unpack_once
 
 
 def quote_python() -> None:

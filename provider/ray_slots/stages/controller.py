@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import secrets
@@ -19,7 +18,7 @@ from ray_slots.protocol import latest, paths, records
 from ray_slots.protocol.codec import encode
 from ray_slots.protocol.node_shell import own_spec
 from ray_slots.protocol.plan import Plan
-from ray_slots.protocol.stages import ListedInstance, scheduler_line
+from ray_slots.protocol.stages import ListedInstance
 from ray_slots.stages import holders, reports
 from ray_slots.stages.api import InstanceInfo
 from ray_slots.stages.door.link import DoorLink
@@ -81,7 +80,8 @@ class Controller:
             token = store.text(self._observer.path(paths.HTTP_TOKEN_FILE))
             self._see(self._observer.look(()), self._plan, token)
         self._scheduler = latest.Latest[StageNeeds, StageOrders](StageOrders, self._hear_scheduler)
-        REAL.spawn("following the scheduler", self._repeat, self._talk_to_scheduler, self._sleep)
+        line = paths.stages_line(self._plan.epoch)
+        REAL.spawn("following the scheduler", self._scheduler.call, line)
         REAL.spawn("watching the cluster", self._repeat, self._look, self._sleep)
         REAL.spawn("running the stages", self._repeat, self._step, self._await_news)
 
@@ -114,11 +114,6 @@ class Controller:
     def _hear_scheduler(self, orders: StageOrders | None) -> None:
         if orders:
             self._apply(lambda _: self._pool.hear_scheduler(orders))
-
-    def _talk_to_scheduler(self) -> None:
-        if line := latest.dial(scheduler_line(self._plan.epoch)):
-            with contextlib.suppress(ConnectionError):  # Its supervisor starts another.
-                self._scheduler.talk(line)
 
     def _look(self) -> None:
         with self._stepped:

@@ -131,7 +131,7 @@ class Service:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env={**self.env, envvars.STAGE_PROCESS: f"{self._id}/{role}"},
+            env={**self.env, envvars.OWNED_PROCESS: f"{self._id}/{role}"},
             start_new_session=True,
         )
         spoke = threading.Event()
@@ -233,7 +233,7 @@ class Service:
     def _end(self, role: str, grace_s: float) -> None:
         if process := self._processes.pop(role, None):
             procs.end(
-                procs.tracker(envvars.STAGE_PROCESS, f"{self._id}/{role}", self._spec.scope),
+                procs.tracker(envvars.OWNED_PROCESS, f"{self._id}/{role}", self._spec.scope),
                 grace_s,
             )
             process.poll()

@@ -17,12 +17,18 @@ PORT = "RAY_SLOTS_PORT"
 READY_PORT = "RAY_SLOTS_READY_PORT"
 GPU_SHARE = "RAY_SLOTS_GPU_SHARE"
 ROUTE = "RAY_SLOTS_ROUTE"
+# and for a job:
+JOB = "RAY_SLOTS_JOB"
+
+# For the `ray-slots` command:
+FILE = "RAY_SLOTS_FILE"  # The cluster file, where none is named.
+UNUSED_S = "RAY_SLOTS_UNUSED_S"  # For a user's own cluster, as `run` starts it.
 
 # Marks, by which processes are found. A later release ends a node by the first three.
 SCOPE = "RAY_SLOTS_SCOPE"  # On everything that a node starts.
 STARTED_BY_RAY = "RAY_SLOTS_RAY"  # On what `ray stop` ends.
 FORKED = "_RAY_SLOTS_FORKED"  # A node's scope, on a preload's fork and on that one's adopter.
-STAGE_PROCESS = "RAY_SLOTS_PROCESS"  # On a service or a sidecar.
+OWNED_PROCESS = "RAY_SLOTS_PROCESS"  # On a service, a sidecar or a job's command.
 ENGINE_CALL = "_RAY_SLOTS_ENGINE_CALL"  # On one call of Docker or Podman.
 
 # For a host program:
@@ -45,6 +51,10 @@ MEMORY_THRESHOLD = "_RAY_SLOTS_MEMORY_THRESHOLD"
 
 # From `ray start` to its runtime_env agent: how the paths of the host's environments begin.
 SHARED_ENVIRONMENTS = "_RAY_SLOTS_ENVIRONMENTS"
+WORKING_DIRS = "_RAY_SLOTS_WORKING_DIRS"  # And the folder of its `working_dir`s.
+
+# For the head of a user's own cluster: after how many seconds without work it ends.
+ENDS_UNUSED_S = "_RAY_SLOTS_UNUSED_S"
 
 # For `ray up`:
 ON_TRIAL = "_RAY_SLOTS_ON_TRIAL"  # This cluster is the one on which the speed-ups are being tried.

@@ -227,15 +227,18 @@ def _send_by_pid(process: Process, number: int) -> None:
             os.kill(process.pid, number)
 
 
-def ask_to_end(processes: Iterable[Process]) -> None:
+def ask_to_end(processes: Iterable[Process], number: int = signal.SIGTERM) -> None:
     """The oldest first. A parent that sees its child end may leave without its own clean-up."""
     for process in sorted(processes, key=lambda process: (process.started, process.pid)):
-        send(process, signal.SIGTERM)
+        send(process, number)
         send(process, signal.SIGCONT)  # A stopped process cannot act on SIGTERM.
 
 
 def end(
-    find: Callable[[], set[Process]], grace_s: float, log_path: str = os.devnull
+    find: Callable[[], set[Process]],
+    grace_s: float,
+    log_path: str = os.devnull,
+    ask: int = signal.SIGTERM,
 ) -> set[Process]:
     """SIGTERM, the grace period, SIGKILL. Returns what survives even that."""
     kill_at = time.monotonic() + grace_s
@@ -256,7 +259,7 @@ def end(
                 send(process, signal.SIGKILL)
             killed |= left
         elif not working & asked:  # A newcomer may be helping one that was asked to clean up.
-            ask_to_end(working - asked)
+            ask_to_end(working - asked, ask)
             asked |= working
         time.sleep(pause)
         pause = min(pause * 1.5, 0.1)

@@ -34,8 +34,10 @@ class Program(enum.Enum):
     ENGINE_CALL = "ray_slots.host.container.engine"
     RESIDENT = "ray_slots.host.node.inside.resident"
     IMAGE_SURVEY = "ray_slots.host.node.inside.survey"
+    JOB_SWEEP = "ray_slots.jobs.sweep"
     # With Ray's Python:
     START_HOOK = "ray_slots.host.node.start.hook"  # Inside `ray start`.
+    JOB_QUEUE = "ray_slots.jobs.manager"  # Inside the head's dashboard agent.
     PRELOAD = "ray_slots.host.preload.fork_server"
     STAGE_COMMAND = "ray_slots.stages.command"
     DOOR = "ray_slots.stages.door.server"

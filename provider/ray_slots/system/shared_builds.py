@@ -28,10 +28,10 @@ async def use(folder: str, build: Callable[[], Awaitable[int]]) -> IO[bytes]:
     await asyncio.to_thread(_make_room, root)
     use_lock = open(folder + _USE_LOCK, "ab")  # noqa: SIM115
     try:
-        await _lock(use_lock, fcntl.LOCK_SH)
+        await lock(use_lock, fcntl.LOCK_SH)
         os.utime(use_lock.name)
         with open(folder + _BUILD_LOCK, "ab") as build_lock:
-            await _lock(build_lock, fcntl.LOCK_EX)
+            await lock(build_lock, fcntl.LOCK_EX)
             if not os.path.exists(folder + _SIZE):
                 await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)  # Half built.
                 store.write_private(folder + _SIZE, str(await build()).encode())
@@ -46,14 +46,14 @@ def size(folder: str) -> int:
     return int(store.text(folder + _SIZE) or 0)
 
 
-async def _lock(file: IO[bytes], kind: int) -> None:
+async def lock(file: IO[bytes], kind: int) -> None:
     while not store.try_lock(file.fileno(), kind):
         await asyncio.sleep(_POLL_S)
 
 
 def _make_room(root: str) -> None:
-    locks = sorted(glob.glob(f"{glob.escape(root)}/*{_USE_LOCK}"), key=os.path.getmtime)
-    folders = [lock.removesuffix(_USE_LOCK) for lock in locks]
+    paths = sorted(glob.glob(f"{glob.escape(root)}/*{_USE_LOCK}"), key=os.path.getmtime)
+    folders = [path.removesuffix(_USE_LOCK) for path in paths]
     total = sum(map(size, folders))
     for folder in filter(os.path.isdir, folders):
         with open(folder + _USE_LOCK, "ab") as use_lock:

@@ -92,6 +92,15 @@ def tail(path: str, size: int) -> bytes:
         return b""
 
 
+def chunk(path: str, offset: int, size: int) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            return file.read(size)
+    except FileNotFoundError:
+        return b""
+
+
 def text(path: str) -> str:
     """One of the system's files, or nothing if this system lacks it."""
     try:

@@ -9,7 +9,9 @@ from ray_slots.host.agent.probes import Probes
 from ray_slots.host.agent.service import Host
 from ray_slots.host.agent.streams import Streams
 from ray_slots.protocol import calls, questions
+from ray_slots.protocol.jobs import JobDesk
 from ray_slots.protocol.messages import Handlers
+from ray_slots.protocol.paths import host_dir
 
 
 def add(handlers: Handlers, host: Host) -> None:
@@ -51,6 +53,8 @@ def add(handlers: Handlers, host: Host) -> None:
     handlers.add(calls.SlotLog, logs.of_slot)
     handlers.add(calls.StageLog, logs.of_stage)
     handlers.add(calls.JobLog, logs.of_job)
+
+    JobDesk(host_dir(host.settings)).add_to(handlers)
 
     streams = Streams(host)
     handlers.add(calls.RunCommand, streams.run)

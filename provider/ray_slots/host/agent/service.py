@@ -27,6 +27,7 @@ from ray_slots.model.preloads import PreloadStatus
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol import control, paths
 from ray_slots.protocol.codec import digest
+from ray_slots.protocol.job_files import JobFiles
 from ray_slots.protocol.paths import host_dir
 from ray_slots.protocol.starts import NodesStarts, latest
 from ray_slots.system import log, store
@@ -246,6 +247,7 @@ class Host:
         return self.snapshot()
 
     def forget(self) -> None:
+        JobFiles(self._directory).end_all("the cluster was taken down")
         for name in ("private", paths.HEADS_FILES, paths.WORKERS_FILES):
             self.discard(name)
         preloads.end_all(self._directory)

@@ -18,7 +18,7 @@ from ray_slots.system import programs, store
 from ray_slots.system.errors import HostError
 
 # What a node's processes use of the cluster's folder. The head's keys are not among it.
-_FOLDERS = ("private", "slots", "slots/*")
+_FOLDERS = ("private", "slots", "slots/*", "jobs", "working-dirs")
 _FILES = ("log", "private/*", "slots/*/log")
 
 

@@ -14,7 +14,7 @@ from ray_slots.policy import visibility
 from ray_slots.protocol import node_shell, records
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.protocol.paths import PLAN_FILE, TOKEN_FILE, host_dir
-from ray_slots.ray_compat import variables
+from ray_slots.ray_compat import ray_node, variables
 from ray_slots.system import envvars, gpu_use, programs, store
 from ray_slots.system.bash import defaults, exports
 from ray_slots.system.ports import join_address
@@ -77,7 +77,8 @@ def write_shell(spec: NodeSpec, on_host: bool) -> None:
     script += activation(settings, {**settings.env, **spec.launch.slot.env}, not on_host)
     script += "_activated=$?\n"
     script += f"{exports(_environment(spec))}_ray_slots_shim=({shim})\n"
-    script += f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(programs.CODE_DIR)}\n'
+    ours = shlex.quote(f"{ray_node.SITE_FOLDER}:{programs.CODE_DIR}")
+    script += f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{ours}\n'
     # The function outlives `conda activate`, which hides the script; other shells see the script.
     script += f"export PATH={folder}/bin:$PATH\n"
     script += f'unalias ray 2>/dev/null\nfunction ray {{ {shim} ray "$@"; }}\nexport -f ray\n'

@@ -323,7 +323,8 @@ class Supervisor:
     def _describe(self) -> control.Description:
         left = self._drain_by - time.monotonic()
         is_warm, drain_s = not self._released.is_set(), left if left < math.inf else None
-        return control.Description(self._node, is_warm, bool(self._ending), drain_s)
+        cause = self._ending[0] if self._ending else ""
+        return control.Description(self._node, is_warm, bool(self._ending), drain_s, cause)
 
     def _save_tags(self, tags: dict[str, str]) -> Done:
         self._record.node = replace(self._node, tags=tags)

@@ -1,7 +1,10 @@
-"""Where the nodes of a host keep the `pip` and `uv` environments that they share."""
+"""Where the nodes of a host keep the environments and the `working_dir`s that they share."""
 
 from __future__ import annotations
 
+import contextlib
+import glob
+import json
 import os
 import shlex
 import shutil
@@ -10,7 +13,8 @@ import sys
 from ray_slots.model.spec import HostSettings
 from ray_slots.protocol.codec import digest
 from ray_slots.protocol.node_shell import NodeSpec
-from ray_slots.protocol.paths import host_dir
+from ray_slots.protocol.paths import WORKING_DIRS, host_dir
+from ray_slots.system import envvars, store, working_dirs
 from ray_slots.system.errors import HostError
 
 _IN_A_CONTAINER = "/var/tmp"  # Its own, which goes with it.
@@ -38,5 +42,18 @@ def path_prefix(spec: NodeSpec) -> str:
     return os.path.join(folder, digest(spec.node.epoch, sys.executable, spec.node.container))
 
 
+def working_dirs_folder(spec: NodeSpec) -> str:
+    """Of one run of a cluster, and of one user: images may have several."""
+    run = spec.launch.recipe.head.epoch if spec.launch.recipe else _heads_epoch()
+    return os.path.join(host_dir(spec.settings), WORKING_DIRS, digest(run, os.getuid())[:8])
+
+
+def _heads_epoch() -> str:
+    return str(json.loads(store.text(os.environ[envvars.PLAN]))["epoch"])
+
+
 def remove_all(settings: HostSettings) -> None:
+    """But for the `working_dir`s in which something was saved."""
+    with contextlib.suppress(PermissionError):  # A container's user has made it.
+        working_dirs.remove_unchanged(f"{glob.escape(host_dir(settings))}/{WORKING_DIRS}/*/*")
     shutil.rmtree(_folder(settings, settings.temp_dir), ignore_errors=True)

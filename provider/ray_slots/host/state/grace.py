@@ -65,9 +65,9 @@ def single_out_work(left: set[Process], paused: set[Process]) -> set[Process]:
     work -= tree.below(agents, None)
     for worker in workers - paused:
         started = work & tree.below([worker.pid], None)
-        # A stage's holder has no task to report, and carries its services' requests and output.
+        # A stage's holder and a job's runner have no task to report, and carry their output.
         if started and not any(
-            procs.variable(process.pid, envvars.STAGE_PROCESS) for process in started
+            procs.variable(process.pid, envvars.OWNED_PROCESS) for process in started
         ):
             procs.send(worker, signal.SIGSTOP)
             paused.add(worker)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ray_slots.model.demand import Wait
+from ray_slots.model.jobs import JobOrders
 from ray_slots.model.nodes import Shape
 from ray_slots.model.placing import StageOrders
 from ray_slots.model.sharing import Notice
@@ -46,3 +47,4 @@ class Decision:
     owners: set[str] = field(default_factory=set)  # Idle nodes that stay for what a worker owns.
     notices: dict[str, Notice] = field(default_factory=dict)  # By host.
     stages: StageOrders | None = None
+    jobs: JobOrders | None = None

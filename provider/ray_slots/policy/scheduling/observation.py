@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ray_slots.model.demand import Actor, Demand, Limits, RayState
+from ray_slots.model.jobs import JobNeeds
 from ray_slots.model.nodes import NodeView, Snapshot
 from ray_slots.model.placing import SlotFacts, StageNeeds
 from ray_slots.policy.placement import SlotMap
@@ -28,6 +29,7 @@ class Observation:
     share: float = 1
     wall_offset: float = 0  # From `now` to the wall clock.
     stages: StageNeeds | None = None  # None while there is no stage controller.
+    jobs: JobNeeds | None = None  # The same, for the queue of jobs.
     stage_slots: Mapping[str, SlotFacts] = field(default_factory=dict)  # All that they could use.
 
 

@@ -7,6 +7,7 @@ import math
 from dataclasses import replace
 
 from ray_slots.model.demand import Activity, ActorRole, Capacity, DemandKind, RayNode
+from ray_slots.model.jobs import JobNeeds
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import Node, Slot, SlotStatus, gpu_keys, home_slot
 from ray_slots.model.placing import Resident, StageNeeds
@@ -67,7 +68,8 @@ class _Survey:
             actor.role is ActorRole.WORK and actor.uses_the_slot and not actor.is_alive
             for actor in observed.actors
         )
-        kinds = (DemandKind.GROUP, DemandKind.TASKS) if do_actors_wait else (DemandKind.GROUP,)
+        kinds = [DemandKind.GROUP, DemandKind.JOBS, *([DemandKind.TASKS] if do_actors_wait else [])]
+        self._job_ids = {job.number: job.id for job in (observed.jobs or JobNeeds()).admitted}
         self._queued_bundles = {
             bundle
             for demand in memory.queued
@@ -117,6 +119,8 @@ class _Survey:
             has_group=bool(in_ray and in_ray.has_group),
             has_placeholders=node.keeps is not None,
             has_holder=has_holder,
+            jobs=in_ray.jobs if in_ray else (),
+            is_unreachable=status.state is State.UNREACHABLE,
             lingers=status.name != slot.name,
         )
         if activity is not Activity.ENDING:
@@ -138,6 +142,7 @@ class _Survey:
             kept_by="",
             is_vacating=is_handing_on,
             is_spare=True,
+            jobs=(),
             keeps_without=working,
         )
         return [replace(whole, gpus=whole.gpus[:working], width=working), spare]
@@ -188,9 +193,8 @@ class _Survey:
             total = offer.capacity if offer else Capacity({}, {})
             return total, total
         total = in_ray.total
-        unused = (
-            total if activity is Activity.STARTING else total._replace(resources=in_ray.available)
-        )
+        is_untouched = activity is Activity.STARTING and not in_ray.jobs
+        unused = total if is_untouched else total._replace(resources=in_ray.available)
         if node.keeps is None:
             return total, unused
         return total._replace(resources={**total.resources, "GPU": node.keeps}), unused
@@ -213,6 +217,8 @@ class _Survey:
         has_queue = any(fitting.fits(bundle, node.total) for bundle in self._queued_bundles)
         if has_queue or (status.node and status.node.gives_way):
             return ""
+        if node.jobs:
+            return f"has job {self._job_ids.get(node.jobs[0], node.jobs[0])}"
         if in_ray.has_group:
             return "has a placement group"
         return "has an actor" if (in_ray.id, ActorRole.WORK) in self._roles else ""

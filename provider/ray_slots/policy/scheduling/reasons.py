@@ -96,6 +96,8 @@ def _doing(tenant: Tenant, waiter: Waiter, chooser: Chooser) -> str:
         return "is finishing its work"
     if tenant.activity is Activity.STARTING:
         return "is starting"
+    if isinstance(tenant, OwnNode) and tenant.jobs:
+        return "has a job"
     return "is idle" if chooser.draft.is_idle(tenant) else "is busy"
 
 

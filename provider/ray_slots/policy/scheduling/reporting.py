@@ -58,7 +58,9 @@ class Report:
             if is_short and not why_never:
                 short_of_gpus.append(waiter)
             is_met_reservation = waiter.kind is DemandKind.RESERVE and not is_short
-            if not (waiter.is_for_a_stage or is_met_reservation):  # A stage has a line of its own.
+            is_admitted = waiter.has_its_slot or (waiter.kind is DemandKind.JOBS and not is_short)
+            # A stage has a line of its own.
+            if not (waiter.is_for_a_stage or is_admitted or is_met_reservation):
                 decision.waits[waiter.demand.key] = self._wait(waiter, why_never)
         decision.wanted_gpus = self._wanted_gpus(short_of_gpus)
 
@@ -77,7 +79,7 @@ class Report:
     def _wait(self, waiter: Waiter, why_never: str | None) -> Wait:
         if why_never:
             why = why_never
-        elif waiter.lacking and not waiter.delayed:
+        elif waiter.lacking and not (waiter.delayed or waiter.kind is DemandKind.JOBS):
             why = reasons.blocked(waiter, self._offers, self._chooser)
         else:
             why = waiter.why

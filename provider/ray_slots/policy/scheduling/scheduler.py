@@ -32,6 +32,7 @@ from ray_slots.policy.scheduling.choosing import Chooser
 from ray_slots.policy.scheduling.decision import Decision
 from ray_slots.policy.scheduling.draft import Draft
 from ray_slots.policy.scheduling.fairness import Neighbours
+from ray_slots.policy.scheduling.job_waiters import JobWaiters
 from ray_slots.policy.scheduling.observation import Observation, SchedulerMemory
 from ray_slots.policy.scheduling.offers import Offers
 from ray_slots.policy.scheduling.serving import SURE_S, Server
@@ -88,6 +89,7 @@ class _Round:
         self._chooser = Chooser(observed, self._tenants, self._neighbours, draft, memory, now)
         self._server = Server(observed, self._nodes, self._chooser, memory, now)
         self._stages = StageWaiters(observed, self._server, now)
+        self._jobs = JobWaiters(observed, self._server, now)
         self._decision = self._server.decision
 
     @property
@@ -111,11 +113,13 @@ class _Round:
         leaving.for_claims(decision, self._tenants, self._neighbours, self._chooser, self._now)
         leaving.for_limits(decision, self._open_nodes, self._offers, self._chooser)
 
-        demands = [*self._minimums(), *self._stages.demands(), *self._observed.ray.demands]
+        ours = [*self._minimums(), *self._stages.demands(), *self._jobs.demands()]
+        demands = [*ours, *self._observed.ray.demands]
         everyone = waiters.gather(
             demands, self._open_nodes, self._offers.widths, self._memory, self._now
         )
         self._stages.line_up(everyone)
+        self._jobs.line_up(everyone)
         work = [waiter for waiter in everyone if waiter.kind is not DemandKind.RESERVE]
         reservations = [waiter for waiter in everyone if waiter.kind is DemandKind.RESERVE]
         for waiter in sorted(work, key=lambda waiter: (waiter.is_optional, -waiter.gpus)):
@@ -133,6 +137,8 @@ class _Round:
         self._note_queues(work)
         if self._observed.stages:
             decision.stages = self._stages.answer(work, self._stage_slots_that_give_way())
+        if self._observed.jobs:
+            decision.jobs = self._jobs.answer(work)
         self._conclude()
         report = reporting.Report(
             self._observed, self._tenants, self._chooser, self._memory, self._now
@@ -203,12 +209,17 @@ class _Round:
         while line and len(self._server.picked_slots) < self._most_picks:
             _, index = heapq.heappop(line)
             waiter = everyone[index]
-            if waiter.is_for_a_stage:
-                is_served = self._stages.serve_once(waiter)
-            else:
-                is_served = self._server.serve_once(waiter, waiter.layouts)
-            if is_served and waiter.lacking:
+            if waiter.lacking and self._serve_once(waiter) and waiter.lacking:
                 heapq.heappush(line, (waiter.place_in_line, index))
+
+    def _serve_once(self, waiter: Waiter) -> bool:
+        if waiter.has_its_slot:
+            return self._server.start_its_slot(waiter)
+        if waiter.kind is DemandKind.STAGE:
+            return self._stages.serve_once(waiter)
+        if waiter.kind is DemandKind.JOBS:  # Whatever its size, the next job goes first.
+            return self._jobs.serve_once()
+        return self._server.serve_once(waiter, waiter.layouts)
 
     def _reserve(self, reservations: Sequence[Waiter]) -> None:
         """`request_resources` is about all that nodes have, whether or not it is in use."""

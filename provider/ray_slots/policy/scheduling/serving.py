@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ray_slots.model.demand import Activity, DemandKind
+from ray_slots.model.nodes import gpu_keys
 from ray_slots.model.sharing import Use
 from ray_slots.policy.scheduling import fitting, leaving, reasons
 from ray_slots.policy.scheduling.choosing import Chooser, Pick
@@ -43,6 +44,7 @@ class Server:
         self.nodes = nodes
         self.chooser = chooser
         self.picked_slots: list[str] = []
+        self.awaited_slots: set[str] = set()  # Those of them on which work has yet to end.
         self.claimed_gpus: set[str] = set()
         self._observed = observed
         self._offers = observed.offers
@@ -99,6 +101,23 @@ class Server:
                     self._commit(waiter, assignment.picks)
                 return True
         return False
+
+    def soon_free(self, waiter: Waiter) -> Pick | None:
+        """A slot on which no work is in the way."""
+        pick = self.chooser.choose(waiter, waiter.whole, may_take_busy_gpus=False)
+        return pick if pick and not pick.cost.waits_for_work else None
+
+    def start_its_slot(self, waiter: Waiter) -> bool:
+        """For a waiter that has been given one."""
+        if pick := self.soon_free(waiter):
+            self.give(waiter, pick)
+            waiter.lacking -= 1
+        return pick is not None
+
+    def all_gpus_of(self, node: OwnNode) -> tuple[str, ...]:
+        """With those that its work does not use."""
+        slot = self._offers.slots[node.slot]
+        return gpu_keys(slot, node.shape.gpus) if node.shape and not node.lingers else node.gpus
 
     def give(self, waiter: Waiter, pick: Pick) -> None:
         """A node of its own, for a waiter that has chosen it."""
@@ -160,6 +179,8 @@ class Server:
         draft.unused[slot.name] = offer.capacity
         draft.counts[node_type] += offer.is_counted
         self.picked_slots.append(slot.name)
+        if pick.cost.waits_for_work:
+            self.awaited_slots.add(slot.name)
         may_touch_a_minimum = bool(pick.tenants) and any(draft.limits.least.values())
         affects_other_hosts = may_touch_a_minimum or draft.is_near_limit(node_type)
         self.chooser.forget(None if affects_other_hosts else slot.host)

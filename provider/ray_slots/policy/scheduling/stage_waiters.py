@@ -18,7 +18,6 @@ from ray_slots.model.placing import (
 )
 from ray_slots.policy.giving_way import Choice
 from ray_slots.policy.scheduling import fitting, reasons
-from ray_slots.policy.scheduling.choosing import Pick
 from ray_slots.policy.scheduling.decision import GpuHold
 from ray_slots.policy.scheduling.observation import Observation
 from ray_slots.policy.scheduling.serving import Server
@@ -26,7 +25,6 @@ from ray_slots.policy.scheduling.stage_slots import StageSlots
 from ray_slots.policy.scheduling.tenants import OwnNode
 from ray_slots.policy.scheduling.waiters import Waiter
 
-_LOST_S = 2.0  # A slot that has had no room for its holder for this long has gone to other work.
 _REASONS_SHOWN = 8
 _OUT_OF_SERVICE = (State.BUSY, State.CORDONED, State.QUARANTINED, State.DRAINING)
 
@@ -93,21 +91,9 @@ class StageWaiters:
 
     def serve_once(self, waiter: Waiter) -> bool:
         """Whether it has been given a slot, or GPUs that it will have."""
-        is_served = (
-            self._start_holder(waiter) if waiter.kind is DemandKind.HOLDER else self._place(waiter)
-        )
+        is_served = self._place(waiter)
         waiter.lacking -= is_served
         return is_served
-
-    def _start_holder(self, waiter: Waiter) -> bool:
-        pick = self._soon_free(waiter)
-        if pick:
-            self._server.give(waiter, pick)
-        return pick is not None
-
-    def _soon_free(self, waiter: Waiter) -> Pick | None:
-        pick = self._chooser.choose(waiter, waiter.whole, may_take_busy_gpus=False)
-        return pick if pick and not pick.cost.waits_for_work else None
 
     def _place(self, waiter: Waiter) -> bool:
         """Beside other instances, or else on a slot of its own, or else in another's place."""
@@ -118,7 +104,7 @@ class StageWaiters:
         elif node := self._node_with_room(waiter):
             self._chooser.draft.assign(waiter.whole, node.id)
             self._share(waiter, None, node.slot)
-        elif pick := self._soon_free(waiter):
+        elif pick := self._server.soon_free(waiter):
             self._server.give(waiter, pick)
             self._slots.put(want, pick.offer.slot.name)
         elif shared and shared.cost.free_at <= self._now:
@@ -209,7 +195,9 @@ class StageWaiters:
         if waiter.lacking or waiter.delayed:
             return False
         return bool(
-            self._among_stages(waiter) or self._node_with_room(waiter) or self._soon_free(waiter)
+            self._among_stages(waiter)
+            or self._node_with_room(waiter)
+            or self._server.soon_free(waiter)
         )
 
     def _shortage(self, waiter: Waiter) -> Shortage:
@@ -248,8 +236,7 @@ class StageWaiters:
             elif first and self._observed.slot_map.statuses[slot].state is State.UNREACHABLE:
                 lost[slot] = "it cannot be reached"
         for waiter in waiters:
-            since = waiter.history.short_since
-            if waiter.kind is DemandKind.HOLDER and since and self._now > since + _LOST_S:
+            if waiter.kind is DemandKind.HOLDER and waiter.has_lost_its_slot(self._now):
                 lost[waiter.demand.id] = reasons.blocked(
                     waiter, self._observed.offers, self._chooser
                 )

@@ -42,7 +42,9 @@ class OwnNode(Tenant):
     has_group: bool = False
     has_placeholders: bool = False
     has_holder: bool = False  # Of the stages.
+    jobs: tuple[int, ...] = ()  # By number.
     lingers: bool = False
+    is_unreachable: bool = False
 
 
 @dataclass(frozen=True)

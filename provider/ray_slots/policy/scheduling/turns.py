@@ -105,6 +105,8 @@ class Turns:
 
     def _own_turn(self, node: OwnNode, ask: Ask, offer: SlotOffer, moved_gpus: int) -> Turn | None:
         waiter = ask.waiter
+        if waiter.kind is DemandKind.JOBS and node.jobs:  # Among jobs, it is first come first.
+            return None
         # Ray decides what runs on a node, so in these two cases a restart would change nothing.
         if fitting.fits(ask.bundle, node.total) and not waiter.gains_by_a_restart(node):
             return None

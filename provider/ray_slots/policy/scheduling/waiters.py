@@ -16,6 +16,7 @@ from ray_slots.policy.scheduling.tenants import OwnNode
 _GAP_S = 2.0  # Demand that is missing for less than this has gone on waiting.
 _BACKLOG_GAP_S = 0.8  # A caller's backlog is missing from Ray's reports between two of its leases.
 _GROUP_GAP_S = 6.0  # Between a group that has timed out and the same one, made anew.
+_LOST_S = 2.0  # A slot that has had no room for this long has gone to other work.
 _LONG_WAIT_S = 300.0  # Then the nodes that it has are taken to be at endless tasks.
 
 
@@ -63,8 +64,16 @@ class Waiter:
 
     @property
     def is_optional(self) -> bool:
-        """Minimums come before all else, and so do the slots that stages have been given."""
-        return self.kind not in (DemandKind.MINIMUM, DemandKind.HOLDER)
+        """Minimums come before all else, and so does what has been given its slot."""
+        return not (self.kind is DemandKind.MINIMUM or self.has_its_slot)
+
+    @property
+    def has_its_slot(self) -> bool:
+        return self.kind in (DemandKind.HOLDER, DemandKind.ADMITTED_JOB)
+
+    def has_lost_its_slot(self, now: float) -> bool:
+        since = self.history.short_since
+        return self.has_its_slot and since is not None and now > since + _LOST_S
 
     @property
     def place_in_line(self) -> PlaceInLine:
@@ -73,7 +82,8 @@ class Waiter:
             is_optional=is_optional,
             gpus_had=self.gpus_had if is_optional else 0,
             served_at=self.history.served_at if is_optional else 0,
-            narrowness=-self.gpus,
+            # Of those with a slot, a wide one can still choose its GPUs, and a narrow one cannot.
+            narrowness=self.gpus if self.has_its_slot else -self.gpus,
             key=self.demand.key,
         )
 
@@ -85,6 +95,8 @@ class Waiter:
             )
         if self.is_for_a_stage:
             return f"stage {self.demand.name}"
+        if self.kind in (DemandKind.JOBS, DemandKind.ADMITTED_JOB):
+            return f"job {self.demand.name}" if self.demand.name else "a job"
         if self.kind is DemandKind.GROUP:
             return "a placement group"
         return f"`{self.kind.value}`"

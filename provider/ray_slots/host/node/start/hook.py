@@ -70,6 +70,7 @@ class _Starter:
                 return popen(["true"])  # Ray only keeps it in a list.
         if role == "raylet":
             command = workers.in_command(agents.in_command(command))
+            ray_node.note_own_raylet(spec.node.directory, command)
             agents.stage_port(command, spec.node.ports["agent_http"])
             for flag, stand_in in self._stand_ins.items():
                 command = ray_node.with_program(command, flag, stand_in)
@@ -123,6 +124,7 @@ def main(parameters: Any, head: bool) -> None:
     gloo.default_to_interface_of(spec.node.ip)
     with log.failure("share runtime environments between nodes", OSError, HostError):
         os.environ[envvars.SHARED_ENVIRONMENTS] = environments.path_prefix(spec)
+    os.environ[envvars.WORKING_DIRS] = environments.working_dirs_folder(spec)
     if spec.gpus:
         installed.name_accelerator([gpu.name for gpu in spec.gpus])
     store.write_private(spec.path("python"), os.fsencode(sys.executable))

@@ -1,0 +1,1 @@
+"""The queue of jobs on the head, and the actor that runs each."""

@@ -1,0 +1,1 @@
+"""A folder for the end of a node's PYTHONPATH."""
