@@ -35,6 +35,11 @@ TARGETS = [
         (f"{program}: ray-slots, s", f"{program}: plain Ray, s", "<=", 1.1)
         for program in ("tune", "train", "data", "stages")
     ),
+    ("ray-slots: first line, s", None, "<", 1),
+    ("ray-slots: from a job's end to the next one's start, s", None, "<", 1),
+    ("ray job submit: first line, s", "ray-slots: first line, s", ">=", 3),
+    ("ray-slots: the first run on a machine, s", None, "<", 15),
+    ("1,000 jobs: `queue`, s", None, "<", 1),
     ("colleague: beside a Tune sweep, s", None, "<=", 18),  # One trial, and 3 s.
     ("colleague: beside a sweep, s", None, "<=", 10),  # One task, and 5 s.
     ("colleague: beside idle nodes, s", "colleague: a cached launch, s", "<=", 5),

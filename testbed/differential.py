@@ -48,6 +48,10 @@ class PlainRay:
             command = [self._shell.binaries / "ray", "start", *fixed, *flags]
             subprocess.run(command, env=self._shell.env, stdout=log, stderr=log, check=True)
 
+    @property
+    def env(self):
+        return self._shell.env
+
     def python(self, *arguments):
         return self._shell.start("python", *arguments)
 

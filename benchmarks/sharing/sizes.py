@@ -9,10 +9,9 @@ from benchmarks.sharing import rig as rigs
 from benchmarks.sharing.slurm import Slurm
 from ray_slots.config.reading import cluster, slots
 from ray_slots.config.reading.offers import offers_of
-from ray_slots.model.demand import Bundle, Demand, DemandKind, RayNode, RayState
+from ray_slots.model.demand import Bundle, Demand, DemandKind, Limits, RayNode, RayState
 from ray_slots.model.lifecycle import State
 from ray_slots.model.nodes import Node, NodeView, SlotStatus
-from ray_slots.model.pool import Limits
 from ray_slots.policy.placement import SlotMap
 from ray_slots.policy.scheduling import scheduler
 from ray_slots.policy.scheduling.observation import Observation, SchedulerMemory

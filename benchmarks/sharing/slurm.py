@@ -54,7 +54,7 @@ class Slurm:
         if not shutil.which("slurmdbd", path="/usr/sbin"):
             sys.exit(f"This section needs Slurm: apt-get install {_PACKAGES}")
         self._folder = folder = Path(tempfile.mkdtemp(dir=FOLDER))
-        self._env = {
+        self.env = {
             **os.environ,
             "SLURM_CONF": f"{folder}/slurm.conf",
             "PATH": "/usr/sbin:/usr/bin",
@@ -75,11 +75,11 @@ class Slurm:
             (folder / name).chmod(0o600)
 
     def _run(self, *command):
-        return subprocess.run(command, env=self._env, capture_output=True, text=True)
+        return subprocess.run(command, env=self.env, capture_output=True, text=True)
 
     def _start(self, *command):
         with open(self._folder / "log", "a") as log:
-            self._daemons.append(subprocess.Popen(command, env=self._env, stdout=log, stderr=log))
+            self._daemons.append(subprocess.Popen(command, env=self.env, stdout=log, stderr=log))
 
     def _await(self, *command, says=""):
         def works():

@@ -23,8 +23,8 @@ from ray_slots.protocol import calls, node_shell, paths
 from ray_slots.ray_compat import ray_launcher, variables
 from ray_slots.retry import _retry
 from ray_slots.system import bash
-from ray_slots.system.users import caller
 from ray_slots.system.programs import Program
+from ray_slots.system.users import caller
 
 _CLAIM_S = 900.0
 

@@ -62,13 +62,12 @@ def cluster(running, is_warm):
 
 @pytest.mark.contract
 def test_a_failed_job_says_so_and_its_output_outlives_its_node(cluster):
-    job = "ray job submit --entrypoint-num-gpus 1 -- bash -c 'echo by-$((6 * 7)); sleep 8; exit 3'"
+    job = "ray job submit --entrypoint-num-gpus 1 -- bash -c 'echo by-$((6 * 7)); exit 3'"
     output = cluster.ray("exec", job, code=1)
     assert "by-42" in output and "exit code 3" in output
     cluster.await_slot("localhost/0", node_id=None)
     assert "by-42" in cluster.cli("logs", "--job", re.search(r"raysubmit_\w+", output)[0])
-    log = cluster.cli("logs", "localhost/0")
-    assert "by-42" in log and "An agent starts fresh" not in log
+    assert "An agent starts fresh" not in cluster.cli("logs", "localhost/0")
     assert "check its id" in cluster.cli("logs", "--job", "../log", code=1)
 
 

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from testbed.cluster import next_result
 from testbed.system import PATIENCE_S, Process, alive, kill, until
 
 pytestmark = pytest.mark.cluster
@@ -75,7 +76,7 @@ def test_a_command_runs_as_typed_in_the_callers_folder_and_environment(cluster):
     assert (env["MINE"], env["CUDA_VISIBLE_DEVICES"]) == ("hf_s3cret", "0,1")
     assert "OMP_NUM_THREADS" not in env and labels["ray-slots/type"] == "wide" and not alive(left)
     listed = cluster.cli("queue", "--all", "--json") + cluster.ray("exec", "ray job list")
-    assert listed.count("exited with 7") == 2 and "hf_s3cret" not in listed
+    assert listed.count("exit code 7") == 2 and "hf_s3cret" not in listed
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_a_command_runs_as_typed_in_the_callers_folder_and_environment(cluster):
         (["--type", "other", "--detach", "--", "true"], 1, "no slot could ever serve it"),
         (["--gpus", 0, "--", "sh", "-c", 'echo "[$CUDA_VISIBLE_DEVICES]"'], 0, "[]"),
         (["--time", "1s", "--", "sleep", 3000], 124, "its time limit of 1 s"),
-        (["--", "sh", "-c", "kill -9 $$"], 137, ""),
+        (["--", "sh", "-c", "kill -9 $$"], 137, "its command was killed"),
     ],
 )
 def test_each_way_of_ending_has_its_exit_code_and_its_cause(cluster, words, code, said):
@@ -122,7 +123,7 @@ def test_jobs_wait_in_order_with_no_deadline_and_outlive_the_autoscaler_and_the_
     *_, one, two, three = jobs(cluster, "--all").values()
     assert one["ended_at"] < two["started_at"] < two["ended_at"] < three["started_at"]
     assert cluster.cli("logs", "--job", first).endswith("over\n")
-    assert f"job {first} (long) ended: its command exited with 0" in cluster.cli("events")
+    assert f"job {first} (long) ended: its command ended with exit code 0" in cluster.cli("events")
 
 
 def test_ctrl_c_cancels_with_the_grace_period_and_a_lost_terminal_does_not(cluster, stays):
@@ -142,6 +143,20 @@ def test_ctrl_c_cancels_with_the_grace_period_and_a_lost_terminal_does_not(clust
     assert "there is no job 'left'" in cluster.cli("cancel", "left", code=2)
 
 
+def test_a_job_is_not_starved_by_a_stream_of_tasks(cluster):
+    script = """
+        task = ray.remote(num_gpus=1, num_cpus=0)(lambda: time.sleep(0.2))
+        stream = [task.remote() for _ in range(5000)]
+        result(len(ray.wait(stream, num_returns=10)[0]))
+        ray.get(stream)
+    """
+    with cluster.driver(script) as driver:
+        assert next_result(driver.stdout) == 10
+        assert cluster.cli("run", "--", "echo", "between").endswith("between\n")
+        assert driver.poll() is None
+        driver.kill()
+
+
 def test_a_job_whose_runner_is_killed_does_not_stay_on_its_gpu(cluster):
     job = detach(cluster, "--", "sh", "-c", "setsid sleep 2998 & sleep 2998")
     until(lambda: len(cluster.pids("sleep 2998")) == 3)
@@ -154,7 +169,8 @@ def test_a_job_whose_runner_is_killed_does_not_stay_on_its_gpu(cluster):
 def test_rays_own_commands_stream_the_output_keep_the_files_and_give_the_grace_period(cluster):
     (code := cluster.folder / "code").mkdir()
     (code / "job.sh").write_text(f"echo weights > checkpoint; {SAVES_ON_SIGTERM}")
-    submit = f"PYTHONUNBUFFERED=1 ray job submit --submission-id own --entrypoint-num-gpus 1 --working-dir {code}"
+    submit = f"ray job submit --submission-id own --entrypoint-num-gpus 1 --working-dir {code}"
+    submit = f"PYTHONUNBUFFERED=1 {submit}"
     with cluster.start("ray", "exec", cluster.path, f"{submit} -- sh job.sh") as submitted:
         until(lambda: submitted.stdout.readline().strip() == "began")
         cluster.ray("exec", "ray job stop own --no-wait")

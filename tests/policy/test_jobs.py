@@ -102,7 +102,21 @@ def test_the_tasks_of_a_running_job_are_not_held_back_by_a_job_that_waits(make):
     assert task.is_done
 
 
-def test_a_job_whose_slot_is_taken_first_waits_again_at_its_place(make):
+def test_a_job_waits_at_a_node_that_has_a_stream_of_tasks_until_another_is_free(make):
+    lab, jobs = make(slots=[{"gpus": 0, "types": "w"}, {"gpus": 1, "types": "x"}])
+    gcs = lab.clusters[0].gcs
+    for _ in range(9):
+        gcs.submit("w", 100, gpus=1)
+    gcs.submit("x", 20, gpus=1, kind="actor")
+    lab.me.sleep(5)
+    job = jobs.submit(1)
+    lab.me.sleep(10)
+    assert jobs.why(job) == "it is next on a/0, where a task runs" and not jobs.returns
+    lab.me.sleep(10)
+    assert job.is_done and job.work.slots == ("a/1",)
+
+
+def test_a_job_whose_slot_is_taken_first_keeps_its_place(make):
     lab, jobs = make(slots=[{"gpus": 0, "types": "w"}])
     first, second = jobs.submit(1), jobs.submit(1)
     while not first.work:
@@ -111,7 +125,7 @@ def test_a_job_whose_slot_is_taken_first_waits_again_at_its_place(make):
     actor = gcs.submit(None, 10, gpus=1, kind="actor")
     gcs.waiting.reverse()
     lab.me.sleep(30)
-    assert jobs.returns == 1 and actor.began_at < first.began_at < second.began_at
+    assert actor.began_at < first.began_at < second.began_at
 
 
 @pytest.mark.parametrize("seed", [0, 1])

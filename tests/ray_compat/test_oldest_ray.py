@@ -1,10 +1,12 @@
 """What works in another way on the oldest Ray. `tests/test_main_job.py` runs the main job on it."""
 
+import json
+
 import pytest
 
 from testbed import door, grace, memory
 from testbed.cluster import WITHOUT_DASHBOARD
-from testbed.system import environment, free_port, kill, until
+from testbed.system import environment, find, free_port, kill, until
 
 pytestmark = pytest.mark.cluster
 
@@ -44,12 +46,17 @@ def test_as_it_cannot_store_its_state_the_head_comes_back_empty_and_says_so(clus
     assert any("starts again empty" in each for each in cluster.status()["notices"])
 
 
+def test_a_job_runs_and_its_driver_attaches_to_its_own_node(cluster):
+    script = "import ray; ray.init(); print(ray.get_runtime_context().get_node_id())"
+    printed = cluster.cli("run", "--type", "quiet", "--", cluster.binaries / "python", "-c", script)
+    node = json.loads(find(cluster.folder, "jobs/1/record.json")[0].read_text())["place"]
+    assert printed.split()[-1] == node["ray_node_id"]
+
+
 def test_only_the_slot_over_its_share_loses_a_worker_and_its_driver_is_told_why(cluster):
     memory.check_only_the_greedy_lose(cluster)
 
 
 def test_work_gets_its_grace_period_when_its_node_is_ended(cluster):
-    # This Ray's drivers attach to any node of their host, even one that is timing out just then.
-    cluster.await_workers("localhost/1", "localhost/2")
     with_room = {"label_selector": {"ray-slots/type": "quiet"}}
     grace.check_a_drain_saves_work(cluster, "localhost/1", with_room)

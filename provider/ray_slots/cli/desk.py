@@ -1,9 +1,8 @@
-"""A line to a cluster's queue of jobs. That to the user's own needs no link, and so is quicker."""
+"""A line to a cluster's queue of jobs. A head on this machine needs no link, which is quicker."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol, TypeVar
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 from ray_slots.cli import which_file
 from ray_slots.errors import Refused
 from ray_slots.model.release import VERSION
+from ray_slots.protocol.codec import digest
 from ray_slots.protocol.jobs import JobDesk
 from ray_slots.protocol.messages import Handlers, Request
 from ray_slots.system import store
@@ -22,22 +22,26 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 
-class Ask(Protocol):
+class AskDesk(Protocol):
     def __call__(self, request: Request[R], /) -> R: ...
 
 
-def _shortcut_path() -> str:
-    return which_file.own().removesuffix(".yaml") + ".folder"
+def _shortcut_path(path: str) -> str:
+    """The same file may name another machine's head, where a home is shared."""
+    name = digest(VERSION, which_file.own(), store.text(path) if os.path.isfile(path) else "")
+    return os.path.join(os.path.dirname(which_file.own()), "heads", name)
 
 
-def note_shortcut(host_dir: str) -> None:
-    store.write_private(_shortcut_path(), json.dumps({VERSION: host_dir}).encode())
+def note_shortcut(path: str, fleet: Fleet) -> None:
+    head = fleet.connections[fleet.spec.head]
+    if head.host.login is None and head.facts and os.path.isfile(path):
+        with contextlib.suppress(OSError):  # The next command takes a link again.
+            store.write_private(_shortcut_path(path), os.fsencode(head.facts.cluster_dir))
 
 
-def shortcut(path: str) -> Ask | None:
-    """For the user's own cluster, once this release has started it."""
-    noted = store.text(_shortcut_path()) if path == which_file.own() else ""
-    host_dir = json.loads(noted or "{}").get(VERSION)
+def shortcut(path: str) -> AskDesk | None:
+    """For a file with which `run` has been used before, and which has not changed since."""
+    host_dir = store.text(_shortcut_path(path))
     if not (host_dir and os.path.isdir(host_dir) and os.stat(host_dir).st_uid == os.getuid()):
         return None
     handlers = Handlers()
@@ -65,8 +69,18 @@ def linked(path: str) -> Iterator[Fleet]:
         yield fleet
 
 
+def is_running(fleet: Fleet) -> bool:
+    from ray_slots.fleet import releases
+
+    fleet.connections[fleet.spec.head].link()
+    head = fleet.head_node()
+    if head and head.node.ray_up:
+        releases.require_ours(head.node)
+    return bool(head and head.node.ray_up)
+
+
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[Ask]:
+def opened(path: str) -> Iterator[AskDesk]:
     if ask := shortcut(path):
         yield ask
         return

@@ -136,7 +136,7 @@ def job_output(path: str, job_id: str, follow: bool) -> None:
             follower.so_far()
 
 
-def _find(ask: desk.Ask, job_id: str) -> Job | None:
+def _find(ask: desk.AskDesk, job_id: str) -> Job | None:
     with contextlib.suppress(TransientError):  # Another host may have the end of its output.
         return ask(FindJob(job_id))
     return None

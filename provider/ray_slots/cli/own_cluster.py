@@ -9,18 +9,16 @@ import sys
 
 import click
 
-from ray_slots.cli import create, desk, output, which_file
+from ray_slots.cli import create, desk, output
 from ray_slots.errors import SlotsError
-from ray_slots.fleet import releases
 from ray_slots.system import envvars, store
 
 _UNUSED_S = "3600"
 _LAST_OUTPUT_BYTES = 3000
 
 
-def ensure_up() -> None:
+def ensure_up(path: str) -> None:
     """A head that is there is left alone, whatever state it is in: it may have work."""
-    path = which_file.own()
     store.make_dirs(os.path.dirname(path))
     with open(f"{path}.lock", "ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -28,7 +26,6 @@ def ensure_up() -> None:
             env = {envvars.ENDS_UNUSED_S: _unused_s()}
             store.write_private(path, create.own_file(env).encode())
             _ray_up(path, lock.fileno())
-            _has_head(path)
 
 
 def _unused_s() -> str:
@@ -40,14 +37,7 @@ def _unused_s() -> str:
 
 def _has_head(path: str) -> bool:
     with desk.linked(path) as fleet:
-        connection = fleet.connections[fleet.spec.head]
-        connection.link()
-        head = fleet.head_node()
-        if not (head and head.node.ray_up and connection.facts):
-            return False
-        releases.require_ours(head.node)
-        desk.note_shortcut(connection.facts.cluster_dir)
-    return True
+        return desk.is_running(fleet)
 
 
 def _ray_up(path: str, lock: int) -> None:

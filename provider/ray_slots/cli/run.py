@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import click
 
 from ray_slots.cli import desk, which_file
-from ray_slots.cli.desk import Ask
+from ray_slots.cli.desk import AskDesk
 from ray_slots.errors import Refused, SlotsError, TransientError
 from ray_slots.model.jobs import Job, JobCommand, JobState
 from ray_slots.protocol.jobs import CancelJobs, FollowJob, SubmitJob
@@ -55,7 +55,7 @@ def run(
             return click.echo(job.id)
         job = _attend(ask, job)
     assert job.end
-    if job.state is JobState.CANCELLED or not job.end.cause.startswith("its command"):
+    if not job.end.is_plain_exit:
         click.echo(f"Job {job.id} has ended: {job.end.cause}.", err=True)
     sys.exit(_exit_code(job))
 
@@ -70,47 +70,40 @@ def _exit_code(job: Job) -> int:
 
 
 @contextlib.contextmanager
-def _submitted(path: str, request: SubmitJob) -> Iterator[tuple[Ask, Job]]:
-    if path != which_file.own():
-        with desk.linked(path) as fleet:
-            from ray_slots.fleet import releases
-
-            connection = fleet.connections[fleet.spec.head]
-            connection.link()
-            if not ((head := fleet.head_node()) and head.node.ray_up):
-                raise SlotsError(f"the cluster is not running; start it with `ray up {path}`")
-            releases.require_ours(head.node)
-            yield connection.insist, _submit(connection.insist, request, _QUEUE_S)
+def _submitted(path: str, request: SubmitJob) -> Iterator[tuple[AskDesk, Job]]:
+    if (ask := desk.shortcut(path)) and (job := _try_to_submit(ask, request)):
+        yield ask, job
         return
     deadline = time.monotonic() + _QUEUE_S
-    while True:
-        ask = desk.shortcut(path)
-        try:
-            job = ask and _submit(ask, request, patience_s=0)
-        except Refused as error:
-            if not error.soon or time.monotonic() > deadline:
-                raise
-            job = None
-        if ask and job:
-            yield ask, job
-            return
-        from ray_slots.cli import own_cluster
+    while time.monotonic() < deadline:
+        if path == which_file.own():
+            from ray_slots.cli import own_cluster
 
-        own_cluster.ensure_up()
-
-
-def _submit(ask: Ask, request: SubmitJob, patience_s: float) -> Job:
-    deadline = time.monotonic() + patience_s
-    while True:
-        try:
-            return ask(request)
-        except Refused as error:
-            if not error.soon or time.monotonic() >= deadline:
-                raise
-        time.sleep(_RETRY_S)
+            own_cluster.ensure_up(path)
+        with desk.linked(path) as fleet:
+            ask = fleet.connections[fleet.spec.head].insist
+            while desk.is_running(fleet) and time.monotonic() < deadline:
+                if job := _try_to_submit(ask, request):
+                    desk.note_shortcut(path, fleet)
+                    yield ask, job
+                    return
+                time.sleep(_RETRY_S)
+            if not (desk.is_running(fleet) or path == which_file.own()):
+                raise SlotsError(f"the cluster is not running; start it with `ray up {path}`")
+    raise SlotsError("the head's queue of jobs does not answer; `ray-slots doctor` may say why")
 
 
-def _attend(ask: Ask, job: Job) -> Job:
+def _try_to_submit(ask: AskDesk, request: SubmitJob) -> Job | None:
+    """None if there is no queue just now."""
+    try:
+        return ask(request)
+    except Refused as error:
+        if not error.soon:
+            raise
+    return None
+
+
+def _attend(ask: AskDesk, job: Job) -> Job:
     """Ctrl-C cancels it, and a second one leaves it to end alone."""
     follower = Follower(ask, job)
     try:
@@ -127,7 +120,7 @@ def _attend(ask: Ask, job: Job) -> Job:
 class Follower:
     """Copies a job's output to ours."""
 
-    def __init__(self, ask: Ask, job: Job) -> None:
+    def __init__(self, ask: AskDesk, job: Job) -> None:
         self._ask = ask
         self._job = job
         self._offset = 0

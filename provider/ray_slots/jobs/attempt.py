@@ -13,7 +13,7 @@ from typing import Any
 import ray
 from ray.exceptions import ActorUnavailableError, RayError, RuntimeEnvSetupError
 
-from ray_slots.jobs.runner import Progress, Runner
+from ray_slots.jobs.runner import JobProgress, Runner
 from ray_slots.model.demand import MARKS_AMOUNT, job_mark
 from ray_slots.model.jobs import Job, JobCommand, JobEnd, JobPlace, JobState, Ruling
 from ray_slots.policy.job_queue import JobQueue
@@ -29,12 +29,16 @@ class SentBack(Exception):
     """Why a job that has not begun waits again, at its old place."""
 
 
+class RunnerDied(SentBack):
+    """The same, where that may happen each time."""
+
+
 @functools.cache
 def _runner_class() -> Any:
     return ray.remote(Runner)
 
 
-class Attempt:
+class JobAttempt:
     def __init__(
         self, number: int, queue: JobQueue, files: JobFiles, save: Callable[[Job], None]
     ) -> None:
@@ -68,7 +72,7 @@ class Attempt:
             except (RuntimeEnvSetupError, ValueError, TypeError, TimeoutError) as error:
                 return JobEnd(JobState.FAILED, f"it could not be started: {error}")
             except RayError as error:
-                raise SentBack(" ".join(str(error).split())) from None
+                raise RunnerDied(" ".join(str(error).split())) from None
             if place is None:
                 return JobEnd(JobState.CANCELLED, f"{self._job.cancelled_by} cancelled it")
             running = JobState.RUNNING
@@ -136,7 +140,7 @@ class Attempt:
             while self._runner:
                 if self._job.cancelled_by:
                     self.cancel()
-                progress: Progress = await self._call("progress", offset)
+                progress: JobProgress = await self._call("progress", offset)
                 output, end = progress
                 offset += len(output)
                 store.append(self._files.output_path(self._number), output)

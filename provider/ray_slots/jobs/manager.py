@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Any
 
 from ray_slots.jobs import unused
-from ray_slots.jobs.attempt import Attempt, SentBack
+from ray_slots.jobs.attempt import JobAttempt, RunnerDied, SentBack
 from ray_slots.model.jobs import (
     MOST_WAITING,
     Job,
@@ -54,7 +54,7 @@ class JobManager:
         self._loop = asyncio.get_running_loop()
         self._to_monotonic_s = time.monotonic() - time.time()
         self._queue = JobQueue(basis=secrets.randbits(40))
-        self._attempts: dict[int, Attempt] = {}
+        self._attempts: dict[int, JobAttempt] = {}
         self._returns: dict[int, int] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._submitting = asyncio.Lock()
@@ -258,7 +258,7 @@ class JobManager:
         self._begin(job.number)
 
     def _begin(self, number: int) -> None:
-        self._attempts[number] = Attempt(number, self._queue, self.files, self._save)
+        self._attempts[number] = JobAttempt(number, self._queue, self.files, self._save)
         self._spawn(self._see_through(number))
 
     async def _see_through(self, number: int) -> None:
@@ -273,7 +273,7 @@ class JobManager:
                 end = await attempt.follow()
                 has_run = end.exit_code is not None
         except SentBack as cause:
-            end = self._send_back(number, str(cause))
+            end = self._send_back(number, cause)
         except Exception as error:
             log.crash("running a job")
             end = JobEnd(JobState.FAILED, f"the queue has failed at it: {describe(error)}")
@@ -281,10 +281,10 @@ class JobManager:
         noting = self._end(number, end) if end else asyncio.sleep(0)
         await asyncio.gather(attempt.give_back(has_run), noting)
 
-    def _send_back(self, number: int, why: str) -> JobEnd | None:
+    def _send_back(self, number: int, why: SentBack) -> JobEnd | None:
         job = self._queue.jobs[number]
         log.note(f"job {job.id} has not started, and waits again: {why}")
-        self._returns[number] = self._returns.get(number, 0) + 1
+        self._returns[number] = self._returns.get(number, 0) + isinstance(why, RunnerDied)
         if job.cancelled_by:
             return JobEnd(JobState.CANCELLED, f"{job.cancelled_by} cancelled it")
         if self._returns[number] > _MOST_RETURNS or not job.needs_a_slot:

@@ -19,7 +19,7 @@ from ray_slots.model.jobs import Job, JobCommand, JobEnd, JobPlace, JobState
 from ray_slots.protocol import control
 from ray_slots.protocol.node_shell import own_spec
 from ray_slots.protocol.paths import host_dir
-from ray_slots.ray_compat import jobs, session
+from ray_slots.ray_compat import jobs
 from ray_slots.system import envvars, log, procs, store, working_dirs
 from ray_slots.system.errors import HostError, describe
 from ray_slots.system.programs import Program
@@ -32,7 +32,7 @@ _NOT_FOUND, _NOT_RUNNABLE, _SIGNALLED = 127, 126, 128  # Exit codes, as a shell 
 _UNLESS_TOLD = 'read -r _ || exec "$@"'
 
 
-class Progress(NamedTuple):
+class JobProgress(NamedTuple):
     output: bytes
     end: JobEnd | None  # Only with the last of the output.
 
@@ -44,8 +44,8 @@ class Runner:
         self._job = job
         self._spec = spec = own_spec()
         log.begin(host_dir(spec.settings), f"runner of job number {job.number}")
-        # Where Ray would have it. The host keeps its end, should the head never hear of it.
-        self._output = session.job_log(spec.node.directory, str(job.number))
+        # The host keeps its end, should the head never hear of it.
+        self._output = jobs.output_path(job)
         self._mark = f"job-{job.runner}"
         self._starting = threading.Lock()
         self._stop_for: JobEnd | None = None
@@ -66,7 +66,7 @@ class Runner:
         self._stop_for = self._stop_for or JobEnd(JobState.CANCELLED, f"{who} cancelled it")
         self._is_to_end.set()
 
-    def progress(self, offset: int) -> Progress:
+    def progress(self, offset: int) -> JobProgress:
         """Waits a little for news."""
         began = time.monotonic()
         while True:
@@ -74,7 +74,7 @@ class Runner:
             output = store.chunk(self._output, offset, _CHUNK_BYTES)
             waited_s = time.monotonic() - began
             if output or end or waited_s > _NEWS_S:
-                return Progress(output, end if len(output) < _CHUNK_BYTES else None)
+                return JobProgress(output, end if len(output) < _CHUNK_BYTES else None)
             self._has_ended.wait(min(max(_SHORTEST_POLL_S, waited_s / 10), _LONGEST_POLL_S))
 
     def forget_output(self) -> None:
@@ -179,4 +179,4 @@ def _by_itself(code: int) -> JobEnd:
     if code < 0:
         return JobEnd(JobState.FAILED, f"its command was killed: {signal.strsignal(-code)}")
     state = JobState.FAILED if code else JobState.SUCCEEDED
-    return JobEnd(state, f"its command exited with {code}")
+    return JobEnd(state, f"its command ended with exit code {code}", is_plain_exit=True)

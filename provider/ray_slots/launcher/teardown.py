@@ -41,7 +41,9 @@ def cancel_jobs(head: Connection, who: str) -> None:
     deadline = runtime.now() + head.host.settings.timing.grace_s + _LAST_OUTPUT_S
     with contextlib.suppress(SlotsError):  # The queue is not running. They end with their nodes.
         numbers = tuple(job.number for job in head.call(ListJobs(with_ended=False)))
-        while numbers and head.call(CancelJobs(numbers, who)) and runtime.now() < deadline:
+        while numbers and runtime.now() < deadline:
+            left = head.call(CancelJobs(numbers, who))
+            numbers = tuple(job.number for job in left)
             runtime.sleep(0.1)
 
 

@@ -36,6 +36,7 @@ class JobEnd:
     state: JobState
     cause: str
     exit_code: int | None = None  # As a shell gives it.
+    is_plain_exit: bool = False  # The exit code says it all.
     is_out_of_time: bool = False
     kept_folder: str = ""  # Its `working_dir`, if something was written there.
 
@@ -94,15 +95,23 @@ class QueuedJob:
     id: str
     resources: dict[str, float]
     selector: dict[str, str] = field(default_factory=dict)
+    pin: dict[str, str] = field(default_factory=dict)
     longest_s: float | None = None  # For which it could have its GPUs.
     ends_by: float | None = None  # Once it runs, by the head's monotonic clock.
     is_running: bool = False
 
     @property
     def bundle(self) -> Bundle:
-        conditions = sorted(_condition(*pair) for pair in self.selector.items())
-        selectors = (tuple(conditions),) if conditions else ()
-        return Bundle(tuple(sorted(self.resources.items())), selectors)
+        """With its pin, if it has one."""
+        return self._selecting({**self.selector, **self.pin})
+
+    @property
+    def size(self) -> Bundle:
+        return self._selecting(self.selector)
+
+    def _selecting(self, selector: dict[str, str]) -> Bundle:
+        conditions = tuple(sorted(_condition(*pair) for pair in selector.items()))
+        return Bundle(tuple(sorted(self.resources.items())), (conditions,) if conditions else ())
 
 
 def _condition(label: str, text: str) -> Condition:
@@ -119,7 +128,7 @@ class JobNeeds:
     basis: int = 0  # It changes when a job is admitted or sent back, so none is admitted twice.
     newest: int = 0
     waiting: tuple[QueuedJob, ...] = ()  # In order: the first few of each size.
-    admitted: tuple[QueuedJob, ...] = ()  # Their selectors name their nodes.
+    admitted: tuple[QueuedJob, ...] = ()
 
     @property
     def is_waiting(self) -> bool:

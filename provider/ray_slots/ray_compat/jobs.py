@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ray_slots.model.jobs import Job, JobCommand, JobState
 from ray_slots.protocol.job_files import JobFiles
+from ray_slots.ray_compat import session
 from ray_slots.system import store
 from ray_slots.system.ports import join_address
 
@@ -213,6 +214,12 @@ def for_driver(job: Job, command: JobCommand, env: Mapping[str, str]) -> dict[st
         "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
         "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(config),
     }
+
+
+def output_path(job: Job) -> str:
+    """In a worker: where Ray would have it. The link `session.LATEST` comes and goes."""
+    folder = importlib.import_module("ray._private.worker").global_worker.node.get_logs_dir_path()
+    return os.path.join(folder, session.JOB_LOGS.replace("*", f"{job.number}"))
 
 
 class Stopping(NamedTuple):

@@ -29,10 +29,6 @@ def every_runs_logs(temp_folder: str) -> str:
     return f"{glob.escape(real)}/session_2*/logs"
 
 
-def job_log(temp_folder: str, name: str) -> str:
-    return os.path.join(logs(temp_folder), JOB_LOGS.replace("*", name))
-
-
 def job_id(path: str) -> str:
     before, after = JOB_LOGS.split("*")
     return os.path.basename(path).removeprefix(before).removesuffix(after)

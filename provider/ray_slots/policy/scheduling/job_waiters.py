@@ -9,13 +9,14 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
-from ray_slots.model.demand import Bundle, Demand, DemandKind
+from ray_slots.model.demand import Activity, Bundle, Demand, DemandKind
 from ray_slots.model.jobs import JobNeeds, JobOrders, JobVerdict, QueuedJob, Ruling
 from ray_slots.model.nodes import NODE_LABEL, SLOT_LABEL, slot_label
 from ray_slots.policy.scheduling import fitting, reasons
 from ray_slots.policy.scheduling.job_reservations import Reservations
 from ray_slots.policy.scheduling.observation import Observation
 from ray_slots.policy.scheduling.serving import Server
+from ray_slots.policy.scheduling.tenants import OwnNode
 from ray_slots.policy.scheduling.waiters import Waiter
 
 
@@ -33,6 +34,12 @@ class JobWaiters:
         self._line = collections.deque((job, job.bundle) for job in needs.waiting)
         self._waiters: dict[Bundle, Waiter] = {}  # One for each size of job.
         self._reservations = Reservations(observed, server, now)
+        self._pending = {
+            str(job.number): job
+            for job in needs.admitted
+            if not (job.is_running or job.number in self._placed)
+        }
+        self._behind_tasks: set[str] = set()  # The nodes at which a job waits.
         self._verdicts: list[JobVerdict] = []
         # By size: the shortest time limit with which a job has been refused. None is no limit.
         self._refused: dict[Bundle, float | None] = {}
@@ -40,9 +47,8 @@ class JobWaiters:
     def demands(self) -> list[Demand]:
         counts = collections.Counter(bundle for _, bundle in self._line)
         admitted = [
-            Demand(DemandKind.ADMITTED_JOB, (job.bundle,), name=job.id, id=str(job.number))
-            for job in self._needs.admitted
-            if not (job.is_running or job.number in self._placed)
+            Demand(DemandKind.ADMITTED_JOB, (job.bundle,), name=job.id, id=number)
+            for number, job in self._pending.items()
         ]
         return [*admitted, *(Demand(DemandKind.JOBS, (size,), n) for size, n in counts.items())]
 
@@ -54,6 +60,43 @@ class JobWaiters:
                 self._waiters[waiter.whole] = waiter
                 waiter.gpus_had = gpus
                 waiter.history.served_at = self._now if gpus else waiter.history.served_at
+
+    def see_to_its_node(self, waiter: Waiter) -> bool:
+        """For a job that has been admitted, and has yet to get its resources."""
+        if self._server.start_its_slot(waiter):
+            return True
+        job = self._pending[waiter.demand.id]
+        if not (node := self._node_of_tasks(waiter.whole)):
+            return False
+        self._behind_tasks.add(node.id)
+        waiter.lacking -= 1
+        waiter.why = f"it is next on {node.slot}, where a task runs"
+        if self._take_room_elsewhere(waiter, job.size):
+            self._verdicts.append(JobVerdict(job.number, Ruling.LOST, "another slot is free"))
+            waiter.why = ""
+        return True
+
+    def _take_room_elsewhere(self, waiter: Waiter, size: Bundle) -> bool:
+        if node := self._node_with_room(size):
+            self._chooser.draft.assign(size, node)
+            return True
+        pick = self._chooser.choose(waiter, size, may_take_busy_gpus=False)
+        if pick and not pick.cost.waits_for_work:
+            self._server.give(waiter, pick)
+            return True
+        return False
+
+    def _node_of_tasks(self, size: Bundle) -> OwnNode | None:
+        """Under a stream of tasks it never shows room. A job has to wait there, as on plain Ray."""
+        for node in self._server.nodes.values():
+            has_only_tasks = not (node.kept_by or node.jobs or node.has_group or node.has_holder)
+            is_open = node.id in self._chooser.draft.unused and node.id not in self._behind_tasks
+            is_promised = any(map(self._chooser.promised_away, self._server.all_gpus_of(node)))
+            is_at_work = node.activity is Activity.BUSY
+            could_be_next = has_only_tasks and is_open and is_at_work and not is_promised
+            if could_be_next and fitting.fits(size, node.total):
+                return node
+        return None
 
     def serve_once(self) -> bool:
         """The next job that can be given GPUs. False if there is none."""
@@ -83,6 +126,9 @@ class JobWaiters:
                 waiter.gpus_had += fitting.whole_gpus(waiter.whole)
                 return self._admit(job, self._pin(node))
             pick = self._chooser.choose(waiter, waiter.whole, not waiter.has_taken_busy_gpus)
+            if pick is None and waiter.rivals and (busy := self._node_of_tasks(waiter.whole)):
+                self._behind_tasks.add(busy.id)
+                return self._admit(job, self._pin(busy.id))
             if pick is None:
                 self._refuse(job, waiter)
                 return False
