@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -32,7 +33,7 @@ def _note_times(path, seconds=0):
 
 
 def _spans(path, count):
-    until(lambda: path.exists() and path.read_text().count("\n") >= count, 120)
+    until(lambda: path.exists() and path.read_text().count("\n") >= count, 90)
     return [tuple(map(float, line.split())) for line in path.read_text().splitlines()]
 
 
@@ -169,12 +170,15 @@ def _gflow(folder, count, samples):
     if not (daemon := shutil.which("gflowd")):
         return print("gflow is left out; `pip install runqd` has it.", file=sys.stderr)
     env = {"HOME": str(make_home(folder / "gflow")), "PATH": f"{Path(daemon).parent}:/usr/bin:/bin"}
-    env.update(Gpus(folder / "gflows-gpus", _GPUS).env, TMUX_TMPDIR=str(folder))
+    gpus = Gpus(folder / "gflows-gpus", _GPUS)
+    (gpus.folder / "libnvidia-ml.so").symlink_to("libnvidia-ml.so.1")  # Which it loads.
+    env.update(gpus.env, TMUX_TMPDIR=str(folder))
     tool = _Tool("gflow", env, folder, samples)
     tool.call("gflowd", "start")
     try:
         time.sleep(3)
         for _ in range(count):
+            time.sleep(1)
             tool.first_line(["gbatch", "--gpus", "1"], "first line")
         tool.in_a_row(["gbatch", "--gpus", str(_GPUS)])
     finally:
@@ -184,7 +188,10 @@ def _gflow(folder, count, samples):
 def measure(count):
     samples = collections.defaultdict(list)
     with tempfile.TemporaryDirectory(prefix="jobs-") as name:
-        for peer in (_plain_ray, _slurm, _gflow, _ours):
+        for peer in (_ours, _plain_ray, _slurm, _gflow):
             peer(Path(name), count, samples)
-            print({key: round(each[-1], 2) for key, each in samples.items()}, file=sys.stderr)
+            print(
+                {key: round(statistics.median(each), 2) for key, each in samples.items()},
+                file=sys.stderr,
+            )
     return samples
