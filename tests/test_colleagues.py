@@ -101,6 +101,26 @@ def test_all_see_the_queue_and_garbage_in_it_does_no_harm(pair):
     until(lambda: not first.status()["queue"])
 
 
+def test_two_queues_of_jobs_get_a_gpu_each_and_a_worker_knows_its_own_cluster(pair):
+    def running(cluster):
+        listed = json.loads(cluster.cli("queue", "--json"))["jobs"]
+        return [job for job in listed if job["state"] == "running"]
+
+    for cluster in pair:
+        for _ in range(6):
+            cluster.cli("run", "--detach", "--name", "sweep", "--", "sleep", 10)
+    until(lambda: [len(running(cluster)) for cluster in pair] == [1, 1], what=pair[0].story)
+    for cluster in pair:
+        cluster.cli("cancel", "sweep")
+    script = """
+        def found():
+            from ray._private.services import find_gcs_addresses
+            return [*find_gcs_addresses()] == [ray.get_runtime_context().gcs_address]
+        result(ray.get(ray.remote(num_gpus=1)(found).remote()))
+    """
+    assert pair[0].drive(script)
+
+
 def test_each_sees_what_both_have_used(pair):
     for each in pair:
         each.drive(TASK + "        result(ray.get([task.remote(1), task.remote(1)]))")

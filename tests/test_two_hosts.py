@@ -134,6 +134,21 @@ def test_attach_gives_a_terminal(cluster):
     assert terminal.startswith("/dev/pts/") and address == cluster.status()["head"]["address"]
 
 
+def test_a_job_on_another_host_streams_its_output_and_its_driver_has_its_own_node(cluster):
+    script = """if 1:
+        import os, ray, ray.util.state
+        ray.init(logging_level=40)
+        state = ray.remote(resources={"transformer": 1})(lambda: len(ray.util.state.list_nodes()))
+        assert ray.get(state.remote()) >= 3
+        own = ray.get_runtime_context().get_node_id()
+        (labels,) = (node["Labels"] for node in ray.nodes() if node["NodeID"] == own)
+        print(labels["ray-slots/slot"], os.environ["RAY_SLOTS_SLOT"])
+    """
+    python = cluster.binaries / "python"
+    printed = cluster.cli("run", "--type", "transformer", "--", python, "-c", script)
+    assert re.search(r"b_(\d) b/\1", printed), printed
+
+
 @pytest.mark.capability
 def test_a_job_with_a_working_dir_through_the_forwarded_dashboard(cluster):
     port = free_port()

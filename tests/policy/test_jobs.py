@@ -76,6 +76,7 @@ def test_a_long_queue_runs_in_order_on_the_same_nodes_and_holds_back_no_other_ty
     lab.me.sleep(25)
     begun = [each.number for each in queue if each.work]
     assert len(begun) > 30 and begun == list(range(1, len(begun) + 1))
+    assert max(wait.count for wait in lab.clusters[0].waits()) > 900
     assert other.is_done and len(lab.judge.started) == 5  # With the head.
     assert jobs.queue.verdicts[hopeless.number].ruling is Ruling.HOPELESS
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 
 from ray_slots.model.hardware import VISIBLE_GPUS
 from ray_slots.model.jobs import Job, JobCommand
@@ -14,6 +15,7 @@ _OURS = (envvars.PREFIX, f"_{envvars.PREFIX}")
 # What makes a process part of its node, whatever the caller has.
 _OF_THE_NODE = (*_OURS, "RAY_AUTH_", VISIBLE_GPUS, "CUDA_DEVICE_ORDER")
 _NODES_DEFAULTS = ("RAY_", "GLOO_SOCKET_IFNAME", "TMUX_TMPDIR")
+_TORCHRUNS_PORT = "PET_MASTER_PORT"  # Two jobs on a host would both take 29500.
 
 
 def own_gpus() -> tuple[str, ...]:
@@ -43,8 +45,13 @@ def _as_the_callers(callers: dict[str, str], spec: NodeSpec) -> dict[str, str]:
     }
     given = {name: value for name, value in callers.items() if not name.startswith(_OF_THE_NODE)}
     fixed = {name: value for name, value in os.environ.items() if name.startswith(_OF_THE_NODE)}
-    env = {**defaults, **given, **fixed}
+    env = {_TORCHRUNS_PORT: str(_free_port()), **defaults, **given, **fixed}
     env.pop(envvars.NO_MODULES, None)
     # The node's own `ray` keeps a job's `ray stop` from ending other nodes.
     env["PATH"] = os.pathsep.join([spec.path("bin"), env.get("PATH", os.defpath)])
     return env
+
+
+def _free_port() -> int:
+    with socket.create_server(("", 0)) as probe:
+        return int(probe.getsockname()[1])

@@ -133,24 +133,24 @@ class Runner:
         """Until all that it has started is gone, since the GPUs then go to the next job."""
 
         def await_exit() -> None:
-            process.wait()
+            while (child := os.wait())[0] != process.pid:
+                continue  # An orphan, which would stay a zombie for as long as the job runs.
+            process.returncode = os.waitstatus_to_exitcode(child[1])
             self._is_to_end.set()
 
         waiting = REAL.spawn("waiting for a job", await_exit)
         if not self._is_to_end.wait(self._job.time_s or None):
             cause = f"it reached its time limit of {self._job.time_s:g} s"
             self._stop_for = JobEnd(JobState.FAILED, cause, is_out_of_time=True)
-        stop_for = self._stop_for if process.poll() is None else None
-        node_ends_for = self._why_node_ends()
-        number = signal.Signals[stopping.signal_name]
-        while (
-            self._find() if node_ends_for else procs.end(self._find, stopping.grace_s, ask=number)
-        ):
-            time.sleep(_LONGEST_POLL_S)  # Many programs exit at once on a second SIGTERM.
+        stop_for = self._stop_for if process.returncode is None else None
+        if node_ends_for := self._why_node_ends():
+            stop_for = stop_for or JobEnd(JobState.FAILED, f"its node was ended: {node_ends_for}")
+            while self._find():  # They have had SIGTERM, and many exit at once on a second.
+                time.sleep(_LONGEST_POLL_S)
+        while procs.end(self._find, stopping.grace_s, ask=signal.Signals[stopping.signal_name]):
+            continue  # One that is stuck in the driver survives SIGKILL, and keeps its GPU.
         waiting.join()
         code = process.returncode
-        if node_ends_for and not stop_for:
-            stop_for = JobEnd(JobState.FAILED, f"its node was ended: {node_ends_for}")
         end = stop_for or _by_itself(code)
         return replace(end, exit_code=code if code >= 0 else _SIGNALLED - code)
 

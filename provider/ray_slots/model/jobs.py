@@ -99,6 +99,7 @@ class QueuedJob:
     longest_s: float | None = None  # For which it could have its GPUs.
     ends_by: float | None = None  # Once it runs, by the head's monotonic clock.
     is_running: bool = False
+    unlisted: int = 0  # The waiting jobs of its size that follow it, if it is the last one listed.
 
     @property
     def bundle(self) -> Bundle:

@@ -42,16 +42,18 @@ class JobQueue:
 
     def needs(self, grace_s: float, to_monotonic_s: float) -> JobNeeds:
         """`to_monotonic_s` is what to add to the wall clock."""
-        waiting, admitted = [], []
-        counts: collections.Counter[str] = collections.Counter()
+        admitted = []
+        by_size: dict[str, list[Job]] = collections.defaultdict(list)
         for job in filter(lambda job: job.needs_a_slot, self.jobs.values()):
-            if job.state is not JobState.WAITING:
+            if job.state is JobState.WAITING:
+                by_size[repr((job.resources, job.selector))].append(job)
+            else:
                 admitted.append(_queued(job, grace_s, to_monotonic_s))
-                continue
-            size = repr((job.resources, job.selector))
-            counts[size] += 1
-            if counts[size] <= _SHOWN_OF_A_SIZE:
-                waiting.append(_queued(job, grace_s, to_monotonic_s))
+        waiting = []
+        for alike in by_size.values():
+            listed = [_queued(job, grace_s, to_monotonic_s) for job in alike[:_SHOWN_OF_A_SIZE]]
+            waiting += [*listed[:-1], replace(listed[-1], unlisted=len(alike) - len(listed))]
+        waiting.sort(key=lambda job: job.number)
         return JobNeeds(self._basis, self.newest, tuple(waiting), tuple(admitted))
 
     def shown(self, only: int | None = None) -> list[Job]:

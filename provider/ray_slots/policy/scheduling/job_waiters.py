@@ -45,7 +45,9 @@ class JobWaiters:
         self._refused: dict[Bundle, float | None] = {}
 
     def demands(self) -> list[Demand]:
-        counts = collections.Counter(bundle for _, bundle in self._line)
+        counts: collections.Counter[Bundle] = collections.Counter()
+        for job, size in self._line:
+            counts[size] += 1 + job.unlisted
         admitted = [
             Demand(DemandKind.ADMITTED_JOB, (job.bundle,), name=job.id, id=number)
             for number, job in self._pending.items()
