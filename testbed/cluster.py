@@ -90,10 +90,9 @@ class Cluster:
 
     def start(self, program, *arguments, **options):
         usual = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT, "env": self.env}
+        usual["cwd"] = self.folder
         command = [*self.prefix, str(self.binaries / program), *map(str, arguments)]
-        return Process(
-            command, cwd=self.folder, stdout=subprocess.PIPE, text=True, **(usual | options)
-        )
+        return Process(command, stdout=subprocess.PIPE, text=True, **(usual | options))
 
     def run(self, program, *arguments, code=0, **options):
         with self.start(program, *arguments, **options) as process:

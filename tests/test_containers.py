@@ -112,6 +112,10 @@ def test_the_main_job_over_ssh_with_two_images_whose_users_are_not_ours(bed, sec
     script = bed.folder / "fetch.py"
     script.write_text(f"{fetch}; import os; print('as', os.getuid(), open('ran').read().split())")
     assert "b'ray'\nas 1000 ['setup', 'v1', 'worker']" in cluster.ray("submit", script)
+    job = "run", cluster.path, "--type", "transformer", "--", "sh", "-c", "id -u"
+    with cluster.start("ray-slots", *job, cwd="/") as run:
+        assert run.stdout.read().endswith("0\n")
+    assert "on b/1, GPU 1" in cluster.cli("events")
     assert len(docker.containers()) == 2 and (server.home / "ran").read_text() == "init\n" * 2
     assert f"as {UID}\n" in cluster.ray("exec", "--run-env=host", "echo as $(id -u)")
 

@@ -166,8 +166,13 @@ def test_workers_and_instances_outlive_all_of_the_heads_ray(cluster):
     pid, count = cluster.drive(COUNT)
     cluster.client.echo("/web/x")
     service, controller = services(cluster), cluster.pids("ray::Controller")
+    wait = f"echo before; until [ -e {cluster.folder}/go ]; do sleep 0.1; done; echo after"
+    job = cluster.cli("run", "--detach", "--gpus", 0, "--type", "t", "--", "sh", "-c", wait).strip()
+    until(lambda: "before" in cluster.cli("logs", "--job", job), what=cluster.story)
     kill([*heads(cluster, "gcs/gcs_server"), *heads(cluster, "raylet/raylet")])
     until(lambda: set(cluster.pids("ray::Controller")) - set(controller), what=cluster.story)
+    (cluster.folder / "go").touch()
+    assert cluster.cli("logs", "--job", job, "-f").endswith("\nbefore\nafter\n")
     assert cluster.drive(COUNT) == [pid, count + 1]
     until(lambda: accepts(cluster.client.address[1]))
     assert cluster.client.echo("/web/x") and services(cluster) == service

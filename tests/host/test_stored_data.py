@@ -49,6 +49,6 @@ def test_its_history_and_its_cordon_are_shown(bed):
     shutil.copytree(STORED, bed.folder / "state")
     cluster = bed.cluster({"localhost": {"slots": [{"gpus": "0-2", "types": "t"}]}})
     printed = json.loads((STORED / "events.json").read_text())
-    assert json.loads(cluster.cli("events", "--json")) == printed
+    assert json.loads(cluster.cli("events", "--json")) == {**printed, "jobs": []}
     slot = cluster.slots()["localhost/2"]
     assert slot["state"] == "cordoned" and "a loud fan" in slot["reason"]

@@ -23,7 +23,9 @@ def cluster(shared_bed):
         {"gpus": "0-1", "types": "w"},
         {"gpus": "0-1", "gpus_per_slot": "any", "types": "wide"},
     ]
-    more = {"terminate_grace_s": GRACE_S, "env": {"RAY_JOB_START_TIMEOUT_SECONDS": 15}}
+    # Each of these would end a longer wait on plain Ray.
+    limits = ("RAY_JOB_START_TIMEOUT_SECONDS", "RAY_RUNTIME_ENV_TEMPORARY_REFERENCE_EXPIRATION_S")
+    more = {"terminate_grace_s": GRACE_S, "env": dict.fromkeys(limits, 15)}
     cluster = shared_bed.cluster({"localhost": {"slots": slots}}, **more)
     cluster.up()
     return cluster
@@ -94,7 +96,7 @@ def test_each_way_of_ending_has_its_exit_code_and_its_cause(cluster, words, code
     assert said in cluster.cli("run", *words, code=code)
 
 
-def test_jobs_wait_in_order_with_no_deadline_and_outlive_the_autoscaler_and_the_gcs(cluster, stays):
+def test_jobs_wait_in_order_and_outlive_the_autoscaler_and_the_gcs(cluster, stays):
     go = cluster.folder / "go"
     first = detach(cluster, "--name", "long", *until_there(go))
     await_state(cluster, first, "running")
@@ -117,7 +119,7 @@ def test_jobs_wait_in_order_with_no_deadline_and_outlive_the_autoscaler_and_the_
             )
             until(lambda: set(cluster.pids(words)) - set(before))  # noqa: B023
         states = ["running", "waiting", "waiting"]
-        stays(lambda: [job["state"] for job in jobs(cluster).values()] == states, 15)
+        stays(lambda: [job["state"] for job in jobs(cluster).values()] == states, 5)
         go.touch()
         assert f"has no folder {gone}; copy or mount it" in later.stderr.read()
     *_, one, two, three = jobs(cluster, "--all").values()
@@ -132,8 +134,8 @@ def test_ctrl_c_cancels_with_the_grace_period_and_a_lost_terminal_does_not(clust
         start(cluster, "--", "sh", "-c", SAVES_ON_SIGTERM, **default_sigint) as cancelled,
         start(cluster, "--name", "left", *until_there("/never")) as left,
     ):
-        until(lambda: cancelled.stdout.readline() == "began\n")
-        pid = int(until(lambda: re.match(r"pid (\d+)", left.stdout.readline()))[1])
+        assert any(line == "began\n" for line in cancelled.stdout)
+        pid = int(next(line for line in left.stdout if line.startswith("pid ")).split()[1])
         cancelled.send_signal(signal.SIGINT)
         left.send_signal(signal.SIGHUP)
         printed = cancelled.stdout.read()
@@ -166,13 +168,19 @@ def test_a_job_whose_runner_is_killed_does_not_stay_on_its_gpu(cluster):
 
 
 @pytest.mark.contract("kept-working-dirs")
-def test_rays_own_commands_stream_the_output_keep_the_files_and_give_the_grace_period(cluster):
+def test_rays_own_commands_stream_the_output_keep_the_files_and_give_the_grace_period(
+    cluster, stays
+):
     (code := cluster.folder / "code").mkdir()
     (code / "job.sh").write_text(f"echo weights > checkpoint; {SAVES_ON_SIGTERM}")
     submit = f"ray job submit --submission-id own --entrypoint-num-gpus 1 --working-dir {code}"
     submit = f"PYTHONUNBUFFERED=1 {submit}"
+    ahead = detach(cluster, "--gpus", 2, *until_there(go := cluster.folder / "submitted"))
     with cluster.start("ray", "exec", cluster.path, f"{submit} -- sh job.sh") as submitted:
-        until(lambda: submitted.stdout.readline().strip() == "began")
+        until(lambda: "own" in jobs(cluster))
+        stays(lambda: list(jobs(cluster)) == [ahead, "own"], 16)
+        go.touch()
+        assert any(line.strip() == "began" for line in submitted.stdout)
         cluster.ray("exec", "ray job stop own --no-wait")
         printed = submitted.communicate(timeout=PATIENCE_S)[0]
     folder = jobs(cluster, "--all")["own"]["kept_folder"]

@@ -240,15 +240,15 @@ class JobManager:
 
     async def _pin_packages(self) -> None:
         while True:
-            await asyncio.sleep(jobs.PIN_EVERY_S)
-            waiting = [job for job in self._queue.jobs.values() if job.state is JobState.WAITING]
+            await asyncio.sleep(jobs.pinned_s() / 3)
+            waiting = [job for job in self._queue.jobs.values() if job.place is None]
             with log.failure("keep the packages of waiting jobs", Exception):
                 await asyncio.to_thread(self._pin_each, waiting)
 
     def _pin_each(self, waiting: list[Job]) -> None:
         commands = filter(None, (self.files.load_command(job.number) for job in waiting))
         for command in {command.runtime_env: command for command in commands}.values():
-            jobs.pin_packages(command)
+            self._ray_jobs.pin_packages(command)
 
     # Each job.
 

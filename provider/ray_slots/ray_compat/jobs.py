@@ -23,7 +23,6 @@ from ray_slots.system.ports import join_address
 
 HEAD_ONLY = {"node:__internal_head__": 0.001}
 RUNNERS_NAMESPACE = "_ray_internal_slots"  # With this beginning, Ray does not list it.
-PIN_EVERY_S = 200.0  # Ray deletes an uploaded package that no actor uses after 600 s.
 _STATUSES = {JobState.SUCCEEDED: "SUCCEEDED", JobState.FAILED: "FAILED"}
 _TAIL_S = 0.1
 _LAST_OUTPUT_BYTES = 4000
@@ -99,6 +98,13 @@ class RayJobs:
         )
         return bool(await self.infos.put_info(job.id, info, overwrite=False))
 
+    def pin_packages(self, command: JobCommand) -> None:
+        """Keep a waiting job's uploaded `working_dir` and modules for another while."""
+        env = json.loads(command.runtime_env)
+        for uri in (env.get("working_dir"), *(env.get("py_modules") or ())):
+            if str(uri).startswith("gcs://"):
+                self._agent.gcs_client.pin_runtime_env_uri(uri, pinned_s())
+
     async def note_running(self, job: Job, agent_ip: str, agent_port: int) -> None:
         """Ray asks that agent for the job's output."""
         assert job.place
@@ -124,13 +130,9 @@ class RayJobs:
             await self.infos.put_status(job.id, wanted, timeout=None, **more)
 
 
-def pin_packages(command: JobCommand) -> None:
-    """Keep a waiting job's uploaded `working_dir` and modules for another while."""
-    env = json.loads(command.runtime_env)
-    pin = importlib.import_module("ray._private.runtime_env.packaging").pin_runtime_env_uri
-    for uri in (env.get("working_dir"), *(env.get("py_modules") or ())):
-        if str(uri).startswith("gcs://"):
-            pin(uri)
+def pinned_s() -> int:
+    """Ray deletes an uploaded package that no actor has used for this long."""
+    return max(1, int(os.environ.get("RAY_RUNTIME_ENV_TEMPORARY_REFERENCE_EXPIRATION_S", 600)))
 
 
 class _JobManager:
