@@ -151,4 +151,4 @@ def test_an_idle_stage_gives_way_and_gets_a_gpu_back_from_an_idle_node(pair):
     for _ in range(2):
         assert second.drive(both) == 2
         assert Client(8123).text("/files/")[0] == 200
-    assert any("it gives way to cluster second" in each for each in first.decisions("remove"))
+    assert any("it gave way to cluster second" in each for each in first.decisions("remove"))
