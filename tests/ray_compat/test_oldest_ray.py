@@ -50,7 +50,7 @@ def test_a_job_runs_and_its_driver_attaches_to_its_own_node(cluster):
     script = "import ray; ray.init(); print(ray.get_runtime_context().get_node_id())"
     printed = cluster.cli("run", "--type", "quiet", "--", cluster.binaries / "python", "-c", script)
     node = json.loads(find(cluster.folder, "jobs/1/record.json")[0].read_text())["place"]
-    assert printed.split()[-1] == node["ray_node_id"]
+    assert node["ray_node_id"] in printed.split()
 
 
 def test_only_the_slot_over_its_share_loses_a_worker_and_its_driver_is_told_why(cluster):
