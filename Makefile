@@ -10,7 +10,7 @@ CONDA_PYTHONS := $(if $(shell command -v micromamba),3.10 3.14)
 RAY_3.10 := 'ray[default]==2.52.*' # The oldest Python gets the oldest Ray.
 
 .PHONY: demo test test-all test-long test-fast test-gpu environments
-.PHONY: simulate simulate-weeks differential lint bench bench-stages chaos soak
+.PHONY: simulate simulate-weeks simulate-day differential lint bench bench-stages chaos soak
 
 demo: $(VENV)/.demo
 	@$(RUN) examples/demo.py $(ARGS)
@@ -39,6 +39,9 @@ simulate: $(VENV)/.ready
 
 simulate-weeks: $(VENV)/.ready
 	@$(RUN) -m testbed.simulator.weeks $(ARGS)
+
+simulate-day: $(VENV)/.ready
+	@$(RUN) -m testbed.simulator.day $(ARGS)
 
 lint: $(VENV)/full/.ready
 	$(FULL) -m ruff check .

@@ -17,14 +17,21 @@ from ray_slots.stages import relay as relays
 from ray_slots.stages.door.link import DoorLink
 from ray_slots.system import store
 from ray_slots.system.programs import Program
-from testbed.system import PATIENCE_S, Process, accepts, free_port, until
+from testbed.system import PATIENCE_S, Process, accepts, alive, free_port, kill, processes, until
 
 SERVICE = Path(__file__).with_name("http_service.py")
+MODEL_SERVICE = Path(__file__).with_name("model_service.py")
 
 
 def stage(folder, version="1", **more):
     command = f"python {SERVICE} {version}"
     return {"command": command, "workdir": str(folder), "ready_path": "/health", **more}
+
+
+def model_stage(folder, name, **options):
+    flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in options.items())
+    command = f"exec python {MODEL_SERVICE} {flags}"
+    return {"command": command, "workdir": str(folder), "slot_type": "worker", "route": name}
 
 
 class Door:
@@ -37,12 +44,11 @@ class Door:
             (self.folder / name).touch()
         self.client, self.report = Client(self.port, token), None
         self._table = DoorTable(0, Http(port=self.port, token_file=token and "file"), token)
-        self._services = []
+        self.services = []
         relays._loop.cache_clear()  # Its thread may be in the network of an earlier test.
         name = f"door/{self.folder.name}"
-        subprocess.run(
-            [*prefix, sys.executable, *Program.DOOR.arguments, name, self.folder], check=True
-        )
+        command = [*prefix, sys.executable, *Program.DOOR.arguments, name, self.folder]
+        subprocess.run(command, env={**os.environ, "DOOR_OF": self.folder.name}, check=True)
         self._link = DoorLink(self.folder.name, str(self.folder), self._hear)
 
     def _hear(self, report):
@@ -50,10 +56,10 @@ class Door:
 
     def service(self, *command, relayed=False, **env):
         """A `Backend` for it. `{port}` in its command is filled in."""
-        port, slot = free_port(), f"here/{len(self._services)}"
+        port, slot = free_port(), f"here/{len(self.services)}"
         words = [each.format(port=port) for each in map(str, command or [SERVICE])]
         env = {**os.environ, "RAY_SLOTS_SLOT": slot, "RAY_SLOTS_PORT": str(port), **env}
-        self._services.append(Process([sys.executable, *words], cwd=self.folder, env=env))
+        self.services.append(Process([sys.executable, *words], cwd=self.folder, env=env))
         until(lambda: accepts(port))
         if not relayed:
             return Backend(slot, slot, f"127.0.0.1:{port}")
@@ -65,6 +71,12 @@ class Door:
         self._link.send(self._table)
         until(lambda: self.report and self.report.serial == self._table.serial)
 
+    def kill(self):
+        """The link starts another."""
+        (pid,) = processes(DOOR_OF=self.folder.name)
+        kill([pid])
+        until(lambda: not alive(pid))
+
     def counts(self, name):
         return self.report.lanes[name]
 
@@ -73,7 +85,7 @@ class Door:
 
     def close(self):
         self.serve()
-        for each in self._services:
+        for each in self.services:
             with each:
                 each.kill()
 

@@ -56,7 +56,7 @@ class Handler(BaseHTTPRequestHandler):
         body = hashlib.sha256(b"".join(self.chunks())).hexdigest()
         seen = {"method": self.command, "path": self.path, "headers": self.headers.items()}
         seen["trailers"] = self.trailers
-        seen["env"] = {k: v for k, v in os.environ.items() if k.startswith("RAY_SLOTS_")}
+        seen["env"] = {k: v for k, v in os.environ.items() if k.startswith(("RAY_SLOTS_", "OMP_"))}
         text = json.dumps({**seen, "body": body, "slot": SLOT, "version": VERSION}).encode()
         cookies = ("Set-Cookie", "a=1"), ("Set-Cookie", "b=2")
         self.begin(status, ("Content-Length", len(text)), ("Location", "/other"), *cookies)

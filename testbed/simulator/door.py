@@ -1,9 +1,11 @@
 """The front door's real lanes, their clients, and services that only take time."""
 
+import heapq
+import itertools
 from dataclasses import dataclass, field
 
 from ray_slots.model.door import DoorReport, DoorStage
-from ray_slots.policy.dispatch import Lane, Unavailable
+from ray_slots.policy.dispatch import Lane, Names, Unavailable
 
 
 @dataclass(eq=False)
@@ -12,6 +14,7 @@ class Request:
     seconds: float
     came_at: float
     job: str = ""
+    is_finished: bool = True  # What its reply says of that job.
     sent_to: list = field(default_factory=list)
     began_at: float | None = None
     ended_at: float | None = None
@@ -25,7 +28,7 @@ class Service:
     report: object
     is_up: bool = False
     is_stopping: bool = False
-    free_at: float = 0  # It works on one request at a time.
+    free_at: list = field(default_factory=lambda: [0])  # One for each request that it does at once.
     requests: dict = field(default_factory=dict)
 
 
@@ -34,7 +37,7 @@ class SimulatedDoor:
         self.requests, self.lanes = [], {}
         self._clock, self._find_service, self._on_report = clock, find_service, on_report
         self._faults = faults
-        self._serial, self._reported = 0, None
+        self._serial, self._reported, self._is_tick_due = 0, None, False
 
     def configure(self, table):
         self._serial, self._reported = table.serial, None
@@ -45,60 +48,67 @@ class SimulatedDoor:
         self.tick()
 
     def tick(self):
-        now = self._clock.now
+        now, self._is_tick_due = self._clock.now, False
         for name in sorted(self.lanes):
             for request, outcome in self.lanes[name].advance(now):
                 self._dispatch(request, outcome)
         counts = {name: lane.take_counts(now) for name, lane in self.lanes.items()}
-        if self._reported != (report := DoorReport(self._serial, counts)):
+        has_events = any(lane.has_events for lane in counts.values())
+        if self._reported != (report := DoorReport(self._serial, counts)) or has_events:
             self._reported = report
             self._on_report(report)
 
     def break_requests(self, service):
         service.is_up = False
-        for request, backend in list(service.requests.items()):
-            self._answer(service, request, backend, "broken")
+        for request, grant in list(service.requests.items()):
+            self._answer(service, request, grant, "broken")
 
-    def request(self, name, seconds=0.05, job="", then=None):
-        self.requests.append(request := Request(name, seconds, self._clock.now, job, then=then))
+    def request(self, name, seconds=0.05, **more):
+        self.requests.append(request := Request(name, seconds, self._clock.now, **more))
         self._arrive(request)
+        if not self.lanes[name].is_open:
+            self._clock.after(0.001, self.tick)
         return request
 
     def _arrive(self, request):
         try:
             outcome = self.lanes[request.stage].arrive(
-                request, request.job, request.came_at, self._clock.now
+                request, Names((request.job,)), self._clock.now
             )
         except Unavailable as cause:
             outcome = cause
         if outcome:
             self._dispatch(request, outcome)
 
-    def _dispatch(self, request, backend):
-        lane = self.lanes[request.stage]
-        if isinstance(backend, Unavailable):
-            return self._end(request, f"503 {backend}")
+    def _dispatch(self, request, grant):
+        lane, now = self.lanes[request.stage], self._clock.now
+        if isinstance(grant, Unavailable):
+            return self._end(request, f"503 {grant}")
+        backend = grant.backend
         service = self._find_service(backend)
         if not (service and service.is_up):
-            lane.release(backend, self._clock.now, was_refused=True)
+            lane.shun(backend, now)
+            lane.release(grant, now, is_answered=False)
             return self._arrive(request)
         request.sent_to.append(backend.id)
-        service.requests[request] = backend
+        service.requests[request] = grant
         if len(service.requests) > (lane.stage.max_requests or len(service.requests)):
             self._faults.append(f"{backend.id} has more than `max_requests`")
-        request.began_at = max(self._clock.now, service.free_at)
-        service.free_at = request.began_at + request.seconds
-        done = service, request, backend, "200"
-        self._clock.after(service.free_at - self._clock.now, lambda: self._answer(*done))
+        request.began_at = max(now, service.free_at[0])
+        ends_at = request.began_at + request.seconds
+        heapq.heapreplace(service.free_at, ends_at)
+        self._clock.after(ends_at - now, lambda: self._answer(service, request, grant, "200"))
 
-    def _answer(self, service, request, backend, outcome):
+    def _answer(self, service, request, grant, outcome):
         if service.requests.pop(request, None):
-            lane = self.lanes[request.stage]
+            lane, now = self.lanes[request.stage], self._clock.now
             if request.job and outcome == "200":
-                lane.note_job(request.job, backend, self._clock.now)
-            lane.release(backend, self._clock.now)
+                lane.note_job(request.job, grant.backend, request.is_finished, now)
+            lane.release(grant, now, is_answered=outcome == "200")
             self._end(request, outcome)
-            self._clock.after(0.001, self.tick)
+            if not self._is_tick_due:
+                self._is_tick_due = True
+                self._clock.after(0.001, self.tick)
 
     def _end(self, request, outcome):
         if request.outcome or len(request.sent_to) > 1:
@@ -111,3 +121,14 @@ class SimulatedDoor:
         """A client that sends each request when the last has been answered."""
         if self._clock.now < until_s:
             self.request(name, seconds, then=lambda: self.keep_asking(name, seconds, until_s))
+
+    def keep_asking_in_turn(self, steps, until_s):
+        """A client of a pipeline. `steps` has each stage's seconds, and may change meanwhile."""
+        names = itertools.cycle(list(steps))
+
+        def ask():
+            if self._clock.now < until_s:
+                name = next(names)
+                self.request(name, steps[name], then=ask)
+
+        ask()

@@ -124,6 +124,8 @@ class Gcs:
         def order(work):
             has_queue = any(e.room_for(work, e.total.resources) for e in old)
             is_late = new is not None and has_queue and work.resources.get("GPU", 0) <= 1
+            if work.kind == "holder" and new is None:  # It waits at the node. A backlog does not.
+                return False, False, 0
             return not (new and work.kind == "group"), is_late, work.resources.get("GPU", 0)
 
         # A placeholder comes after the tasks and actors that wait, and before the groups.

@@ -10,21 +10,21 @@ import random
 
 from ray_slots.protocol import control
 from testbed.simulator.cluster import configured
-from testbed.simulator.stages import START_S, SimulatedStages, stage
+from testbed.simulator.stages import ROUND_S, START_S, SimulatedStages, stage
 from testbed.simulator.world import simulated
 
 NODE_S = 2.5  # At most: Ray's tick, and a node's start.
 
 
 class Serving:
-    def __init__(self, lab, stages, slots, are_alike):
+    def __init__(self, lab, stages, slots, are_alike, round_s):
         """`slots` has each one's types."""
         self.lab, self.clock, self.host = lab, lab.clock, lab.hosts["h"]
         self._slots = {"h": [{"gpus": n, "types": types} for n, types in enumerate(slots)]}
         # Ten rounds a second would take most of the time, and the stages wake the scheduler.
         self._options = {"speedups_off": ["early-tick", *["retyping"] * (not are_alike)]}
         self.cluster = lab.cluster("own", self._slots, **self._options)
-        self.stages = SimulatedStages(self.cluster, stages)
+        self.stages = SimulatedStages(self.cluster, stages, round_s)
         self.door = self.stages.door
         self.run(0.5)
 
@@ -54,9 +54,9 @@ class Serving:
 
 
 @contextlib.contextmanager
-def serving(stages, slots, seed=0, are_alike=True):
+def serving(stages, slots, seed=0, are_alike=True, round_s=ROUND_S):
     with simulated(seed, {"h": len(slots)}) as lab:
-        yield Serving(lab, stages, slots, are_alike)
+        yield Serving(lab, stages, slots, are_alike, round_s)
 
 
 def episode(seed):

@@ -22,7 +22,7 @@ START_S, STOP_S, ROUND_S = 0.5, 0.1, 0.2
 
 
 def stage(name, slot_type="worker", share=1, job_id="", **scale):
-    policy = Policy(**{"min": 0, "cooldown_s": 3600, **scale})
+    policy = Policy(**{"min": 0, **scale})
     return Stage(
         name, route=name, policy=policy, slot_type=slot_type, gpu_share=share, job_id=job_id
     )
@@ -37,10 +37,11 @@ class Holder:
 
 
 class SimulatedStages:
-    def __init__(self, cluster, stages, start_s=()):
-        """`start_s` has the services' start times, by stage."""
+    def __init__(self, cluster, stages, round_s=ROUND_S):
         self.stages = {each.command: each for each in stages}
-        self.start_s = collections.defaultdict(lambda: START_S, start_s)
+        # Of the services, by stage:
+        self.start_s = collections.defaultdict(lambda: START_S)
+        self.at_once = collections.defaultdict(lambda: 1)
         self.log, self.starts = [], collections.Counter()
         self.broken = set()  # Pairs of a stage and a slot on which it crashes.
         self.pool = None
@@ -49,11 +50,11 @@ class SimulatedStages:
         self.door = SimulatedDoor(self._clock, self._service, self._hear_door, self._faults)
         self._holders, self._numbers, self._lines = {}, itertools.count(), {}
         self._stored, self._told, self._table, self._scheduler = None, {}, None, None
-        self._needs = self._edition = None
+        self._needs = self._edition = self._revision = None
         self.follow_plan()
         self.start_controller()
-        self._every(ROUND_S, self._round)
-        self._every(0.1, self.door.tick)
+        self._every(round_s, self._round)
+        self._every(round_s / 2, self.door.tick)
 
     @property
     def now(self):
@@ -122,9 +123,10 @@ class SimulatedStages:
         self._step()
 
     def _step(self):
-        pool, serial = self.pool, self.pool.state.serial
+        pool = self.pool
         pool.step(self.now)
-        if pool.state.serial != serial or self._table is None:
+        if self._revision != pool.revision:
+            self._revision = pool.revision
             self._stored = json.dumps(encode(pool.state))
         if self._scheduler and self._needs != (needs := pool.needs()):
             self._needs = needs
@@ -207,7 +209,7 @@ class SimulatedStages:
         if not (holder and serial >= holder.report.serial):
             return
         holder.report = replace(holder.report, serial=serial)
-        wanted = {each.id: each for each in wishes}
+        wanted = {each.id: each for each in wishes.services}
         for key, service in holder.services.items():
             if key not in wanted and not service.is_stopping:
                 if service.requests:
@@ -216,7 +218,8 @@ class SimulatedStages:
                 self._clock.after(STOP_S, functools.partial(self._stopped, holder, key))
         for key, wish in wanted.items():
             if key not in holder.services or holder.services[key].wish.attempt != wish.attempt:
-                holder.services[key] = service = Service(wish, ServiceReport(wish))
+                service = Service(wish, ServiceReport(wish), free_at=[0] * self.at_once[wish.name])
+                holder.services[key] = service
                 self.starts[wish.name] += 1
                 started = functools.partial(self._started, holder, service)
                 self._clock.after(self.start_s[wish.name], started)

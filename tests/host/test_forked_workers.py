@@ -129,7 +129,11 @@ def test_a_submitted_jobs_own_python_and_a_serve_replica_are_forked(cluster):
     os.makedirs("submitted", exist_ok=True)
     with open("submitted/main.py", "w") as file:
         file.write("import ray, weights; print(weights.look(), ray.get(ray.put(7))); exit(3)")
-    client = JobSubmissionClient()
+    serve.start(proxy_location="Disabled")
+    app = serve.deployment(ray_actor_options=on("a"))(look).bind()
+    replica = serve.run(app, route_prefix=None).remote().result()
+    serve.shutdown()
+    client = JobSubmissionClient()  # Last, since Ray starts idle workers for a driver on a node.
     job = client.submit_job(
         entrypoint="python main.py",
         runtime_env={{"working_dir": "submitted", "env_vars": {{"MINE": "1"}}}},
@@ -138,11 +142,7 @@ def test_a_submitted_jobs_own_python_and_a_serve_replica_are_forked(cluster):
     )
     while not client.get_job_status(job).is_terminal():
         time.sleep(0.1)
-    output = client.get_job_logs(job) + client.get_job_info(job).message
-    serve.start(proxy_location="Disabled")
-    app = serve.deployment(ray_actor_options=on("a"))(look).bind()
-    result([output, serve.run(app, route_prefix=None).remote().result()])
-    serve.shutdown()
+    result([client.get_job_logs(job) + client.get_job_info(job).message, replica])
     """)
     assert f"{forked('a')} 7" in output and "exit code 3" in output, cluster.cli("logs", SLOTS[0])[
         -900:

@@ -1,5 +1,6 @@
 import pytest
 
+from ray_slots.model.measures import Measures
 from ray_slots.model.spec import Policy
 from ray_slots.policy import demand
 from ray_slots.policy.scaling import Load, Reading, RequestCounts, StageState
@@ -7,7 +8,7 @@ from ray_slots.policy.scaling import Load, Reading, RequestCounts, StageState
 
 def stage(*loads, policy=None, **more):
     found = tuple(Load(str(n), 99, *load) for n, load in enumerate(loads))
-    more = {"coming": 0, "since_change_s": 99, "has_queue": True, **more}
+    more = {"coming": 0, "since_change_s": 99, "has_queue": True, "cooldown_s": 30, **more}
     return Reading(StageState("a", policy or Policy(1, 3), found, **more))
 
 
@@ -53,6 +54,12 @@ def routed(requests, *loads, limits=(0, 4), **more):
     return stage(*loads, policy=Policy(*limits), has_queue=False, demand=asked, **more)
 
 
+def loaded(requests, per_second, *loads, short_s=60):
+    """Its requests take a second, and its start a minute."""
+    counts = (*[requests] * 3, 99, per_second, per_second, short_s)
+    return routed(counts, *loads, measures=Measures(start_s=60, service_s=1))
+
+
 @pytest.mark.parametrize(
     ("reading", "change"),
     [
@@ -84,13 +91,19 @@ def test_a_stage_with_a_route_follows_its_requests(reading, change):
         (stage((0, 0), (1, 0)), stage((99, 9)), True),
         (stage((0, 0)), stage((99, 9)), False),
         (stage((50, 0), (50, 0)), stage((99, 9)), False),
-        (routed((0, 0, 0, 9), IDLE), routed(1), True),
+        (routed((0, 0, 0, 9), IDLE, IDLE), routed(9, IDLE), True),
         (routed(9, IDLE, IDLE), routed(1), True),
         (routed(1, IDLE), routed(1), False),
         (routed(0, IDLE, limits=(1, 4)), routed(1), False),
         (routed(0, BY_HAND), routed(1), False),
         (routed(9, IDLE, IDLE), routed(9, IDLE), False),
         (routed(1, IDLE, IDLE), routed(20, IDLE), True),
+        (loaded(9, 3, IDLE, IDLE, IDLE), loaded(9, 1, IDLE), True),
+        (loaded(9, 2, IDLE, IDLE), loaded(90, 1, IDLE), False),
+        (loaded(4, 0.7, IDLE, IDLE), loaded(99, 1, IDLE), True),
+        (loaded(2, 0.9, IDLE, IDLE), loaded(99, 1, IDLE), False),
+        (loaded(1, 0, IDLE, IDLE), loaded(9, 1, IDLE, short_s=50), False),
+        (loaded(1, 0, IDLE, IDLE), loaded(9, 1, IDLE, short_s=51), True),
     ],
 )
 def test_a_slot_goes_at_once_to_a_stage_that_has_more_use_for_it(donor, taker, yields):
@@ -98,12 +111,12 @@ def test_a_slot_goes_at_once_to_a_stage_that_has_more_use_for_it(donor, taker, y
 
 
 def test_a_peak_is_remembered_for_the_cooldown_in_little_memory():
-    samples, seen = [], {}
+    traffic, seen = demand.Traffic(), {}
     for tick in range(1000):
         count = {10: 7, 400: 3}.get(tick, 1)
-        samples = demand.remembered(samples, demand.Sample(tick / 10, count, count), 60)
-        seen[tick] = demand.summary(samples)
-        assert len(samples) < 30
+        traffic.add(demand.Sample(tick / 10, count, count), remembered_s=60, averaged_s=2)
+        seen[tick] = traffic.counts(start_s=1, cooldown_s=60)
+        assert len(traffic.samples) < 30
     assert [seen[10], seen[29], seen[40]] == [
         RequestCounts(7, 1, 7, 7),
         RequestCounts(1, 1, 7, 7),

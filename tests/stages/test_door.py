@@ -309,8 +309,8 @@ def test_held_requests_have_a_bound_and_are_told_why_they_fail(door, client):
         door.serve(DoorStage("two", "/steady/two", backends=door.steady.backends, queue_above=8))
         assert {line.recv(12) for line in lines} == {b"HTTP/1.0 200"}
     await_metric(door, 'ray_slots_stage_cold_start_seconds_count{stage="two"} 1')
-    door.serve(DoorStage("two", "/two", hold_s=0.2, why_waiting="here/0: it is the turn of x"))
-    assert client.text("/two")[1].endswith("start_timeout_s: here/0: it is the turn of x\n")
+    door.serve(DoorStage("two", "/two", refusal="here/0: is cordoned"))
+    assert client.text("/two") == (503, "ray-slots: two is unavailable: here/0: is cordoned\n")
 
 
 def test_at_the_limit_of_open_files_it_sheds_load_and_says_so_once(shared_bed):

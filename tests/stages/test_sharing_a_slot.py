@@ -12,6 +12,7 @@ from testbed.system import accepts, alive, free_port, kill, until
 
 pytestmark = pytest.mark.cluster
 TOKEN, SLOT = "s3cret", "localhost/0"
+OWN = {"EDITION": "it's $OWN"}
 
 
 @pytest.fixture(scope="session")
@@ -34,16 +35,18 @@ def cluster(weights, shared_bed):
         "poet": llama.stage(weights, "lab/poet"),
         "half": stage("half", gpu_share=0.5, start_timeout_s=8),
         "small": stage("small", gpu_share="8GiB"),
-        "other": stage("other", slot_type="other"),
+        "other": stage(
+            "other", slot_type="other", env=OWN, activate="export RAY_SLOTS_SEEN=$EDITION"
+        ),
         "broken": stage("broken", "broken"),
     }
     cluster = shared_bed.cluster(
-        {"localhost": {"slots": [{"gpus": 0, "types": ["worker", "other"]}]}},
+        {"localhost": {"slots": [{"gpus": 0, "types": ["worker", "other"], "cpus": 3}]}},
         {"head_start_ray_commands": LEAN_HEAD},
         stages=stages,
         http={"listen": f"0.0.0.0:{port}", "token_file": str(folder / "token")},
         check_gpus=True,
-        env={**gpus.env, "ACCESS_LOG": 1},
+        env={**gpus.env, "ACCESS_LOG": 1, "EDITION": "the slot's"},
     )
     del cluster.config["provider"]["reuse_cooldown_s"]
     cluster.save()
@@ -62,9 +65,8 @@ def client(cluster):
 
 
 @pytest.fixture
-def half_is_up(cluster, client):
-    """Its requests are held for only 8 s, which a busy machine may need for the node alone."""
-    until(lambda: client.text("/half")[0] == 200, what=cluster.stage_log)
+def half_is_up(client):
+    client.echo("/half")
 
 
 def services(cluster, stage):
@@ -91,6 +93,8 @@ def test_shares_run_side_by_side_and_another_type_takes_over_without_a_new_node(
     assert client.echo("/half")["env"] == half and services(cluster, "small")
     other = client.echo("/other")["env"]
     assert (other["RAY_SLOTS_TYPE"], other["RAY_SLOTS_STAGE"]) == ("other", "other")
+    assert other["RAY_SLOTS_SEEN"] == OWN["EDITION"] and "RAY_SLOTS_SEEN" not in half
+    assert other["OMP_NUM_THREADS"] == "3"
     assert other["RAY_SLOTS_NODE_ID"] == half["RAY_SLOTS_NODE_ID"]
     assert not services(cluster, "half") + services(cluster, "small")
 
@@ -130,8 +134,8 @@ def test_requests_wait_out_a_crash(cluster, client):
 def test_a_service_that_cannot_start_gives_503_with_the_cause(cluster, client):
     status, text = client.text("/broken")
     assert status == 503 and "the service exited with 1" in text
-    assert "weights are missing" not in text and "weights are missing" in cluster.cli(
-        "logs", "broken"
+    assert text.endswith("the weights are missing\n") and "weights are missing" in cluster.cli(
+        "status"
     )
     (shown,) = (each for each in cluster.status()["stages"] if each["name"] == "broken")
     assert shown["crashes"] == 1 and "exited with 1" in shown["last_error"]

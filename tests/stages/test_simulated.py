@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from ray_slots.policy import dispatch, giving_way, instances
+from ray_slots.policy import giving_way, instances
 from ray_slots.stages import reports
 from testbed.simulator.serving import NODE_S, episode, serving
 from testbed.simulator.stages import START_S, SimulatedStages, stage
@@ -77,7 +77,7 @@ def test_nothing_is_planned_on_a_host_that_cannot_be_reached():
     with simulated(0, {"far": 1, "near": 1}) as lab:
         slots = [{"gpus": 0, "types": "worker"}]
         cluster = lab.cluster("own", {"near": slots, "far": slots})
-        stages = SimulatedStages(cluster, [stage(name) for name in "abc"])
+        stages = SimulatedStages(cluster, [stage(name, cooldown_s=3600) for name in "abc"])
         for name in "aba":
             lab.me.sleep(5)
             stages.door.request(name)
@@ -123,7 +123,7 @@ def test_a_minimum_and_an_instance_made_by_hand_never_give_way(started):
     world.stages.pool.create("mine", world.clock.now)
     world.run(5)
     said = answered(world, "late").outcome
-    assert said.startswith("503 no instance was ready") and "has an instance of kept" in said
+    assert said.startswith("503 no slot will come free") and "has an instance of kept" in said
 
 
 @pytest.mark.parametrize("is_up", [False, True])
@@ -155,16 +155,17 @@ def test_slots_move_to_the_stage_that_has_more_use_for_them(started):
         world.run(5)
 
 
-def test_only_an_idle_instance_gives_way_to_rays_work_and_the_slot_goes_to_that(started):
+def test_a_busy_instance_and_a_stream_of_tasks_take_turns_on_one_slot(started):
     world = started([stage("a")], ONE)
-    world.door.keep_asking("a", 1, world.clock.now + 30)
-    world.door.keep_asking("a", 1, world.clock.now + 30)
+    for _ in range(2):
+        world.door.keep_asking("a", 1, world.clock.now + 100)
     world.run(5)
-    work = world.cluster.gcs.submit("worker", 5, gpus=1)
-    world.run(24)
-    assert work.began_at is None
-    world.run(5)
-    assert work.began_at and not world.stages.running()
+    sweep = [world.cluster.gcs.submit("worker", 1, gpus=1) for _ in range(200)]
+    world.run(9)
+    assert not any(work.began_at for work in sweep)
+    world.run(110)
+    assert max(map(waited, world.door.requests)) < 20
+    assert len(world.door.requests) > 35 and sum(work.is_done for work in sweep) > 45
 
 
 def test_a_model_is_idle_to_rays_work_only_after_as_long_as_it_takes_to_start(started):
@@ -258,7 +259,7 @@ def test_a_polled_job_keeps_its_instance_busy_and_reaches_it_while_it_leaves(sta
         world.run(5)
         assert answered(world, "a", job="7").sent_to == first.sent_to
     assert not waiting.outcome
-    world.run(dispatch.POLLED_S + 2)
+    world.run(32)
     assert waiting.outcome == "200"
 
 

@@ -34,6 +34,7 @@ from ray_slots.system.runtime import REAL
 
 R = TypeVar("R")
 _REFRESH_S = 1.0
+_MEASURED_TIMES = {"start_s": "START", "wake_s": "WAKE", "service_s": "REQUEST"}
 
 
 class _View:
@@ -204,6 +205,22 @@ def _job_title(job: dict[str, Any], with_gpus: bool) -> str:
     return f"job {job['id']}{name}{gpus}"
 
 
+def _stages_table(listed: list[dict[str, Any]]) -> list[RenderableType]:
+    """Those that have been measured."""
+    rows = [
+        [
+            stage["name"],
+            *(f"{stage[key]:g} s" if stage[key] else "" for key in _MEASURED_TIMES),
+            str(stage["concurrency"] or ""),
+            ", ".join(stage["asleep_on"]),
+        ]
+        for stage in listed
+        if stage["start_s"]
+    ]
+    headings = ["STAGE", *_MEASURED_TIMES.values(), "AT ONCE", "ASLEEP ON"]
+    return ["", output.table(headings, rows)] if rows else []
+
+
 def _instances_table(instances: list[dict[str, Any]]) -> list[RenderableType]:
     rows = [
         [
@@ -305,11 +322,15 @@ def _render(report: dict[str, Any], every: bool) -> list[RenderableType]:
         if stage["waiting_s"] is not None:
             waited = f"has waited {stage['waiting_s']} s for a slot"
             notes.append(f"The stage {stage['name']} {waited}: {stage['why_waiting']}")
-        if stage["crashes"]:
+        if stage["last_error"]:
             last = f"{stage['crashes']} failures, the last {stage['last_error']}"
-            notes.append(f"The stage {stage['name']} has had {last}")
+            notes += f"The stage {stage['name']} has had {last}".splitlines()
     table = _slots_table(report, every)
-    more = [*_instances_table(report["instances"]), *_preloads_table(report["preloads"])]
+    more = [
+        *_stages_table(report["stages"]),
+        *_instances_table(report["instances"]),
+        *_preloads_table(report["preloads"]),
+    ]
     return [title, table, *more, *map(output.printable, [*notes, *report["notices"]])]
 
 

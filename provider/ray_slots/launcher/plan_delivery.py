@@ -72,7 +72,7 @@ class PlanDelivery:
             # The old autoscaler must not start workers from the new plan.
             head.insist(calls.StopNodesRay(view.slot, view.node.id), 3600)
             reports = paths.STAGES_FILE, paths.STAGE_METRICS_FILE, paths.WAITING_FILE
-            files.update(dict.fromkeys(reports, ""))
+            files.update(dict.fromkeys([*reports, paths.PINS_FILE], ""))
         files[paths.HTTP_TOKEN_FILE] = self._door_token
         head.insist(calls.Put({**files, paths.PLAN_FILE: records.dumps(plan).decode()}))
         return plan

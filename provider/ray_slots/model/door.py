@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from ray_slots.model.measures import Tally
 from ray_slots.model.spec import Http
 
 
@@ -23,12 +24,13 @@ class DoorStage:
     name: str
     route: str = ""
     models: tuple[str, ...] = ()
+    served_model: str = ""
     job_id: str = ""
+    private_paths: tuple[str, ...] = ()  # Only its holder may call these.
     backends: tuple[Backend, ...] = ()
     max_requests: int = 0  # For one instance. 0 is no limit.
     queue_above: int = 0  # The same for now, so that others can take their part.
-    hold_s: float = 90
-    why_waiting: str = ""
+    quiet_s: float = 30  # A finished job or a WebSocket counts for this long after its last word.
     refusal: str = ""  # With this, a request that finds no instance is not held.
 
 
@@ -45,8 +47,18 @@ class LaneCounts:
     held: int = 0
     requests: int = 0  # With those that are held.
     peak: int = 0  # Since the last report.
-    busy: dict[str, int] = field(default_factory=dict)  # In flight. One that is only polled has 0.
-    used: tuple[str, ...] = ()  # The instances that have had a request since the last report.
+    busy: dict[str, int] = field(default_factory=dict)  # In flight. One with only jobs has 0.
+    # Since the last report:
+    used: tuple[str, ...] = ()  # The instances that have had a request,
+    conversing: tuple[str, ...] = ()  # and those on which a client counts for its next one.
+    tallies: dict[str, Tally] = field(default_factory=dict)  # See `policy/concurrency.py`.
+    firsts: Tally = Tally()
+    arrived: int = 0  # Without those that only ask about a job.
+
+    @property
+    def has_events(self) -> bool:
+        """Whether it is news, even if the last report was just the same."""
+        return bool(self.used or self.conversing or self.arrived or self.tallies)
 
 
 @dataclass(frozen=True)

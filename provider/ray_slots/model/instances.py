@@ -56,12 +56,21 @@ class Wish:
 
 
 @dataclass(frozen=True)
+class Wishes:
+    """All that one holder is told."""
+
+    services: tuple[Wish, ...] = ()
+    asleep: tuple[str, ...] = ()  # The instances whose services may sleep, and need not end.
+
+
+@dataclass(frozen=True)
 class ServiceReport:
     wish: Wish
     address: str = ""  # Once it has been ready.
     secret: str = ""  # Of its relay, if it has one.
     exposed_at: str = ""  # Where other machines can reach it without the door.
     why_fresh: str = ""
+    was_asleep: bool = False
     silence: str = ""  # What it has not done for a while, if it is silent.
     has_callers: bool = False  # While it is silent: whether anybody is connected to it.
     failure: str = ""
@@ -70,6 +79,15 @@ class ServiceReport:
     utilisation: float | None = None  # Over the last seconds,
     utilisation_now: float | None = None  # and at the last look.
     queue: float | None = None
+
+
+@dataclass(frozen=True)
+class Sleeper:
+    """The service of an instance that has given way. Its stage's next one there wakes it."""
+
+    id: str  # Of that instance.
+    stage: str
+    version: str
 
 
 @dataclass(frozen=True)
@@ -87,6 +105,7 @@ class HolderReport:
     drain_s: float | None = None  # Time left, once its slot is draining.
     serial: int = 0  # Of the last wishes that it has had.
     services: tuple[ServiceReport, ...] = ()
+    sleepers: tuple[Sleeper, ...] = ()  # The least recently used first.
 
 
 @dataclass
@@ -107,7 +126,8 @@ class Instance:
     is_awaited: bool = False  # By whoever has asked for it.
     must_restart: bool = False
     ready_at: float | None = None  # The first time.
-    start_s: float = 0  # How long that took.
     crashed_at: float | None = None
     used_at: float = 0  # When it last had a request, or while it is silent, a caller.
+    conversed_at: float | None = None  # When a client last counted on finding it again.
     leave_by: float = 0
+    may_sleep: bool = False  # It is leaving only to make room for another stage.

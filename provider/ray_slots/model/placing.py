@@ -40,13 +40,25 @@ class Resident:
     slot_type: str
     share: float
     used_at: float = 0
+    start_s: float = 0  # What it takes to bring it back.
     is_planned: bool = False
     is_going: bool = False
     is_idle: bool = False
+    is_kept: bool = False  # By hand, or by its stage's `min`.
+    is_in_demand: bool = False  # It is its stage's only one, and has just had a request.
     is_unused: bool = False  # For so long that it gives way to Ray's work and to other clusters.
     yields_to: tuple[str, ...] = ()  # The stages that have more use for its slot.
     turn_s: float | None = None  # None if it keeps its slot while it is busy.
     turn_began_at: float | None = None
+
+    def has_had_its_turn(self, now: float) -> bool:
+        if self.turn_s is None or self.turn_began_at is None:
+            return False
+        return now >= self.turn_began_at + self.turn_s
+
+    def yields_to_work(self, now: float) -> bool:
+        """To Ray's, or another cluster's: at once if it is unused, and otherwise in turn."""
+        return self.is_unused or self.has_had_its_turn(now)
 
 
 @dataclass(frozen=True)
@@ -127,6 +139,7 @@ class Shortage:
     why: str
     behind: tuple[str, ...] = ()  # The stages whose turn it waits for.
     may_pass: bool = False  # A slot that has other work, or cannot be reached, may come free.
+    is_hopeless: bool = False  # Each slot is out of service, or has what never gives way.
 
 
 @dataclass(frozen=True)
@@ -137,5 +150,6 @@ class StageOrders:
     shortages: dict[str, Shortage] = field(default_factory=dict)  # By want.
     have_room: tuple[str, ...] = ()  # The stages that could have one more instance at once.
     retire: dict[str, str] = field(default_factory=dict)  # By instance: why.
+    behind_tasks: dict[str, str] = field(default_factory=dict)  # By slot: a holder's type.
     lost: dict[str, str] = field(default_factory=dict)  # By slot: why it can have no holder.
     slots: dict[str, SlotFacts] = field(default_factory=dict)  # Those that the stages are on.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ray_slots.model.door import DoorReport, LaneCounts
 from ray_slots.model.instances import GOING, HolderReport, Instance
+from ray_slots.model.measures import Measures
 from ray_slots.model.placing import Setback, SlotFacts
 from ray_slots.model.spec import Stage, Timing
 
@@ -38,7 +39,11 @@ class StageRecord:
     slot_setbacks: dict[str, Setback] = field(default_factory=dict)
     rollout_failure: str = ""
     crashes: int = 0
-    last_error: str = ""
+    last_error: str = ""  # With the end of the service's output. Empty once the stage is well.
+    crashed_at: float | None = None  # If that error was of an instance that had been ready.
+    hopeless_since: float | None = None  # It has no instance, and no slot will come free for one.
+    yields_until: float = 0  # The end of the turn of other work, to which it has given way.
+    measures: Measures = field(default_factory=Measures)
     listed_at: float | None = None  # When a caller last asked for its addresses.
 
 

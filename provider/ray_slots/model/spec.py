@@ -141,9 +141,9 @@ class Policy:
     up_utilisation: float = 80
     up_queue: float = 2
     down_utilisation: float = 20
-    cooldown_s: float = 30
+    cooldown_s: float | None = None  # As with each None here, it then follows what is measured.
     warmup_s: float = 0
-    target_requests: float = 2
+    target_requests: float | None = None
     max_requests: int = 0  # No limit.
     turn_s: float | None = None
 
@@ -166,8 +166,13 @@ class Stage:
     models: tuple[str, ...] = ()
     gpu_share: float = 1
     gpu_bytes: int = 0  # In its place, where the GPUs' size is known.
-    start_timeout_s: float = 0  # The provider's.
+    start_timeout_s: float = 0  # The file sets none.
     job_id: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+    activate: str = ""
+    served_model: str = ""
+    sleep_path: str = ""
+    wake_path: str = ""
 
     @property
     def is_served(self) -> bool:

@@ -56,12 +56,6 @@ def fits_one_slot(shares: Iterable[float]) -> bool:
     return sum(shares) <= 1 + _ROUNDING
 
 
-def choose(options: Iterable[Option], now: float) -> Choice | None:
-    """A free slot, or else that of the idle who were used least recently, or else the next turn."""
-    choices = (evaluate(option, now) for option in options)
-    return min(filter(None, choices), default=None)
-
-
 def evaluate(option: Option, now: float) -> Choice | None:
     """What it takes to put the waiter there. None if somebody who stays is in the way."""
     victims = _victims(option, now)

@@ -12,8 +12,9 @@ from ray_slots.model.spec import Stage
 from ray_slots.policy import giving_way
 
 LONGEST_REQUEST_S = 3600.0
-_STEADY_S = 60.0  # A crash after this long is not one of a row.
+STEADY_S = 60.0  # A crash after this long is not one of a row.
 PICKERS_CACHE_S = 0.25
+_LONGEST_START_S = 1200.0
 _RESTART_S = 1.0
 _LONGEST_PAUSE_S = 60.0
 _PLACEMENT_S = 3600.0 + 600.0  # A first launch may boot a VM and run setup commands.
@@ -26,12 +27,17 @@ class Move(NamedTuple):
 
 def next_setback(last: Setback | None, cause: str, now: float) -> Setback:
     """The pause doubles with each failure in a row."""
-    count = last.count + 1 if last and now < last.until + 2 * _STEADY_S else 1
+    count = last.count + 1 if last and now < last.until + 2 * STEADY_S else 1
     pause_s = min(_LONGEST_PAUSE_S, 2.0 ** min(count - 1, 6))
     return Setback(cause, until=now + pause_s, count=count)
 
 
-def start_timeout_s(stage: Stage, world: Surroundings) -> float:
+def start_timeout_s(stage: Stage) -> float:
+    return stage.start_timeout_s or _LONGEST_START_S
+
+
+def silence_timeout_s(stage: Stage, world: Surroundings) -> float:
+    """For what shows no sign of being on its way: a hung service, or a stage that has no slot."""
     return stage.start_timeout_s or world.timing.start_timeout_s
 
 
@@ -79,7 +85,7 @@ def next_move(
     if not service:
         return None
     if failure := service.failure or _hang(instance, world, now):
-        is_first = instance.crashed_at is None or now - instance.crashed_at > _STEADY_S
+        is_first = instance.crashed_at is None or now - instance.crashed_at > STEADY_S
         return Move(Step.CRASHED if step in RUNNING and is_first else Step.LEAVING, failure)
     target = Step.SILENT if service.silence and step in RUNNING else Step.READY
     return Move(target) if service.address and target is not step else None
@@ -103,7 +109,7 @@ def _hang(instance: Instance, world: Surroundings, now: float) -> str:
     """A service that has one thread cannot answer while it works, so busy is not hung."""
     if not (instance.step is Step.SILENT and instance.service and instance.wish):
         return ""
-    limit_s = start_timeout_s(instance.wish.stage, world)
+    limit_s = silence_timeout_s(instance.wish.stage, world)
     if now - instance.since > max(limit_s, LONGEST_REQUEST_S):
         return f"it has hung: {instance.service.silence} for an hour"
     is_hung = now - max(instance.since, instance.used_at) > limit_s
@@ -125,7 +131,7 @@ def _has_finished(instance: Instance, is_alone: bool, pool: PoolState, now: floa
 def has_no_use(holder: HolderReport, present: Sequence[Instance], slot: SlotFacts | None) -> bool:
     """Whether a holder is to go, and with that its node."""
     waiting = [instance for instance in present if instance.step is Step.PLANNED]
-    is_empty = len(waiting) == len(present) and not holder.services
+    is_empty = len(waiting) == len(present) and not (holder.services or holder.sleepers)
     return is_empty and not any(can_host(holder, slot, instance.slot_type) for instance in waiting)
 
 

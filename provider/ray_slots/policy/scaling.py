@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
+from ray_slots.model.measures import Measures
 from ray_slots.model.spec import Policy
+from ray_slots.policy import concurrency, durations
+
+_MARGIN = 0.85  # A move must leave the giver this much less loaded than the taker was.
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,8 @@ class Load:
     has_utilisation: bool = True  # A MIG instance has none, and neither has a slot without a GPU.
     by_hand: bool = False  # It takes its share of the load, and is never removed.
     requests: int = 0
-    is_polled: bool = False  # About one of its jobs.
+    is_polled: bool = False  # It has a job whose result is awaited.
+    is_conversing: bool = False  # Within the cooldown, a client has counted on finding it again.
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,11 @@ class RequestCounts:
 
     now: int
     steady: int  # The fewest in the last half second,
-    recent: int  # the most in the last two seconds,
+    recent: int  # the most within the time of one start,
     lasting: int  # and the most within `cooldown_s`.
+    per_second: float = 0  # How many have arrived lately,
+    usual_per_second: float = 0  # and over a longer time.
+    short_s: float = 0  # For how long they have been too many for its running instances.
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,8 @@ class StageState:
     backlog: float | None = None  # Its queue as read from the head, while it has no instance.
     demand: RequestCounts | None = None  # Only a stage behind the door has one.
     silent: int = 0  # Instances that have stopped answering. They count only against `max`.
+    measures: Measures = field(default_factory=Measures)
+    cooldown_s: float = 0
 
 
 def _mean(values: Sequence[float | None]) -> float | None:
@@ -73,7 +83,7 @@ class Reading:
         self.utilisation = _mean([load.utilisation for load in loads])
         self.queue = _mean([load.queue for load in loads]) if loads else stage.backlog
         self.is_warm = all(load.age_s >= policy.warmup_s for load in loads)
-        is_cooling = stage.since_change_s is not None and stage.since_change_s < policy.cooldown_s
+        is_cooling = stage.since_change_s is not None and stage.since_change_s < stage.cooldown_s
         self.is_settled = self.is_warm and not (stage.coming or is_cooling)
         self.is_queued = (self.queue or 0) > (policy.up_queue if loads else 0)
         is_known = all(
@@ -86,7 +96,7 @@ class Reading:
         self._own = {load.id for load in own}
         self.above_min = max(0, len(own) - policy.min)
         self.spare = sorted(own, key=_busyness)  # Those that could go, the least busy first.
-        self.wanted = 0.0  # Instances' worth of requests.
+        self.target = durations.target_requests(policy, stage.measures)
         change = self._by_requests(stage.demand) if stage.demand else self._by_signals()
         self.change = max(change, -self.above_min)
         if len(own) > policy.max:
@@ -104,14 +114,44 @@ class Reading:
         return -1 if self.is_quiet else 0
 
     def _by_requests(self, demand: RequestCounts) -> int:
-        stage, target = self.stage, self.stage.policy.target_requests
-        self.wanted = (demand.steady if stage.loads else demand.now) / target
         self.spare = [load for load in self.spare if not self._works_unasked(load)]
-        if (lacking := math.ceil(self.wanted) - self.count) > 0:
+        requests = demand.steady if self.stage.loads else demand.now
+        if (lacking := self._needs(requests) - self.count) > 0:
             return lacking
-        if self.is_settled and self.is_queued:
+        if self.is_queued and self._may_follow_its_queue():
             return 1
-        return min(0, math.ceil(demand.lasting / target) - self.count) if self.is_settled else 0
+        return min(0, self._needs(demand.lasting) - self.count) if self.is_settled else 0
+
+    def _needs(self, requests: int) -> int:
+        return math.ceil(requests / self.target)
+
+    def _may_follow_its_queue(self) -> bool:
+        """A long cooldown keeps a model loaded. It is no reason to wait before growing."""
+        stage = self.stage
+        pause_s = stage.policy.cooldown_s
+        pause_s = durations.quiet_s(stage.measures) if pause_s is None else pause_s
+        has_paused = stage.since_change_s is None or stage.since_change_s >= pause_s
+        return self.is_warm and has_paused and not stage.coming
+
+    @property
+    def surplus(self) -> int:
+        """How many of its instances have not been needed for as long as one takes to start."""
+        demand = self.stage.demand
+        return max(0, self.count - self._needs(demand.recent)) if demand else 0
+
+    @property
+    def growth_pays(self) -> bool:
+        """Whether another instance is worth a slot that has work.
+
+        It is once the shortage, past and foreseen, is as long as a start.
+        """
+        stage, demand = self.stage, self.stage.demand
+        if demand is None or self.is_queued:
+            return True
+        per_second = self.count * concurrency.per_second(stage.measures)
+        backlog_s = demand.steady / per_second if per_second else 0
+        start_s = stage.measures.start_s or 0
+        return bool(stage.loads) and demand.short_s + backlog_s >= start_s
 
     def _works_unasked(self, load: Load) -> bool:
         """Whether it may have work that no open request waits for, as with a queue of jobs."""
@@ -120,16 +160,43 @@ class Reading:
         return is_unknown or load.is_polled or bool(load.queue) or (is_busy and not load.requests)
 
     def yields_to(self, taker: Reading) -> bool:
-        """Whether one of its slots is of more use to the other stage."""
+        """Whether one of its slots is of more use to the other stage. Its last one is not."""
         if self.change < 0:
             return True
-        if not (self.stage.demand and self.above_min and self.is_warm):
+        if not (self.stage.demand and self.above_min and self.is_warm and self.count > 1):
             return False
-        wanted = self.stage.demand.recent / self.stage.policy.target_requests
-        left = self.count - 1
-        if math.ceil(wanted) <= left:
+        if not taker.count:
             return True
-        return left > 0 and (not taker.count or wanted / left < taker.wanted / (taker.count + 1))
+        if not taker.growth_pays:
+            return False
+        own, other = self.stage.demand, taker.stage.demand
+        left = self.count - 1
+        if self.surplus and self._worth(own.per_second) < left / 2:
+            return True
+        if other is None:
+            return False
+        if self._is_saturated and taker._is_saturated:
+            return left > taker.count
+        # In a pipeline, requests queue at one stage only. What each one costs shows in its load.
+        own_load = self._worth(own.usual_per_second) / left
+        return own_load < _MARGIN * taker._worth(other.usual_per_second) / taker.count
+
+    def _worth(self, per_second: float) -> float:
+        """How many instances it takes to keep up."""
+        one_does = concurrency.per_second(self.stage.measures)
+        return per_second / one_does if one_does else 0
+
+    @property
+    def _is_saturated(self) -> bool:
+        """Lastingly. Clients that wait for their answers then send no more than it can do."""
+        demand, start_s = self.stage.demand, self.stage.measures.start_s or 0
+        assert demand
+        is_short = self._needs(demand.steady) > self.count and demand.short_s >= start_s
+        return (
+            is_short
+            and not self.stage.coming
+            and self._worth(demand.per_second) > _MARGIN * self.count
+        )
 
     def give_up(self, instance: str) -> None:
         self.spare = [load for load in self.spare if load.id != instance]
@@ -144,6 +211,6 @@ class Reading:
         queue = "unknown" if self.queue is None else f"{self.queue:.1f}"
         signals = f"utilisation {utilisation}, queue {queue}"
         if stage.demand:
-            signals = f"{stage.demand.now} requests (target {policy.target_requests:g} each)"
+            signals = f"{stage.demand.now} requests (target {self.target:g} each)"
         count = len(stage.loads) + stage.coming
         return f"{stage.name}: {count} instances (min {policy.min}, max {policy.max}), {signals}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -9,10 +10,9 @@ from ray_slots.model.instances import COMING, GOING, RUNNING, Instance, Step
 from ray_slots.model.placing import Resident, StageOrders, Want
 from ray_slots.model.pool import PoolState, Surroundings
 from ray_slots.model.spec import Policy
-from ray_slots.policy import instances, replacement, scaling
+from ray_slots.policy import concurrency, durations, instances, replacement, scaling
 
-_LEAST_TURN_S = 10.0
-_STARTS_A_TURN = 3
+_LONG_AGO = -1e9
 
 
 @dataclass
@@ -23,7 +23,8 @@ class StagePlan:
     residents: list[Resident] = field(default_factory=list)
     retire: dict[str, str] = field(default_factory=dict)  # By instance: why.
     still_wanted: set[str] = field(default_factory=set)  # Of those, the ones with no successor yet.
-    queueing: set[str] = field(default_factory=set)  # Stages whose requests wait at the door.
+    # For the stages whose requests wait at the door: how many an instance is sent at once.
+    queue_above: dict[str, int] = field(default_factory=dict)
 
 
 def decide(
@@ -79,7 +80,8 @@ class _Planner:
         requested = [request for request in self._pool.requests if request.stage == name]
         coming = sum(member.step in COMING for member in members)
         coming += sum(not request.by_hand for request in requested)
-        changed_at = self._pool.record(name).changed_at
+        record = self._pool.record(name)
+        changed_at = record.changed_at
         return scaling.StageState(
             name=name,
             policy=policy,
@@ -90,7 +92,15 @@ class _Planner:
             backlog=self._world.backlogs.get(name),
             demand=demand,
             silent=len(running) - len(serving),
+            measures=record.measures,
+            cooldown_s=self._cooldown_s(name),
         )
+
+    def _cooldown_s(self, name: str) -> float:
+        return durations.cooldown_s(self._world.stages[name], self._pool.record(name).measures)
+
+    def _start_s(self, name: str) -> float:
+        return self._pool.record(name).measures.start_s or 0
 
     def _load(self, instance: Instance) -> scaling.Load:
         service = instance.service
@@ -108,7 +118,12 @@ class _Planner:
             by_hand=instance.by_hand,
             requests=in_flight or 0,
             is_polled=in_flight == 0,
+            is_conversing=self._is_conversing(instance),
         )
+
+    def _is_conversing(self, instance: Instance) -> bool:
+        at = instance.conversed_at
+        return at is not None and self._now < at + self._cooldown_s(instance.stage)
 
     def run(self) -> StagePlan:
         for instance in self._pool.instances.values():
@@ -122,7 +137,9 @@ class _Planner:
         for reading in self._readings.values():
             self._scale(reading)
         self._plan.residents = self._residents()
-        self._plan.queueing = set(self._queueing())
+        for name, seconds in self._holding_times():
+            limit = self._limit(self._readings[name], seconds)
+            self._plan.queue_above[name] = min(limit, self._plan.queue_above.get(name, limit))
         return self._plan
 
     def _want(self, want: Want) -> None:
@@ -156,18 +173,23 @@ class _Planner:
 
     def _scale(self, reading: scaling.Reading) -> None:
         name, policy = reading.stage.name, reading.stage.policy
-        while reading.change < 0 and reading.spare:
-            self._retire(self._pool.instances[reading.spare[0].id], f"because {reading}")
+        for load in reading.spare:
+            is_above_max = reading.count > policy.max
+            if reading.change < 0 and (is_above_max or not load.is_conversing):
+                self._retire(self._pool.instances[load.id], f"because {reading}")
+        may_take_from_work = self._now >= self._pool.record(name).yields_until
         # Only a stage that has no instance, or fewer than its `min`, takes turns with others.
         first = max(0, min(reading.change, max(1, policy.min) - reading.count))
         if first:
             since = self._waiting_since(name)
-            self._want(Want(f"{name} {since}", name, since, str(reading), first, takes_turn=True))
+            want = Want(f"{name} {since}", name, since, str(reading), first)
+            self._want(replace(want, takes_turn=True, is_patient=may_take_from_work))
         if 0 < reading.count < policy.max - reading.stage.silent:
             more = max(0, reading.change - first)
             why = str(reading) if more else ""
             since = self._pool.record(name).changed_at or 0
-            self._want(Want(f"more of {name}", name, since, why, more, takes_idle=False))
+            want = Want(f"more of {name}", name, since, why, more, takes_idle=False)
+            self._want(replace(want, is_patient=may_take_from_work and reading.growth_pays))
 
     def _replace_draining(self, name: str) -> None:
         successors = self._successors(name)
@@ -221,31 +243,62 @@ class _Planner:
         else:
             self._want(want)
 
-    def _queueing(self) -> Iterator[str]:
-        """Their requests wait at the door while more instances could come, or a turn is awaited."""
+    def _holding_times(self) -> Iterator[tuple[str, float]]:
+        """A stage's requests wait at the door while more instances could come, or while its slot
+        is awaited. With each such stage, how long that is expected to take."""
         for name in self._readings:
-            is_growing = any(member.step in COMING for member in self._members(name))
+            for member in self._members(name):
+                if member.step in COMING:
+                    passed_s = self._now - member.since if member.step is Step.STARTING else 0
+                    yield name, max(0, self._start_s(name) - passed_s)
             may_grow = any(want.stage == name for want in self._plan.wants)
-            if is_growing or (may_grow and name in self._orders.have_room):
-                yield name
+            is_wanted = any(self._takes_a_slot_of(name, other) for other in self._readings)
+            if (may_grow and name in self._orders.have_room) or is_wanted:
+                yield name, self._start_s(name)
         for want in self._plan.wants:
-            if shortage := self._orders.shortages.get(want.id):
-                yield from shortage.behind
+            shortage = self._orders.shortages.get(want.id)
+            for name in shortage.behind if shortage else ():
+                if name in self._readings:
+                    yield name, max(0, want.since + self._turn_s(name) - self._now)
+
+    def _takes_a_slot_of(self, name: str, other: str) -> bool:
+        """Whether it could, once that pays."""
+        is_short = self._readings[name].change > 0
+        return other != name and is_short and self._readings[other].count > 1
+
+    def _limit(self, reading: scaling.Reading, within_s: float) -> int:
+        if explicit := reading.stage.policy.target_requests:
+            return math.ceil(explicit)
+        return concurrency.limit(reading.stage.measures, within_s)
+
+    def _back_in_s(self, name: str) -> float:
+        measures = self._pool.record(name).measures
+        return self._start_s(name) if measures.wake_s is None else measures.wake_s
+
+    def _turn_s(self, name: str) -> float:
+        return durations.turn_s(self._readings[name].stage.policy, self._back_in_s(name))
 
     def _residents(self) -> list[Resident]:
         """A stage offers no more instances to Ray's work than it has above its `min`."""
         spare = {name: reading.above_min for name, reading in self._readings.items()}
+        surplus = {name: reading.surplus for name, reading in self._readings.items()}
         residents = []
         for instance in sorted(self._pool.instances.values(), key=lambda other: other.used_at):
-            resident = self._resident(instance)
-            is_long_idle = resident.is_idle and self._now >= instance.used_at + instance.start_s
-            if is_long_idle and spare[instance.stage]:
-                spare[instance.stage] -= 1
-                resident = replace(resident, is_unused=True)
+            name, resident = instance.stage, self._resident(instance)
+            is_long_idle = self._now >= instance.used_at + self._start_s(name)
+            is_one_too_many = surplus.get(name) and len(self._members(name)) > 1
+            if resident.is_idle and spare[name] and (is_long_idle or is_one_too_many):
+                spare[name] -= 1
+                surplus[name] = max(0, surplus[name] - 1)
+                goes_first = is_one_too_many and not self._is_conversing(instance)
+                used_at = _LONG_AGO if goes_first else resident.used_at
+                resident = replace(resident, is_unused=True, used_at=used_at)
             residents.append(resident)
         return residents
 
     def _resident(self, instance: Instance) -> Resident:
+        reading = self._readings.get(instance.stage)
+        own = [member for member in self._members(instance.stage) if not member.by_hand]
         staying = Resident(
             id=instance.id,
             stage=instance.stage,
@@ -253,25 +306,37 @@ class _Planner:
             slot_type=instance.slot_type,
             share=instance.share,
             used_at=instance.used_at,
+            start_s=self._back_in_s(instance.stage),
             is_planned=instance.step is Step.PLANNED,
             is_going=instance.step in GOING or instance.id in self._plan.retire,
+            is_kept=instance.by_hand or not reading or len(own) <= reading.stage.policy.min,
         )
-        reading = self._readings.get(instance.stage)
-        if staying.is_going or instance.by_hand or instance.step not in RUNNING:
+        if staying.is_going or staying.is_kept or not reading:
             return staying
-        if not (reading and reading.above_min and reading.is_warm):
+        if instance.step not in RUNNING:
+            return replace(staying, yields_to=self._takers_of_a_start(instance, own))
+        if not (reading.above_min and reading.is_warm):
             return staying
         is_idle = self._is_idle(instance, reading)
         movable = replace(staying, is_idle=is_idle, yields_to=self._takers(instance, is_idle))
         if reading.stage.demand is None:
             return movable
-        turn_s = reading.stage.policy.turn_s
-        if turn_s is None:
-            turn_s = max(_LEAST_TURN_S, _STARTS_A_TURN * instance.start_s)
         # However short, a turn begins only when the door has given it the held requests.
         has_begun = self._pool.door is not None and self._pool.door.serial >= instance.serial
-        began_at = instance.ready_at if has_begun else None
-        return replace(movable, turn_s=turn_s, turn_began_at=began_at)
+        turn_s = self._turn_s(instance.stage)
+        return replace(
+            movable,
+            is_in_demand=reading.count == 1 and self._now < instance.used_at + turn_s,
+            turn_s=turn_s,
+            turn_began_at=instance.ready_at if has_begun else None,
+        )
+
+    def _takers_of_a_start(self, instance: Instance, own: list[Instance]) -> tuple[str, ...]:
+        """A further instance that has yet to be ready gives way to a stage that has none."""
+        first = min(own, key=lambda member: (member.step not in RUNNING, member.since))
+        is_further = instance is not first and not any(member.replaces for member in own)
+        takers = (want.stage for want in self._plan.wants if want.takes_turn)
+        return tuple(takers) if is_further and instance.step is Step.STARTING else ()
 
     def _takers(self, instance: Instance, is_idle: bool) -> tuple[str, ...]:
         """Of the stages that want a slot, those that have more use for this one."""
@@ -281,8 +346,20 @@ class _Planner:
             return tuple(wanting)
         if not any(load.id == instance.id for load in reading.spare):
             return ()
-        takers = (self._readings[name] for name in wanting if name in self._readings)
-        return tuple(taker.stage.name for taker in takers if reading.yields_to(taker))
+        takers = [self._readings[name] for name in wanting if name in self._readings]
+        return tuple(
+            taker.stage.name
+            for taker in takers
+            if reading.yields_to(taker) or (is_idle and self._has_rested(instance, taker))
+        )
+
+    def _has_rested(self, instance: Instance, taker: scaling.Reading) -> bool:
+        """For long enough that even a stage's last instance makes room for another's further one.
+
+        It may be the next step of the taker's requests, so one of those is waited for too.
+        """
+        rest_s = self._turn_s(instance.stage) + 2 * (taker.stage.measures.service_s or 0)
+        return taker.growth_pays and self._now >= instance.used_at + rest_s
 
     def _is_idle(self, instance: Instance, reading: scaling.Reading) -> bool:
         if reading.stage.demand is None:

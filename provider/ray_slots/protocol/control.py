@@ -198,6 +198,21 @@ class ReadUtilisation(Request[Utilisation]):
 
 
 @dataclass(frozen=True)
+class NodesMemory:
+    """In bytes. That of the GPUs is 0 where they cannot be read."""
+
+    host_used: int
+    host_total: int
+    gpus_used: int = 0
+    gpus_total: int = 0
+
+
+@dataclass(frozen=True)
+class ReadMemory(Request[NodesMemory]):
+    pass
+
+
+@dataclass(frozen=True)
 class GpuMemory:
     is_back: bool
 

@@ -20,6 +20,7 @@ STAGES_FILE = "private/stages.json"
 WAITING_FILE = "private/waiting.json"
 REMOVED_SLOTS_FILE = "private/removed-slots"  # Those that have left the file, and still have work.
 POOL_FILE = "private/pool.json"
+PINS_FILE = "private/pins.jsonl"  # Which instance has each job and conversation.
 STAGE_METRICS_FILE = "private/stage-metrics.txt"
 REMARKS_FILE = "private/remarks.json"  # What the scheduler has to say of each node.
 QUEUE_ADDRESS_FILE = "private/queue-address"  # Has the path of the socket of the queue of jobs.

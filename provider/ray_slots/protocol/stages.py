@@ -31,6 +31,12 @@ class ListedStage:
     last_error: str
     waiting_s: int | None  # For a slot.
     why_waiting: str
+    # As measured:
+    start_s: float | None = None
+    wake_s: float | None = None
+    service_s: float | None = None
+    concurrency: int | None = None
+    asleep_on: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from ray_slots.model.door import DoorReport
 from ray_slots.model.instances import RUNNING, HolderReport, Step
 from ray_slots.model.placing import StageNeeds, StageOrders
-from ray_slots.model.pool import PoolState, Surroundings
+from ray_slots.model.pool import PoolState, StageRecord, Surroundings
 from ray_slots.protocol import latest, paths, records
 from ray_slots.protocol.codec import encode
 from ray_slots.protocol.node_shell import own_spec
@@ -33,9 +33,8 @@ _BOOT_S = 60.0  # For the autoscaler to take on a plan, and for the door to list
 
 
 def _milestones(report: HolderReport) -> object:
-    return report.serial, [
-        (service.address, service.failure, service.silence) for service in report.services
-    ]
+    services = [(service.address, service.failure, service.silence) for service in report.services]
+    return report.serial, services, report.sleepers
 
 
 def _info(instance: ListedInstance) -> InstanceInfo:
@@ -62,7 +61,10 @@ class Controller:
         state = None
         with log.failure("read the last controller's pool", records.Damaged):
             state = records.load(PoolState, self._observer.path(paths.POOL_FILE))
-        state = state if state and state.epoch == self._plan.epoch else PoolState(self._plan.epoch)
+        if not (state and state.epoch == self._plan.epoch):
+            earlier = state.records if state else {}
+            known = {name: StageRecord(measures=old.measures) for name, old in earlier.items()}
+            state = PoolState(self._plan.epoch, records=known)
         self._pool = Pool(state, lambda: secrets.token_hex(4), self._log)
         self._stepped = threading.Condition()  # It guards the pool.
         self._news = threading.Event()
@@ -157,7 +159,7 @@ class Controller:
             pool, state, plan = self._pool, self._pool.state, self._plan
             now = time.monotonic()
             pool.step(now)
-            self._write(paths.POOL_FILE, state.serial, lambda: records.dumps(state))
+            self._write(paths.POOL_FILE, pool.revision, lambda: records.dumps(state))
             view = reports.view(pool, plan.fleet.http, now)
             self._write(paths.STAGES_FILE, view, lambda: json.dumps(encode(view)).encode())
             self._scheduler.send(pool.needs())

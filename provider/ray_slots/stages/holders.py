@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError
 
 from ray_slots.model.demand import Bundle
-from ray_slots.model.instances import HolderReport, Wish
+from ray_slots.model.instances import HolderReport, Wishes
 from ray_slots.protocol.codec import digest
 from ray_slots.ray_compat import cluster_state
 from ray_slots.stages.api import NAMESPACE
@@ -34,7 +34,7 @@ class Holders:
         self.actors: dict[str, Any] = {}
         self._on_report, self._on_loss = on_report, on_loss
         self._unplaced: dict[str, str] = {}  # By id: what it asks for. They have yet to report.
-        self._told: dict[str, tuple[tuple[Wish, ...], int, float]] = {}
+        self._told: dict[str, tuple[Wishes, int, float]] = {}
         for name in ray.util.list_named_actors():  # They outlive a controller.
             if name.startswith(_PREFIX):
                 with log.failure("adopt a holder", ValueError):
@@ -82,9 +82,7 @@ class Holders:
             )
             self._add(key, actor.remote(key))
 
-    def tell(
-        self, holder: HolderReport, serial: int, wishes: tuple[Wish, ...], awaited: int
-    ) -> None:
+    def tell(self, holder: HolderReport, serial: int, wishes: Wishes, awaited: int) -> None:
         told, told_serial, at = self._told.get(holder.id, (None, 0, 0.0))
         is_lost = holder.serial < told_serial and time.monotonic() > at + _REPEAT_S
         if holder.id in self.actors and (wishes != told or told_serial < awaited or is_lost):

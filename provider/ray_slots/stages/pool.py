@@ -15,10 +15,11 @@ from ray_slots.model.instances import Instance, Step
 from ray_slots.model.placing import Footprint, Resident, StageNeeds, StageOrders, Want
 from ray_slots.model.pool import PoolState, StageRecord, Surroundings
 from ray_slots.model.spec import Stage
-from ray_slots.policy import demand, giving_way, instances, stage_plan
+from ray_slots.policy import concurrency, demand, durations, giving_way, instances, stage_plan
 from ray_slots.stages.roster import Roster
 
 _SHORTAGE_S = 1.0  # A slot that has just been given back takes a moment to be seen free.
+_LEAST_AVERAGED_S = 2.0
 _MOST_ROUNDS = 8  # In one step. What is left waits for the next.
 
 
@@ -40,14 +41,22 @@ class Pool(Roster):
         self.plan = stage_plan.StagePlan()
         self.orders = StageOrders()  # The scheduler's last.
         self.lacking_holders: list[Bundle] = []  # For the caller to ask Ray for.
-        self._samples: dict[str, list[demand.Sample]] = collections.defaultdict(list)
+        self._traffic: dict[str, demand.Traffic] = collections.defaultdict(demand.Traffic)
         self._peaks: collections.Counter[str] = collections.Counter()
+        self._arrivals: collections.Counter[str] = collections.Counter()
         state.door = None
 
     @property
     def knows_slots(self) -> bool:
         """Whether the scheduler has taken on the present plan."""
         return bool(self.orders.basis) and self.orders.edition == self.world.edition
+
+    @property
+    def revision(self) -> object:
+        """It changes when the state is worth writing down again."""
+        measured = [record.measures for record in self.state.records.values()]
+        roughly = [(known.concurrency, f"{known.service_s or 0:.0e}") for known in measured]
+        return self.state.serial, roughly
 
     def needs(self) -> StageNeeds:
         stages, holders = self.world.stages.items(), self.state.holders.items()
@@ -85,8 +94,13 @@ class Pool(Roster):
             return
         for name, lane in report.lanes.items():
             self._peaks[name] = max(self._peaks[name], lane.peak)
+            self._arrivals[name] += lane.arrived
             for instance_id in self.state.instances.keys() & {*lane.used, *lane.busy}:
                 self.state.instances[instance_id].used_at = now
+            for instance_id in self.state.instances.keys() & lane.conversing:
+                self.state.instances[instance_id].conversed_at = now
+            record = self.record(name)
+            record.measures = concurrency.learn(record.measures, lane.firsts, lane.tallies)
 
     def step(self, now: float) -> None:
         self._sample_requests(now)
@@ -106,20 +120,42 @@ class Pool(Roster):
                 break
 
     def _sample_requests(self, now: float) -> None:
-        for name, stage in self.world.stages.items():
-            if stage.is_served and stage.policy:
-                requests = self.state.lane(name).requests
-                peak = max(requests, self._peaks.pop(name, 0))
-                latest = demand.Sample(at=now, now=requests, peak=peak)
-                samples = demand.remembered(self._samples[name], latest, stage.policy.cooldown_s)
-                self._samples[name] = samples
+        served = {name: stage for name, stage in self.world.stages.items() if stage.is_served}
+        # The same for all, so that their loads can be compared.
+        averaged_s = max([_LEAST_AVERAGED_S, *map(self._pace_s, served)])
+        for name, stage in served.items():
+            measures = self.record(name).measures
+            remembered_s = max(durations.cooldown_s(stage, measures), measures.start_s or 0)
+            self._traffic[name].add(self._sample(name, stage, now), remembered_s, averaged_s)
+
+    def _pace_s(self, name: str) -> float:
+        """A start, or the time for all of its requests if that is longer."""
+        measures, count = self.record(name).measures, len(self.members(name))
+        per_second = count * concurrency.per_second(measures)
+        if not per_second:
+            return 0
+        return max(measures.start_s or 0, self.state.lane(name).requests / per_second)
+
+    def _sample(self, name: str, stage: Stage, now: float) -> demand.Sample:
+        assert stage.policy
+        lane, measures = self.state.lane(name), self.record(name).measures
+        running = sum(member.step is Step.READY for member in self.members(name))
+        target = durations.target_requests(stage.policy, measures)
+        return demand.Sample(
+            at=now,
+            now=lane.requests,
+            peak=max(lane.requests, self._peaks.pop(name, 0)),
+            arrived=self._arrivals.pop(name, 0),
+            is_short=0 < running * target < lane.requests,
+        )
 
     def _plan(self, now: float) -> None:
-        demands = {
-            name: demand.summary(samples)
-            for name, samples in self._samples.items()
-            if samples and name in self.world.stages
-        }
+        demands = {}
+        for name, stage in self.world.stages.items():
+            if stage.is_served:
+                measures = self.record(name).measures
+                cooldown_s = durations.cooldown_s(stage, measures)
+                demands[name] = self._traffic[name].counts(measures.start_s or 0, cooldown_s)
         is_fresh = self.orders.basis == self.basis
         orders = self.orders if is_fresh else replace(self.orders, shortages={})
         outdated = self.outdated()
@@ -142,6 +178,15 @@ class Pool(Roster):
                 record.waiting_since = None
             elif record.waiting_since is None:
                 record.waiting_since = now
+            if self.members(name) or not self._is_hopeless(name):
+                record.hopeless_since = None
+            elif record.hopeless_since is None:
+                record.hopeless_since = now
+
+    def _is_hopeless(self, stage: str) -> bool:
+        wants = (want for want in self.plan.wants if want.stage == stage)
+        shortages = (self.orders.shortages.get(want.id) for want in wants)
+        return any(shortage and shortage.is_hopeless for shortage in shortages)
 
     def _replace_in_place(self, old: Instance, want: Want, now: float) -> None:
         footprint = _footprint(self.world.stages[old.stage], self.record(old.stage))
@@ -165,15 +210,17 @@ class Pool(Roster):
             victims = self.state.instances.keys() & placement.victims
             donors = "".join(f"; from {self.state.instances[victim].stage}" for victim in victims)
             for victim in placement.victims:
-                self._remove(victim, f"it gives way to {want.stage}", now)
+                self._give_way(victim, want.stage, now)
             why = f"{'move' if donors else 'add'} {want.stage}, because {want.why}{donors}"
             want = want if want.is_rollout else replace(want, why=why)
             self._add(want, placement.slot, placement.share, now)
         if orders.placements:
             return
         for resident in self.plan.residents:
-            if resident.is_unused and resident.id in orders.retire:
+            if resident.id in orders.retire and resident.yields_to_work(now):
                 self._remove(resident.id, orders.retire[resident.id], now)
+                if not resident.is_unused:
+                    self.record(resident.stage).yields_until = now + (resident.turn_s or 0)
         for request in self.state.requests:
             shortage = orders.shortages.get(request.id)
             if shortage and request.is_awaited and now > request.since + _SHORTAGE_S:
@@ -181,12 +228,22 @@ class Pool(Roster):
                 self.failed_requests[request.id] = f"no {slot_type} slot is idle. {shortage.why}"
                 self._drop_request(request.id)
 
+    def _give_way(self, instance_id: str, taker: str, now: float) -> None:
+        if (instance := self.state.instances.get(instance_id)) and instance.step is Step.READY:
+            instance.may_sleep = instance_id not in self.outdated()
+        self._remove(instance_id, f"it gives way to {taker}", now)
+
     def _tend_slots(self, now: float) -> None:
         """Let go of the holders that have no use, and list those that are lacking."""
         if not self.knows_slots:
             return
         self.lacking_holders = []
         lost = self.orders.lost if self.orders.basis == self.basis else {}
+        behind_tasks = self.orders.behind_tasks
+        placements = self.orders.placements if self.orders.basis == self.basis else ()
+        promised = {*behind_tasks, *(placement.slot for placement in placements)}
+        for name in behind_tasks.keys() & self.world.slots.keys() - self.state.by_slot().keys():
+            self.lacking_holders.append(self.world.slots[name].holder(behind_tasks[name]))
         for name, present in self.state.by_slot().items():
             holder, slot = self.state.holders.get(name), self.world.slots.get(name)
             for instance in present:
@@ -194,7 +251,7 @@ class Pool(Roster):
                 if cause and instance.step is Step.PLANNED:
                     self._try_elsewhere(instance, cause, now)
             present = self.on(name)
-            if holder and instances.has_no_use(holder, present, slot):
+            if holder and name not in promised and instances.has_no_use(holder, present, slot):
                 self._release(holder)
                 self.state.serial += 1
             elif not holder and present and slot and present[0].slot_type in slot.kinds:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 from ray_slots.model.door import Backend, DoorStage, DoorTable
 from ray_slots.model.instances import COMING, RUNNING, Instance, Step
 from ray_slots.model.spec import Http, Stage
-from ray_slots.policy import instances
+from ray_slots.policy import durations, instances
 from ray_slots.protocol.stages import ListedInstance, ListedStage, StagesView
+from ray_slots.stages.door.routing import plain_path
 from ray_slots.stages.pool import Pool
 
 
@@ -41,20 +40,30 @@ def door_table(pool: Pool, http: Http, token: str, now: float) -> DoorTable:
 def _door_stage(pool: Pool, name: str, stage: Stage, now: float) -> DoorStage:
     assert stage.policy
     own = [instance for instance in pool.state.instances.values() if instance.stage == name]
-    setback = pool.state.record(name).setback
-    has_failed = setback and now < setback.until and not pool.members(name)
     return DoorStage(
         name=name,
         route=stage.route,
         models=stage.models,
+        served_model=stage.served_model,
         job_id=stage.job_id,
+        private_paths=tuple(map(plain_path, filter(None, [stage.sleep_path, stage.wake_path]))),
         backends=tuple(filter(None, map(_backend, own))),
         max_requests=stage.policy.max_requests,
-        queue_above=math.ceil(stage.policy.target_requests) if name in pool.plan.queueing else 0,
-        hold_s=instances.start_timeout_s(stage, pool.world),
-        why_waiting=why_waiting(pool, name),
-        refusal=setback.cause if setback and has_failed else "",
+        queue_above=pool.plan.queue_above.get(name, 0),
+        quiet_s=durations.quiet_s(pool.state.record(name).measures),
+        refusal=_refusal(pool, name, stage, now),
     )
+
+
+def _refusal(pool: Pool, name: str, stage: Stage, now: float) -> str:
+    """Why it cannot be served, if it cannot. That its turn has not come is no reason."""
+    record = pool.state.record(name)
+    if record.setback and now < record.setback.until and not pool.members(name):
+        return record.last_error or record.setback.cause
+    since = record.hopeless_since
+    if since is not None and now > since + instances.silence_timeout_s(stage, pool.world):
+        return f"no slot will come free for it: {why_waiting(pool, name)}"
+    return ""
 
 
 def _backend(instance: Instance) -> Backend | None:
@@ -125,10 +134,11 @@ def notices(pool: Pool, http: Http) -> list[str]:
             found.append(f"The stage {name} is being rolled out; {old} old instances remain")
         elif record.setback and not members:
             found.append(f"The stage {name} has no instance: {record.setback.cause}")
-        if stage.is_served and http.token_file:
+        if stage.is_served:
+            without = "the token" if http.token_file else "passing the front door"
             found += [
                 f"The {name} on {member.slot} listens on {member.service.exposed_at}, where anyone"
-                " on the network can call it without the token; have it listen on 127.0.0.1"
+                f" on the network can call it without {without}; have it listen on 127.0.0.1"
                 for member in members
                 if member.service and member.service.exposed_at
             ]
@@ -147,10 +157,24 @@ def _listed_stage(pool: Pool, name: str, now: float) -> ListedStage:
     record = pool.state.record(name)
     planned_at = [member.since for member in pool.members(name) if member.step is Step.PLANNED]
     since = min(planned_at, default=record.waiting_since)
+    measures, holders = record.measures, pool.state.holders.items()
+    asleep = [slot for slot, holder in holders for found in holder.sleepers if found.stage == name]
     return ListedStage(
         name=name,
         crashes=record.crashes,
         last_error=record.last_error,
         waiting_s=None if since is None else int(now - since),
         why_waiting="" if since is None else why_waiting(pool, name),
+        start_s=_rounded(measures.start_s),
+        wake_s=_rounded(measures.wake_s),
+        service_s=_rounded(measures.service_s),
+        concurrency=measures.concurrency if measures.service_s else None,
+        asleep_on=tuple(sorted(asleep)),
     )
+
+
+def _rounded(seconds: float | None) -> float | None:
+    """So that the view is not written anew for each request."""
+    if seconds is None:
+        return None
+    return round(seconds) if seconds >= 10 else float(f"{seconds:.2g}")

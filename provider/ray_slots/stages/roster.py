@@ -6,7 +6,16 @@ import collections
 from collections.abc import Callable
 from dataclasses import replace
 
-from ray_slots.model.instances import GOING, TRANSITIONS, HolderReport, Instance, Step, Wish
+from ray_slots.model.instances import (
+    GOING,
+    TRANSITIONS,
+    HolderReport,
+    Instance,
+    Sleeper,
+    Step,
+    Wish,
+    Wishes,
+)
 from ray_slots.model.placing import Setback, Want
 from ray_slots.model.pool import InstanceRequest, PoolState, StageRecord, Surroundings
 from ray_slots.model.spec import Stage
@@ -16,13 +25,15 @@ from ray_slots.protocol.codec import digest
 
 _SLOT_PAUSE_S = 10.0  # Before a stage tries a slot again that would not do.
 _RELEASES_REMEMBERED = 1000
+_LAST_LINES, _LAST_CHARACTERS = 5, 1000  # Of a failed service's output, for clients and `status`.
 
 
 def version(stage: Stage, nodes_version: str) -> str:
     """Whatever would change a running service changes this."""
     ports = stage.base_port, stage.ready_base_port, stage.ready_path
     place = stage.slot_type, stage.gpu_share, stage.gpu_bytes, stage.workdir, stage.route
-    return digest(stage.command, stage.sidecar, place, ports, nodes_version)[:8]
+    commands = stage.command, stage.sidecar, stage.env, stage.activate
+    return digest(commands, place, ports, nodes_version)[:8]
 
 
 class Roster:
@@ -38,6 +49,7 @@ class Roster:
         self.renamed: dict[str, str] = {}  # Requests that are tried again, under a new id.
         self._new_id = new_id
         self._log = log
+        self._restarted: set[str] = set()  # Sleepers that are to end.
         self._released: collections.deque[str] = collections.deque(maxlen=_RELEASES_REMEMBERED)
 
     def record(self, stage: str) -> StageRecord:
@@ -61,9 +73,23 @@ class Roster:
         wanted = version(stage, kind.version if kind else "")
         return instance.must_restart or wanted != instance.wish.version
 
-    def wishes(self, slot: str) -> tuple[Wish, ...]:
-        wanted = [instance for instance in self.on(slot) if instance.step is not Step.STOPPING]
-        return tuple(instance.wish for instance in wanted if instance.wish)
+    def wishes(self, slot: str) -> Wishes:
+        present, holder = self.on(slot), self.state.holders[slot]
+        wanted = [instance for instance in present if instance.step is not Step.STOPPING]
+        services = tuple(instance.wish for instance in wanted if instance.wish)
+        facts = self.world.slots.get(slot)
+        staying = instances.staying(present)
+        if not any(instances.can_host(holder, facts, other.slot_type) for other in staying):
+            return Wishes(services)  # Its node is about to go.
+        tired = [other.id for other in present if other.may_sleep and other.step is Step.STOPPING]
+        sleeping = [sleeper.id for sleeper in holder.sleepers if self._is_current(sleeper, holder)]
+        return Wishes(services, asleep=tuple(sorted({*tired, *sleeping})))
+
+    def _is_current(self, sleeper: Sleeper, holder: HolderReport) -> bool:
+        stage = self.world.stages.get(sleeper.stage)
+        if not (stage and stage.wake_path) or sleeper.id in self._restarted:
+            return False
+        return sleeper.version == version(stage, holder.version)
 
     def awaited_serial(self, slot: str) -> int:
         """Its holder has to answer this one, even if the wishes are as they were."""
@@ -143,6 +169,8 @@ class Roster:
         """The ids of the instances that will be replaced."""
         self.forgive(stage)
         self.state.serial += 1
+        sleepers = (found for holder in self.state.holders.values() for found in holder.sleepers)
+        self._restarted |= {sleeper.id for sleeper in sleepers if sleeper.stage == stage}
         for member in self.members(stage):
             member.must_restart = member.wish is not None
         return {member.id for member in self.members(stage) if member.must_restart}
@@ -171,6 +199,12 @@ class Roster:
                 ]
                 if move := instances.next_move(instance, beside, self.state, self.world, now):
                     self._take(instance, move, now)
+                if instance.step is Step.READY and now > instance.since + instances.STEADY_S:
+                    self._forget_crash(self.record(instance.stage), now)
+
+    def _forget_crash(self, record: StageRecord, now: float) -> None:
+        if record.last_error and now > (record.crashed_at or 0) + instances.STEADY_S:
+            record.last_error = ""
 
     def _take(self, instance: Instance, move: Move, now: float) -> None:
         if move.failure:
@@ -200,13 +234,23 @@ class Roster:
     def _note_first_ready(self, instance: Instance, now: float) -> None:
         assert instance.service
         instance.ready_at = instance.used_at = now
-        instance.start_s = now - instance.since
         record = self.record(instance.stage)
+        self._note_start(instance, record, now - instance.since)
+        if record.crashed_at is None:  # It was a start that failed.
+            record.last_error = ""
         record.changed_at = now
         record.rollout_failure = ""
         if instance.slot not in record.slot_setbacks:
             record.setback = None
         self._log(f"created a {instance.stage} at {instance.service.address}, on {instance.slot}")
+
+    def _note_start(self, instance: Instance, record: StageRecord, seconds: float) -> None:
+        assert instance.service and instance.wish
+        if instance.service.was_asleep:
+            record.measures = replace(record.measures, wake_s=seconds)
+        elif instance.serial:  # Otherwise it was found running.
+            wake_s = record.measures.wake_s if instance.wish.stage.wake_path else None
+            record.measures = replace(record.measures, start_s=seconds, wake_s=wake_s)
 
     def _fail(self, instance: Instance, move: Move, now: float) -> None:
         record = self.record(instance.stage)
@@ -218,7 +262,9 @@ class Roster:
         output = service.output if service else ""
         with_output = f"{cause}. Its log ends:\n{output}"
         record.crashes += 1
-        record.last_error = cause
+        last_lines = "\n".join(output.splitlines()[-_LAST_LINES:])[-_LAST_CHARACTERS:]
+        record.last_error = f"{cause}. Its log ends:\n{last_lines}" if last_lines else cause
+        record.crashed_at = None if instance.ready_at is None else now
         self._log(f"a {instance.stage} has failed: {with_output if output else cause}")
         if move.step is Step.CRASHED:
             instance.crashed_at = now

@@ -15,6 +15,7 @@ import threading
 import time
 
 from ray_slots.model.instances import Wish
+from ray_slots.model.spec import Stage
 from ray_slots.protocol import node_shell, paths, starts
 from ray_slots.protocol.node_shell import NodeSpec
 from ray_slots.stages.relay import Relay
@@ -24,10 +25,37 @@ from ray_slots.system.runtime import REAL, Task
 _PORT_CLOSE_S = 10
 _LOOK_S = 0.005
 _ANSWER_S = 5
+_THREADS = "OMP_NUM_THREADS"
+_CARRIED = f"{envvars.PREFIX}OWN_"  # Before a stage's variables, on their way past the node's.
 
 
 def _is_loopback(ip: str) -> bool:
     return ipaddress.ip_address(ip).is_loopback
+
+
+def _status(ip: str, port: int, method: str, path: str, timeout_s: float) -> int | None:
+    """None if there is no answer."""
+    connection = http.client.HTTPConnection(ip, port, timeout=timeout_s)
+    with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
+        connection.request(method, path)
+        return connection.getresponse().status
+    return None
+
+
+def _thread_count(spec: NodeSpec) -> dict[str, str]:
+    """Ray gives the holder a count of 1, unless the user has set one."""
+    recipe = spec.launch.recipe
+    cpus = (recipe and recipe.offer.cpus) or spec.launch.slot.cpus
+    return {_THREADS: str(max(1, cpus))} if os.environ.get(_THREADS, "1") == "1" else {}
+
+
+def _own_setup(stage: Stage) -> str:
+    """Shell text. The values may be secrets, so they are not in it."""
+    lines = [f'export {name}="${_CARRIED}{name}"; unset {_CARRIED}{name}' for name in stage.env]
+    if stage.activate:
+        failure = 'echo "the stage\'s activate failed"; exit 1'
+        lines.append(f"eval {shlex.quote(stage.activate)} || {{ {failure}; }}")
+    return "".join(f"{line}\n" for line in lines)
 
 
 class StartFailed(Exception):
@@ -46,6 +74,8 @@ class Service:
         self.env = {
             **envvars.of_route(stage.route),
             **{name: value for name, value in os.environ.items() if name != envvars.NO_MODULES},
+            **_thread_count(spec),
+            **stage.env,
             envvars.STAGE: wish.name,
             envvars.TYPE: stage.slot_type,
             envvars.INSTANCE: wish.id,
@@ -76,6 +106,8 @@ class Service:
             return own[-1]
         names = {preload.name for preload in recipe.preloading.modules} if recipe else set()
         if names & {self._name, self._stage.slot_type}:
+            if self._stage.activate:
+                return "its own `activate` has given it another Python"
             return "its command runs neither `python` nor one of its scripts by that name alone"
         return "it had no `preload` when its node started"
 
@@ -106,20 +138,49 @@ class Service:
         if self._stage.sidecar:
             self._spawn("sidecar", self._stage.sidecar)
         self._spawn("service", self._stage.command)
-        deadline = (began := time.monotonic()) + timeout_s
-        while not (failure := self.exited()) and (lack := self.unready()):
-            pause_s = min(max(_LOOK_S, (time.monotonic() - began) / 100), 1)
-            if cancelled.wait(pause_s) or time.monotonic() > deadline:
-                failure = f"{lack} within start_timeout_s ({timeout_s:g} s)"
-                break
+        failure = self._await_ready(timeout_s, cancelled)
         if failure := failure or self._choose_address():
             self.stop(patient=False)
             self.log(failure)
             raise StartFailed(failure)
 
+    def _await_ready(self, timeout_s: float, cancelled: threading.Event) -> str | None:
+        """Why it is not, if it is not."""
+        deadline = (began := time.monotonic()) + timeout_s
+        while not (failure := self.exited()) and (lack := self.unready()):
+            pause_s = min(max(_LOOK_S, (time.monotonic() - began) / 100), 1)
+            if cancelled.wait(pause_s) or time.monotonic() > deadline:
+                return f"{lack} within start_timeout_s ({timeout_s:g} s)"
+        return failure
+
+    def sleep(self) -> str | None:
+        """Why it has not, if it has not."""
+        return self._post(self._stage.sleep_path)
+
+    def wake(self, cancelled: threading.Event) -> bool:
+        """If it does not, it is stopped."""
+        timeout_s = self._spec.settings.timing.start_timeout_s
+        failure = self._post(self._stage.wake_path) or self._await_ready(timeout_s, cancelled)
+        self.log(
+            f"it is started anew, as it has not woken: {failure}" if failure else "it is awake"
+        )
+        if failure:
+            self.stop(patient=False)
+            self.await_closed_ports()
+        return not failure
+
+    def _post(self, path: str) -> str | None:
+        ip, timeout_s = self._listening_ip(self.port), self._spec.settings.timing.start_timeout_s
+        status = _status(ip, self.port, "POST", path, timeout_s) if ip else None
+        if status is None:
+            return f"{path} did not answer"
+        return None if 200 <= status < 300 else f"{path} answered {status}"
+
     def _spawn(self, role: str, text: str) -> None:
         workdir = shlex.quote(os.path.expanduser(self._stage.workdir or "~"))
         self.log(f"starting the {role} of instance {self._id}")
+        text = _own_setup(self._stage) + text
+        carried = {_CARRIED + name: value for name, value in self._stage.env.items()}
         stand_ins = self._spec.path(procs.STAND_INS)
         if role == "service" and os.path.isdir(stand_ins):  # Its Python may then be a fork.
             text = f"PATH={shlex.quote(stand_ins)}:$PATH\n{text}"
@@ -131,7 +192,7 @@ class Service:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env={**self.env, envvars.OWNED_PROCESS: f"{self._id}/{role}"},
+            env={**self.env, **carried, envvars.OWNED_PROCESS: f"{self._id}/{role}"},
             start_new_session=True,
         )
         spoke = threading.Event()
@@ -161,14 +222,9 @@ class Service:
             return f"port {self.port} did not open"
         if not path:
             return None
-        probe = http.client.HTTPConnection(ip, self.ready_port, timeout=_ANSWER_S)
-        try:
-            probe.request("GET", path)
-            status = probe.getresponse().status
-        except (OSError, http.client.HTTPException):
+        status = _status(ip, self.ready_port, "GET", path, _ANSWER_S)
+        if status is None:
             return f"{path} did not answer"
-        finally:
-            probe.close()
         return None if status == 200 else f"{path} answered {status}, and not 200,"
 
     def _listening_ip(self, port: int) -> str | None:
@@ -206,7 +262,7 @@ class Service:
         return None
 
     def exited(self) -> str | None:
-        for role, process in self._processes.items():
+        for role, process in self._processes.copy().items():
             if (code := process.poll()) is not None:
                 return f"the {role} exited with {code}"
         return None
@@ -220,6 +276,10 @@ class Service:
         self._end("sidecar", self._stage.sidecar_grace_s if patient else grace_s)
         while self._copiers:
             self._copiers.pop().join(1)
+
+    def kill(self) -> None:
+        """The service alone, and at once."""
+        self._end("service", grace_s=0)
 
     def await_closed_ports(self) -> bool:
         deadline = time.monotonic() + _PORT_CLOSE_S

@@ -160,7 +160,8 @@ class Recipes:
             service = Invocation()
             if stage := fleet.stages.get(name) or next(users, None):
                 service = services.invocation(stage.command, stage.workdir)
-                service = replace(service, env={**envvars.of_route(stage.route), **service.env})
+                env = {**envvars.of_route(stage.route), **stage.env, **service.env}
+                service = replace(service, env=env)
             found.append(Preload(name, plan.content, modules, fleet.preload_type(name), service))
         return found
 

@@ -139,6 +139,11 @@ class StageBlock(Block):
     gpu_share: Annotated[Any, BeforeValidator(values.gpu_share)] = (1.0, 0)
     start_timeout_s: Annotated[Seconds, Field(gt=0)] = 0
     job_id: Text = ""
+    env: Env = {}
+    activate: Text = ""
+    served_model: Text = ""
+    sleep_path: Annotated[str, BeforeValidator(values.url_path)] = ""
+    wake_path: Annotated[str, BeforeValidator(values.url_path)] = ""
     scale: Any = None
 
 
@@ -154,9 +159,9 @@ class ScaleBlock(Block):
     up_utilisation: Percent = 80
     up_queue: Annotated[float, _Number, Field(ge=0)] = 2
     down_utilisation: Percent = 20
-    cooldown_s: Seconds = 30
+    cooldown_s: Seconds | None = None
     warmup_s: Seconds = 0
-    target_requests: Annotated[float, _Number, Field(gt=0)] = 2
+    target_requests: Annotated[float, _Number, Field(gt=0)] | None = None
     max_requests: Positive = 0
     turn_s: Seconds | None = None
     queue_url: Annotated[Text, Field(pattern=r"^https?://")] = ""

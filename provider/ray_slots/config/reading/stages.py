@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
@@ -23,8 +24,9 @@ def read(block: schema.ProviderBlock, types: list[str], mistakes: list[str]) -> 
         if scale is not None or is_served:
             given.update(_scale(scale, is_served, f"{path}.scale", mistakes))
         given["gpu_share"], given["gpu_bytes"] = given["gpu_share"]
-        if given["job_id"] and not is_served:
-            mistakes.append(f"{path}.job_id: {_ONLY_AT_THE_DOOR}")
+        if "start_timeout_s" in block.model_fields_set:
+            given["start_timeout_s"] = given["start_timeout_s"] or block.start_timeout_s
+        mistakes += [f"{path}.{problem}" for problem in _problems(given, is_served)]
         for other, stage in stages.items():
             if route and stage.route == route:
                 mistakes.append(f"{path}.route: {route} is also the route of {other}; change one")
@@ -44,6 +46,17 @@ def read(block: schema.ProviderBlock, types: list[str], mistakes: list[str]) -> 
         elif name and slot_type:
             stages[name] = Stage(**{**given, "slot_type": slot_type})
     return stages
+
+
+def _problems(given: dict[str, Any], is_served: bool) -> Iterator[str]:
+    if given["job_id"] and not is_served:
+        yield f"job_id: {_ONLY_AT_THE_DOOR}"
+    if given["served_model"] and not given["models"]:
+        yield "served_model: it replaces a request's `model`; give the stage `models` too"
+    if bool(given["sleep_path"]) != bool(given["wake_path"]):
+        yield "sleep_path: goes together with `wake_path`; give both"
+    if "CUDA_VISIBLE_DEVICES" in given["env"]:
+        yield "env: CUDA_VISIBLE_DEVICES is set for each instance from its slot; remove it"
 
 
 def _scale(raw: Any, is_served: bool, path: str, mistakes: list[str]) -> dict[str, Any]:

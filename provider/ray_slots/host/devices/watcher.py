@@ -43,6 +43,14 @@ class HealthWatcher:
         known = [rate for rate in rates if rate is not None]
         return sum(known) / len(known) if len(known) == len(rates) else None
 
+    def memory(self) -> tuple[int, int]:
+        """What is used, and all that there is, on those of the node's GPUs that say."""
+        readings = [self._sampler.read(gpu.index) for gpu in self._gpus]
+        own = [health.find_gpu(readings, str(gpu.uuid)) for gpu in self._gpus]
+        known = [gpu for gpu in own if gpu and gpu.memory_total]
+        used = sum(gpu.memory_used or 0 for gpu in known)
+        return used, sum(gpu.memory_total or 0 for gpu in known)
+
     def users(self, position: int) -> set[int] | None:
         """The processes that work on one of the node's GPUs. None if it cannot be read."""
         gpu = self._gpus[position]

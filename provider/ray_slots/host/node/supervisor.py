@@ -13,6 +13,7 @@ import threading
 import time
 from dataclasses import replace
 
+from ray_slots.host.devices import limits
 from ray_slots.host.devices.nvml import Nvml
 from ray_slots.host.devices.watcher import HealthWatcher
 from ray_slots.host.node import exit_reason, folder
@@ -303,6 +304,7 @@ class Supervisor:
         handlers.add(control.TempFolder, self._temp_folder)
         handlers.add(control.AutoscalerFailed, self._autoscaler_failed)
         handlers.add(control.ReadUtilisation, self._utilisation)
+        handlers.add(control.ReadMemory, self._memory)
         handlers.add(control.AwaitMemory, self._await_memory)
         if self._spec.is_head:
             handlers.add(control.StartLink, start_link)
@@ -388,6 +390,11 @@ class Supervisor:
 
     def _utilisation(self) -> control.Utilisation:
         return control.Utilisation(self._watcher.utilisation() if self._watcher else None)
+
+    def _memory(self) -> control.NodesMemory:
+        host = limits.memory_use(limits.limited_groups())
+        gpus = self._watcher.memory() if self._watcher else (0, 0)
+        return control.NodesMemory(*host, *gpus)
 
     def _stop_ray(self, force: bool) -> Done:
         ends_node = not self._spec.is_head and self._node.up_at and self._ray_node_id

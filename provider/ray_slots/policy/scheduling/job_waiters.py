@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
-from ray_slots.model.demand import Activity, Bundle, Demand, DemandKind
+from ray_slots.model.demand import Bundle, Demand, DemandKind
 from ray_slots.model.jobs import JobNeeds, JobOrders, JobVerdict, QueuedJob, Ruling
 from ray_slots.model.nodes import NODE_LABEL, SLOT_LABEL, slot_label
 from ray_slots.policy.scheduling import fitting, reasons
@@ -91,12 +91,8 @@ class JobWaiters:
     def _node_of_tasks(self, size: Bundle) -> OwnNode | None:
         """Under a stream of tasks it never shows room. A job has to wait there, as on plain Ray."""
         for node in self._server.nodes.values():
-            has_only_tasks = not (node.kept_by or node.jobs or node.has_group or node.has_holder)
-            is_open = node.id in self._chooser.draft.unused and node.id not in self._behind_tasks
-            is_promised = any(map(self._chooser.promised_away, self._server.all_gpus_of(node)))
-            is_at_work = node.activity is Activity.BUSY
-            could_be_next = has_only_tasks and is_open and is_at_work and not is_promised
-            if could_be_next and fitting.fits(size, node.total):
+            is_open = not node.has_holder and node.id not in self._behind_tasks
+            if is_open and self._server.has_only_tasks(node, size):
                 return node
         return None
 

@@ -99,6 +99,8 @@ class _Survey:
         total, unused = self._capacities(slot, node, in_ray, activity)
         up_at = self._memory.up_at.get(node.id, self._now)
         used_at = self._memory.used_at.get(node.id, up_at)
+        turns_s = [resident.turn_s or 0 for resident in residents]
+        turn_s = max(_LEAST_TURN_S, _STARTS_A_TURN * (node.up_at - node.claimed_at))
         whole = OwnNode(
             id=node.id,
             gpus=gpus,
@@ -114,11 +116,12 @@ class _Survey:
             shape=node.shape,
             total=total,
             unused=unused,
-            turn_s=max(_LEAST_TURN_S, _STARTS_A_TURN * (node.up_at - node.claimed_at)),
+            turn_s=max(turns_s, default=turn_s),
             is_counted=not slot.borrowed_type,
             has_group=bool(in_ray and in_ray.has_group),
             has_placeholders=node.keeps is not None,
             has_holder=has_holder,
+            stages=tuple(sorted({other.stage for other in residents if not other.is_going})),
             jobs=in_ray.jobs if in_ray else (),
             is_unreachable=status.state is State.UNREACHABLE,
             lingers=status.name != slot.name,
@@ -205,8 +208,11 @@ class _Survey:
         if status.state is State.UNREACHABLE:
             return "is on a host that cannot be reached"
         if node.has_holder:
-            stages = ", ".join(sorted({other.stage for other in self._residents[node.slot]}))
-            return "" if node.use is Use.IDLE else f"has an instance of {stages or 'a stage'}"
+            staying = [other for other in self._residents[node.slot] if not other.is_going]
+            takes_turns = staying and all(other.yields_to_work(self._now) for other in staying)
+            if node.use is Use.IDLE or takes_turns:
+                return ""
+            return f"has an instance of {', '.join(node.stages) or 'a stage'}"
         if in_ray is None or not is_working:
             return ""
         if node.id in self._observed.blocked_nodes:

@@ -11,6 +11,7 @@ from ray_slots.policy import giving_way, instances
 from ray_slots.policy.giving_way import Choice, Occupant, Option
 
 _SOON_S = 1.0  # Stands for the beginning of a turn, which is when the door hears of the instance.
+_QUICK_START_S = 10.0  # Up to this, starts differ mostly by chance.
 
 
 class StageSlots:
@@ -56,6 +57,13 @@ class StageSlots:
             return "has less GPU memory than the stage's `gpu_share`"
         return "is draining" if holder and holder.drain_s is not None else None
 
+    def is_closed_to(self, want: Want, slot: SlotFacts) -> bool:
+        """Whether it would not fit beside the instances that never give way."""
+        present = self.residents.get(slot.name, ())
+        kept = [other.share for other in present if other.is_kept and not other.is_going]
+        share = self._needs.footprints[want.stage].share_of(slot)
+        return not giving_way.fits_one_slot([share, *kept])
+
     def option(self, want: Want, slot: SlotFacts) -> Option:
         footprints = self._needs.footprints
         footprint = footprints[want.stage]
@@ -71,11 +79,13 @@ class StageSlots:
             return not (is_hosted or (other.is_planned and other.slot_type == footprint.slot_type))
 
         setback = footprint.setbacks.get(slot.name)
+        sleepers = self._needs.holders[slot.name].sleepers if is_hosted else ()
+        is_asleep_here = any(sleeper.stage == want.stage for sleeper in sleepers)
         return Option(
             slot=slot.name,
             share=footprint.share_of(slot),
             occupants=[self._occupant(other, want, is_in_the_way(other)) for other in present],
-            penalty=setback.count if setback else 0,
+            penalty=setback.count if setback else -is_asleep_here,
             rank=(not is_hosted,),
         )
 
@@ -83,7 +93,7 @@ class StageSlots:
         staying = Occupant(
             id=resident.id,
             share=resident.share,
-            used_at=resident.used_at,
+            used_at=self._weighted_use(resident),
             is_going=resident.is_going,
             is_in_the_way=is_in_the_way,
         )
@@ -97,9 +107,22 @@ class StageSlots:
         begins_at = self._now + _SOON_S if began_at is None else max(began_at, want.since)
         return replace(staying, gives_way_at=begins_at + resident.turn_s)
 
+    def _weighted_use(self, resident: Resident) -> float:
+        """A slower start makes its idle time count for less, and by the square: more requests
+        arrive during that start, and each of them waits for longer."""
+        times_slower = max(1, resident.start_s / _QUICK_START_S)
+        return self._now - (self._now - resident.used_at) / times_slower**2
+
     def choose(self, want: Want, slots: list[SlotFacts]) -> Choice | None:
-        allowed = (slot for slot in slots if not self.refusal(want, slot))
-        return giving_way.choose([self.option(want, slot) for slot in allowed], self._now)
+        """A stage's only instance would soon want a slot back, so it is the last to give way."""
+        options = [self.option(want, slot) for slot in slots if not self.refusal(want, slot)]
+        choices = [giving_way.evaluate(option, self._now) for option in options]
+        return min(filter(None, choices), key=self._order, default=None)
+
+    def _order(self, choice: Choice) -> tuple[float, bool, Choice]:
+        victims = [other for other in self.residents[choice.slot] if other.id in choice.victims]
+        is_in_demand = any(victim.is_in_demand for victim in victims)
+        return choice.cost.free_at, is_in_demand and choice.cost.penalty >= 0, choice
 
     def put(self, want: Want, slot: str, victims: tuple[str, ...] = ()) -> None:
         footprint = self._needs.footprints[want.stage]

@@ -26,6 +26,7 @@ from ray_slots.policy.scheduling.tenants import OwnNode
 from ray_slots.policy.scheduling.waiters import Waiter
 
 _REASONS_SHOWN = 8
+_MOST_BEHIND_TASKS = 4  # Nodes at which one want waits. It takes the first whose task ends.
 _OUT_OF_SERVICE = (State.BUSY, State.CORDONED, State.QUARANTINED, State.DRAINING)
 
 
@@ -40,6 +41,7 @@ class StageWaiters:
         self._slots = StageSlots(needs, self._facts, now)
         self._wants = {want.id: want for want in needs.wants}
         self._turns: dict[str, Choice] = {}  # By want: the slot that it has after a turn.
+        self._behind_tasks: dict[str, str] = {}  # See `StageOrders`.
 
     @functools.cached_property
     def _nodes(self) -> dict[str, OwnNode]:
@@ -129,7 +131,24 @@ class StageWaiters:
         pick = self._chooser.choose(waiter, waiter.whole, may_ask) if want.is_patient else None
         if pick:
             self._server.give(waiter, pick)
+        elif want.is_patient and waiter.rivals:
+            self._wait_behind_tasks(waiter)
         return pick is not None
+
+    def _wait_behind_tasks(self, waiter: Waiter) -> None:
+        """Under a stream of tasks a node never shows room. A holder has to wait at it."""
+        nodes = [
+            node
+            for slot, node in self._nodes.items()
+            if slot not in self._slots.residents and slot not in self._behind_tasks
+            if self._server.has_only_tasks(node, waiter.whole)
+        ]
+        would_have = waiter.gpus_had + max(1, waiter.gpus)
+        if waiter.gpus_had and would_have >= sum(max(1, node.width) for node in nodes):
+            return
+        slot_type = self._needs.footprints[waiter.demand.name].slot_type
+        for node in nodes[:_MOST_BEHIND_TASKS]:
+            self._behind_tasks[node.slot] = slot_type
 
     def _hold(self, waiter: Waiter, slot: str) -> None:
         gpus = self._observed.offers.gpu_keys[slot]
@@ -172,6 +191,7 @@ class StageWaiters:
         residents = self._slots.residents
         wanting = [waiter for waiter in waiters if waiter.kind is DemandKind.STAGE]
         placed = [placement.want for placement in self._slots.placements]
+        known = self._facts.keys() & {*residents, *self._behind_tasks}
         return StageOrders(
             basis=self._needs.basis,
             placements=tuple(self._slots.placements),
@@ -185,10 +205,11 @@ class StageWaiters:
                 resident.id: why
                 for slot, why in giving_way.items()
                 for resident in residents.get(slot, ())
-                if resident.is_unused
+                if resident.yields_to_work(self._now)
             },
+            behind_tasks=self._behind_tasks,
             lost=self._lost(waiters),
-            slots={slot: self._facts[slot] for slot in residents if slot in self._facts},
+            slots={slot: self._facts[slot] for slot in sorted(known)},
         )
 
     def _has_room(self, waiter: Waiter) -> bool:
@@ -215,7 +236,20 @@ class StageWaiters:
             return Shortage(f"{turn.slot}: it is the turn of {', '.join(behind)}", behind, may_pass)
         causes = (f"{slot.name}: {self._why_not(waiter, slot)}" for slot in slots[:_REASONS_SHOWN])
         why = waiter.why if waiter.delayed else "; ".join(causes)
-        return Shortage(why or "its type has no slot just now", may_pass=may_pass)
+        is_hopeless = not waiter.delayed and all(self._is_closed(want, slot) for slot in slots)
+        why = why or "its type has no slot just now"
+        return Shortage(why, may_pass=may_pass, is_hopeless=is_hopeless)
+
+    def _is_closed(self, want: Want, slot: SlotFacts) -> bool:
+        """Whether no turn will bring it this slot."""
+        state = self._observed.slot_map.statuses[slot.name].state
+        node = self._nodes.get(slot.name)
+        is_other_type = node and node.type != self._needs.footprints[want.stage].slot_type
+        if node and is_other_type and not node.has_holder and self._chooser.draft.is_minimum(node):
+            return True
+        has_work = bool(self._chooser.tenants_of(slot.name))  # Ours, or another cluster's.
+        is_out = state is State.UNREACHABLE or (state in _OUT_OF_SERVICE and not has_work)
+        return is_out or self._slots.is_closed_to(want, slot)
 
     def _why_not(self, waiter: Waiter, slot: SlotFacts) -> str:
         if refusal := self._slots.refusal(self._want(waiter), slot):
@@ -244,4 +278,4 @@ class StageWaiters:
 
 
 def _costs_nothing(choice: Choice) -> bool:
-    return not (choice.victims or choice.cost.awaits_a_leaver or choice.cost.penalty)
+    return not (choice.victims or choice.cost.awaits_a_leaver or choice.cost.penalty > 0)

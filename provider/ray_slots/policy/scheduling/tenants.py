@@ -42,6 +42,7 @@ class OwnNode(Tenant):
     has_group: bool = False
     has_placeholders: bool = False
     has_holder: bool = False  # Of the stages.
+    stages: tuple[str, ...] = ()  # Those that have an instance there.
     jobs: tuple[int, ...] = ()  # By number.
     lingers: bool = False
     is_unreachable: bool = False

@@ -54,12 +54,12 @@ class Turns:
         self._neighbours = neighbours
         self._memory = memory
         self._now = now
+        own = [node for node in tenants.values() if isinstance(node, OwnNode) and node.is_counted]
+        staying = [node for node in own if node.use is not Use.GOING]
         self._movable_gpus_by_type = collections.Counter(
-            node.type
-            for node in tenants.values()
-            if isinstance(node, OwnNode) and node.is_counted
-            if node.use is not Use.GOING and not node.kept_by
+            node.type for node in staying if not (node.kept_by or node.has_holder)
         )
+        self._gpus_by_stage = collections.Counter(name for node in staying for name in node.stages)
 
     def is_overdue(self, tenant: Tenant, waiter: Waiter) -> bool:
         patience_s = patience.of(waiter.history, waiter.gpus)
@@ -107,6 +107,8 @@ class Turns:
         waiter = ask.waiter
         if waiter.kind is DemandKind.JOBS and node.jobs:  # Among jobs, it is first come first.
             return None
+        if node.has_holder:
+            return self._stages_turn(node, waiter, max(1, moved_gpus))
         # Ray decides what runs on a node, so in these two cases a restart would change nothing.
         if fitting.fits(ask.bundle, node.total) and not waiter.gains_by_a_restart(node):
             return None
@@ -118,6 +120,16 @@ class Turns:
         if waiter.gpus_had and would_have_more:
             return None
         return Turn(node.up_at + node.turn_s, owners_gpus)
+
+    def _stages_turn(self, node: OwnNode, waiter: Waiter, moved_gpus: int) -> Turn | None:
+        """A stage's last instance gives way only while Ray's work has no GPU of its own."""
+        if waiter.is_for_a_stage or waiter.kind is DemandKind.RESERVE:
+            return None
+        stages_gpus = min((self._gpus_by_stage[name] for name in node.stages), default=0)
+        works_gpus = max(waiter.gpus_had, self._movable_gpus_by_type.total())
+        if works_gpus and works_gpus + moved_gpus > stages_gpus - moved_gpus:
+            return None
+        return Turn(waiter.history.since + node.turn_s, stages_gpus)
 
     def _foreign_turn(
         self, other: Notice, waiter: Waiter, moved_gpus: int, given_up: int, draft: Draft

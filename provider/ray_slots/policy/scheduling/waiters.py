@@ -190,7 +190,7 @@ def _unreported_backlogs(memory: SchedulerMemory, now: float) -> list[Demand]:
 def _serves(node: OwnNode, waiter: Waiter) -> bool:
     """Whether its next free GPUs will go to this work. Ray does not say what a node runs."""
     bundle = waiter.whole
-    if node.kept_by or not fitting.fits(bundle, node.total):
+    if node.kept_by or node.has_holder or not fitting.fits(bundle, node.total):
         return False
     if waiter.kind is DemandKind.GROUP:
         return node.has_group

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import errno
-import functools
 import socket
 import time
 from collections.abc import Callable
-from urllib.parse import unquote
 
 from aiohttp import web
 
-from ray_slots.model.door import Backend
-from ray_slots.policy.dispatch import Lane, Unavailable
+from ray_slots.policy.dispatch import Grant, Lane, Names, Unavailable
 from ray_slots.stages import relay
-from ray_slots.stages.door import access, headers, measures, routing
+from ray_slots.stages.door import access, conversations, headers, measures, routing
 from ray_slots.stages.door.lanes import Lanes
-from ray_slots.stages.door.proxy import LONGEST_JOB_BODY, Broken, Exchange
+from ray_slots.stages.door.proxy import Broken, Exchange
 from ray_slots.stages.door.refusals import Refusal
 from ray_slots.system import log
 
@@ -26,7 +23,7 @@ MOST_BODY = 32 * 2**20
 _MOST_BODIES = 512 * 2**20
 OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
 _CLIENT_LEFT = 499
-_LONGEST_JOB_ID = 1000
+_UNREACHABLE_S = 90  # For which a ready instance may refuse a request's connection.
 
 
 class Answerer:
@@ -117,16 +114,17 @@ class Answerer:
     ) -> web.StreamResponse | None:
         """None if it names no model or job of a stage. It may then be for the route `/`."""
         by_model = self._lanes.by_model
-        path = exchange.target.partition("?")[0].rstrip("/")
+        path = routing.plain_path(exchange.target)
         is_read = exchange.request.method in ("GET", "HEAD")
         if is_read and path == "/v1/models":
-            return web.json_response({"object": "list", "data": [*map(_listed, by_model)]})
+            listed = [_listed(model, lane) for model, lane in by_model.items()]
+            return web.json_response({"object": "list", "data": listed})
         is_lookup = is_read and path.startswith("/v1/models/")
-        model = unquote(path.removeprefix("/v1/models/")) if is_lookup else None
+        model = path.removeprefix("/v1/models/") if is_lookup else None
         model = model or routing.query(exchange.target).get("model")
         model = model or await self._field(exchange, "model", MOST_BODY)
         if model is None:
-            lane = self._lane_with_job(exchange)
+            lane = self._lane_without_a_model(exchange, has_route)
             if not (lane or has_route) and len(exchange.held) > MOST_BODY:
                 text = f"`model` is not in the first {MOST_BODY >> 20} MiB; put it in the query"
                 raise Refusal(413, text)
@@ -136,57 +134,73 @@ class Answerer:
                 text = f"there is no model {model[:200]!r}; the models are {', '.join(by_model)}"
                 raise Refusal(404, text, "model_not_found")
             if lane and is_lookup:
-                return web.json_response(_listed(model))
+                return web.json_response(_listed(model, lane))
+            if lane and lane.stage.served_model:
+                await self._rename_model(exchange, lane.stage.served_model)
         return await self._serve(exchange, lane, exchange.target, prefix=None) if lane else None
 
-    def _lane_with_job(self, exchange: Exchange) -> Lane | None:
-        words = routing.words(exchange.target)
-        for lane in self._lanes.by_model.values():
-            if any(map(lane.has_job, words)):
+    async def _rename_model(self, exchange: Exchange, name: str) -> None:
+        path, mark, query = exchange.target.partition("?")
+        exchange.target = path + mark + routing.with_parameter("model", name, query)
+        if await self._field(exchange, "model", MOST_BODY) is not None:
+            content_type = exchange.request.headers.get("Content-Type", "")
+            body = bytes(exchange.held)
+            exchange.replace_held(routing.with_field("model", name, content_type, body))
+
+    def _lane_without_a_model(self, exchange: Exchange, has_route: bool) -> Lane | None:
+        """That which has handed out an id that it names. Or else the only one, for an upload."""
+        lanes = set(self._lanes.by_model.values())
+        ids = conversations.ids(exchange.target, exchange.held)
+        for lane in lanes:
+            if lane.pins.first_known(ids):
                 return lane
-        return None
+        is_creation = exchange.request.method == "POST" and exchange.target.startswith("/v1/")
+        may_lack_it = is_creation and conversations.is_stateful(exchange.target)
+        return lanes.pop() if may_lack_it and len(lanes) == 1 and not has_route else None
 
-    async def _field(self, exchange: Exchange, name: str, most: int) -> str | None:
-        """From the first `most` bytes of the body."""
-
+    async def _hold(self, exchange: Exchange, most: int) -> None:
         def check_total() -> None:
             if sum(len(holder.held) for holder in self._holding) > _MOST_BODIES:
                 raise Refusal(503, f"the door already holds {_MOST_BODIES >> 20} MiB of requests")
 
         self._holding.add(exchange)
         await exchange.hold(most, on_growth=check_total)
+
+    async def _field(self, exchange: Exchange, name: str, most: int) -> str | None:
+        """From the first `most` bytes of the body."""
+        await self._hold(exchange, most)
         content_type = exchange.request.headers.get("Content-Type", "")
         return routing.field(name, content_type, bytes(exchange.held)) if exchange.held else None
 
-    async def _job(self, exchange: Exchange, lane: Lane) -> str:
-        """The job that the request names, if the lane knows it."""
-        words = routing.words(exchange.target)
-        is_short = 0 < (exchange.request.content_length or 0) <= LONGEST_JOB_BODY
-        if is_short and not any(map(lane.has_job, words)):
-            words.append(await self._field(exchange, lane.stage.job_id, LONGEST_JOB_BODY) or "")
-        exchange.private_headers.append("accept-encoding")  # Or the reply could not be read.
-        return next(filter(lane.has_job, words), "")
+    async def _names(self, exchange: Exchange, lane: Lane, target: str) -> Names:
+        request = exchange.request
+        if conversations.is_stateful(target) and "json" in request.content_type:
+            await self._hold(exchange, MOST_BODY)
+        if names := conversations.gradios_names(target, exchange.held, request.remote or ""):
+            return names
+        ids = conversations.ids(target, exchange.held) if lane.pins.by_name else ()
+        longest = conversations.LONGEST_JOB_BODY
+        is_short = 0 < (request.content_length or 0) <= longest
+        if lane.stage.job_id and is_short and not lane.pins.first_known(ids):
+            ids = (await self._field(exchange, lane.stage.job_id, longest) or "",)
+        return Names(known=ids)
 
     async def _serve(
         self, exchange: Exchange, lane: Lane, target: str, prefix: str | None
     ) -> web.StreamResponse:
-        name = lane.stage.name
         began = time.monotonic()
         status = _CLIENT_LEFT
         try:
-            job = await self._job(exchange, lane) if lane.stage.job_id else ""
-            backend, connection = await self._connect(lane, job, began)
-            on_json = functools.partial(_note_job, lane, backend) if lane.stage.job_id else None
+            if routing.plain_path(target) in lane.stage.private_paths:
+                raise Refusal(403, "only ray-slots puts an instance to sleep, and wakes it")
+            names = await self._names(exchange, lane, target)
+            grant, connection = await self._connect(lane, names)
+            is_answered = False
             try:
-                response = await exchange.forward(
-                    connection, backend.address, target, prefix, on_json
-                )
-            except Broken as cause:
-                text = f"the {name} on {backend.slot} may have acted on a request, but failed"
-                log.note(f"{text}: {cause}")
-                raise Refusal(502, f"{text}: {cause}") from None
+                response = await _forward(exchange, lane, grant, connection, target, prefix)
+                is_answered = response.status < 400
             finally:
-                self._lanes.release(lane, backend)
+                self._lanes.release(lane, grant, is_answered)
             status = response.status
             return response
         except Refusal as refusal:
@@ -194,32 +208,66 @@ class Answerer:
             raise
         finally:
             is_closed_websocket = exchange.response is not None and exchange.response.status == 101
-            measures.count(name, 101 if is_closed_websocket else status, time.monotonic() - began)
+            seconds = time.monotonic() - began
+            measures.count(lane.stage.name, 101 if is_closed_websocket else status, seconds)
 
-    async def _connect(self, lane: Lane, job: str, since: float) -> tuple[Backend, socket.socket]:
+    async def _connect(self, lane: Lane, names: Names) -> tuple[Grant, socket.socket]:
         """An instance that refuses has had nothing of the request, so another may be given it."""
-        first_refused_at = None
+        refused_at: dict[str, float] = {}  # By instance: when it first did.
         while True:
             try:
-                backend = await self._lanes.acquire(lane, job, since)
+                grant = await self._lanes.acquire(lane, names)
             except Unavailable as cause:
                 raise Refusal(503, f"{lane.stage.name} is unavailable: {cause}") from None
+            backend = grant.backend
             try:
-                return backend, await relay.connect(backend.address, backend.secret)
+                return grant, await relay.connect(backend.address, backend.secret)
             except (OSError, asyncio.TimeoutError) as error:
                 is_out_of_files = isinstance(error, OSError) and error.errno in OUT_OF_FILES
-                self._lanes.release(lane, backend, was_refused=not is_out_of_files)
+                if not is_out_of_files:
+                    lane.shun(backend, time.monotonic())
+                self._lanes.release(lane, grant, is_answered=False)
                 if is_out_of_files:
                     self._on_no_files()
                     raise Refusal(503, "the door has too many connections") from None
                 instance = f"the {lane.stage.name} on {backend.slot}"
-                first_refused_at = first_refused_at or time.monotonic()
-                if time.monotonic() > first_refused_at + lane.stage.hold_s:
+                if (
+                    grant.sent_at
+                    > refused_at.setdefault(backend.id, grant.sent_at) + _UNREACHABLE_S
+                ):
                     raise Refusal(503, f"{instance} takes no connection") from None
                 log.note(f"{instance} has not taken a request: {error}")
             except BaseException:
-                self._lanes.release(lane, backend)
+                self._lanes.release(lane, grant, is_answered=False)
                 raise
+
+
+async def _forward(
+    exchange: Exchange,
+    lane: Lane,
+    grant: Grant,
+    connection: socket.socket,
+    target: str,
+    prefix: str | None,
+) -> web.StreamResponse:
+    def on_message() -> None:
+        lane.stays_open(grant, lane.stage.quiet_s, time.monotonic())
+
+    reader = None
+    if lane.stage.job_id or grant.job or conversations.is_stateful(target):
+        reader = conversations.ReplyReader(lane, grant, exchange.request.method, target)
+        exchange.private_headers.append("accept-encoding")  # Or the reply could not be read.
+    if conversations.is_heartbeat(target):
+        on_message()
+    backend = grant.backend
+    try:
+        return await exchange.forward(
+            connection, backend.address, target, prefix, reader, on_message
+        )
+    except Broken as cause:
+        text = f"the {lane.stage.name} on {backend.slot} may have acted on a request, but failed"
+        log.note(f"{text}: {cause}")
+        raise Refusal(502, f"{text}: {cause}") from None
 
 
 def _check_protocol(request: web.BaseRequest) -> None:
@@ -257,10 +305,11 @@ def _finish_own(response: web.StreamResponse, request: web.BaseRequest) -> None:
         response.force_close()  # Where the next request begins is not sure.
 
 
-def _listed(model: str) -> dict[str, object]:
-    return {"id": model, "object": "model", "created": 0, "owned_by": "ray-slots"}
-
-
-def _note_job(lane: Lane, backend: Backend, reply: bytes) -> None:
-    if job := routing.field(lane.stage.job_id, "", reply):
-        lane.note_job(job[:_LONGEST_JOB_ID], backend, time.monotonic())
+def _listed(model: str, lane: Lane) -> dict[str, object]:
+    return {
+        "id": model,
+        "object": "model",
+        "created": 0,
+        "owned_by": "ray-slots",
+        "loaded": lane.is_open,
+    }

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable
 
-from ray_slots.model.door import Backend, DoorStage, DoorTable, LaneCounts
-from ray_slots.policy.dispatch import Lane, Unavailable
+from ray_slots.model.door import DoorStage, DoorTable, LaneCounts
+from ray_slots.policy.dispatch import Grant, Lane, Names, Unavailable
 from ray_slots.stages.door import measures
+from ray_slots.stages.door.pin_journal import PinJournal
+
+_NEWS_S = 0.02  # The least between two reports that are only of measurements.
 
 
 class Lanes:
-    def __init__(self, on_news: Callable[[], None]) -> None:
+    def __init__(self, journal: PinJournal, on_news: Callable[[], None]) -> None:
         """`on_news` is called when the controller should hear of the counts at once."""
         self.table = DoorTable()
         self.by_route: dict[str, Lane] = {}
         self.by_model: dict[str, Lane] = {}
         self._lanes: dict[str, Lane] = {}  # Also of removed stages, while they have requests.
+        self._journal = journal
         self._on_news = on_news
         self._cold_since: dict[str, float] = {}
+        self._counted_at = 0.0
 
     def configure(self, table: DoorTable) -> None:
         self.table = table
@@ -34,7 +40,9 @@ class Lanes:
         self.advance()
 
     def _add_lane(self, stage: DoorStage) -> None:
-        lane = self._lanes[stage.name] = Lane(stage)
+        lane = Lane(stage, functools.partial(self._journal.add, stage.name))
+        lane.pins = self._journal.pins[stage.name]
+        self._lanes[stage.name] = lane
         measures.QUEUE.labels(stage.name).set_function(lambda: len(lane.held))
         measures.IN_FLIGHT.labels(stage.name).set_function(lambda: lane.requests - len(lane.held))
 
@@ -49,14 +57,14 @@ class Lanes:
             ticket.outcome = outcome
             ticket.is_decided.set()
             began = self._cold_since.pop(lane.stage.name, None)
-            if began and isinstance(outcome, Backend):
+            if began and isinstance(outcome, Grant):
                 measures.COLD_STARTS.labels(lane.stage.name).observe(now - began)
 
-    async def acquire(self, lane: Lane, job: str, since: float) -> Backend:
+    async def acquire(self, lane: Lane, names: Names) -> Grant:
         ticket = _Ticket()
         now = time.monotonic()
-        if backend := lane.arrive(ticket, job, since, now):
-            return backend
+        if grant := lane.arrive(ticket, names, now):
+            return grant
         ticket.is_decided = asyncio.Event()
         if not lane.is_open:
             if len(lane.held) == 1:
@@ -66,23 +74,28 @@ class Lanes:
             await ticket.is_decided.wait()
         except asyncio.CancelledError:
             lane.withdraw(ticket)
-            if isinstance(ticket.outcome, Backend):
-                self.release(lane, ticket.outcome)
+            if isinstance(ticket.outcome, Grant):
+                self.release(lane, ticket.outcome, is_answered=False)
             raise
-        if not isinstance(ticket.outcome, Backend):
+        if not isinstance(ticket.outcome, Grant):
             raise ticket.outcome or Unavailable()
         return ticket.outcome
 
-    def release(self, lane: Lane, backend: Backend, was_refused: bool = False) -> None:
-        lane.release(backend, time.monotonic(), was_refused)
+    def release(self, lane: Lane, grant: Grant, is_answered: bool) -> None:
+        now = time.monotonic()
+        lane.release(grant, now, is_answered)
         self._advance(lane)
-        if backend.id not in lane.in_flight and any(other.held for other in self._lanes.values()):
+        is_empty = grant.backend.id not in lane.in_flight
+        may_give_way = is_empty and any(other.held for other in self._lanes.values())
+        may_take_more = lane.held and lane.has_measured and now > self._counted_at + _NEWS_S
+        if may_give_way or may_take_more:
             self._on_news()
 
     def take_counts(self) -> dict[str, LaneCounts]:
-        return {name: lane.take_counts(time.monotonic()) for name, lane in self._lanes.items()}
+        self._counted_at = now = time.monotonic()
+        return {name: lane.take_counts(now) for name, lane in self._lanes.items()}
 
 
 class _Ticket:
     is_decided: asyncio.Event
-    outcome: Backend | Unavailable | None = None
+    outcome: Grant | Unavailable | None = None

@@ -17,11 +17,12 @@ from aiohttp.http import HttpProcessingError, RawResponseMessage
 
 from ray_slots.stages.door import headers
 from ray_slots.stages.door.aiohttp_parts import ClientSide, ServiceSide, Upgraded, Writer
+from ray_slots.stages.door.conversations import ReplyReader
 from ray_slots.stages.door.refusals import Refusal
 from ray_slots.system import ports
 
-LONGEST_JOB_BODY = 2**20
 _ADDED_BY_AIOHTTP = ("Content-Type", "Server")
+_PING_AND_PONG = (0x89, 0x8A)  # A WebSocket frame's first byte.
 _MALFORMED = (HttpProcessingError, web.RequestPayloadError)
 
 
@@ -40,6 +41,7 @@ class Exchange:
         self.target = request.raw_path if is_path else request.rel_url.raw_path_qs or "/"
         self.held = bytearray()  # The beginning of the body, if the door has had to read it.
         self.private_headers: list[str] = []  # Not for the service.
+        self._added_bytes = 0  # By `replace_held`.
         self.response: web.StreamResponse | None = None  # Once the client has had its head.
         self._client = request.protocol
         self._writer = request.writer
@@ -69,21 +71,28 @@ class Exchange:
                 if len(self.held) > most:
                     break
 
+    def replace_held(self, body: bytes) -> None:
+        self._added_bytes += len(body) - len(self.held)
+        self.held = bytearray(body)
+
     async def forward(
         self,
         connection: socket.socket,
         address: str,
         target: str,
         prefix: str | None,
-        on_json: Callable[[bytes], None] | None,
+        reader: ReplyReader | None,
+        on_message: Callable[[], None],
     ) -> web.StreamResponse:
-        """It closes `connection`. `on_json` gets a short JSON reply before the client does."""
+        """It closes `connection`. `on_message` is called as a WebSocket opens, and is used."""
         make_side = functools.partial(ServiceSide, connection, self.request.method)
         _, service = await asyncio.get_running_loop().create_connection(make_side, sock=connection)
         upload = None
         is_whole = False
         try:
             given = headers.for_service(self.request, address, prefix, self.private_headers)
+            if self._added_bytes and (length := self.request.content_length):
+                given["Content-Length"] = str(length + self._added_bytes)
             with contextlib.suppress(ConnectionError):  # The lack of a reply will say so.
                 await service.writer.write_headers(
                     f"{self.request.method} {target} HTTP/1.1", given
@@ -92,10 +101,11 @@ class Exchange:
                 upload = asyncio.ensure_future(self._upload(service))
             reply, body = await self._await_reply(service)
             if reply.code == 101:
-                return await self._tunnel(service, reply)
+                return await self._tunnel(service, reply, on_message)
+            if reader:
+                reader.begin(reply.code, reply.headers)
             response = await self._begin(reply, prefix)
-            is_json = "json" in reply.headers.get("Content-Type", "")
-            await self._download(service, body, on_json if is_json else None)
+            await self._download(service, body, reader)
             is_whole = True
             return response
         finally:
@@ -161,20 +171,20 @@ class Exchange:
         return response
 
     async def _download(
-        self, service: ServiceSide, body: StreamReader, on_json: Callable[[bytes], None] | None
+        self, service: ServiceSide, body: StreamReader, reader: ReplyReader | None
     ) -> None:
-        kept = bytearray()
         while data := await _next_part(body):
-            if on_json and len(kept) <= LONGEST_JOB_BODY:
-                kept += data
-                if data.rstrip().endswith(b"}") and len(kept) <= LONGEST_JOB_BODY:
-                    on_json(bytes(kept))
+            if reader:
+                reader.hear(data)
             await self._writer.write(data)
         if service.has_cut(body):
             raise Broken("its reply was cut short")
         await self._writer.end(headers.trailers_passed_on(service.parser.trailers_of(body)))
 
-    async def _tunnel(self, service: ServiceSide, reply: RawResponseMessage) -> web.StreamResponse:
+    async def _tunnel(
+        self, service: ServiceSide, reply: RawResponseMessage, on_message: Callable[[], None]
+    ) -> web.StreamResponse:
+        on_message()
         given = headers.passed_on(reply.headers)
         given.update(headers.UPGRADE)
         response = web.StreamResponse(status=101, reason=reply.reason, headers=given)
@@ -182,8 +192,8 @@ class Exchange:
         self.response = response
         await response.prepare(self.request)
         copies = [
-            asyncio.ensure_future(_copy(Upgraded(self._client).stream, service.writer)),
-            asyncio.ensure_future(_copy(Upgraded(service).stream, self._writer)),
+            asyncio.ensure_future(_copy(Upgraded(self._client).stream, service.writer, on_message)),
+            asyncio.ensure_future(_copy(Upgraded(service).stream, self._writer, on_message)),
         ]
         try:
             await asyncio.wait(copies, return_when=asyncio.FIRST_COMPLETED)
@@ -200,7 +210,17 @@ async def _next_part(body: StreamReader) -> bytes:
         raise Broken("its reply was cut short") from None
 
 
-async def _copy(source: StreamReader, target: Writer) -> None:
+async def _copy(source: StreamReader, target: Writer, on_message: Callable[[], None]) -> None:
     with contextlib.suppress(OSError):  # Either end may close a WebSocket.
         while data := await source.readany():
+            if not _is_keepalive(data):
+                on_message()
             await target.write(data)
+
+
+def _is_keepalive(data: bytes) -> bool:
+    """Whether it is one ping or pong and nothing else (RFC 6455, section 5.2)."""
+    if len(data) < 2 or data[0] not in _PING_AND_PONG:
+        return False
+    is_masked, length = divmod(data[1], 128)
+    return len(data) == 2 + 4 * is_masked + length

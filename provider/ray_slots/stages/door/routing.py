@@ -1,4 +1,4 @@
-"""Which stage a request is for, and which job it names."""
+"""Which stage a request is for, and the fields that it has."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from ray_slots.model.spec import Http
 
@@ -54,6 +54,10 @@ def under_route(location: str, prefix: str, host: str) -> str:
     return f"{own[0]}{prefix}{location[own.end() :]}"
 
 
+def plain_path(target: str) -> str:
+    return unquote(target.partition("?")[0]).rstrip("/")
+
+
 def query(target: str) -> dict[str, str]:
     return dict(parse_qsl(target.partition("?")[2]))
 
@@ -65,8 +69,9 @@ def words(target: str) -> list[str]:
 
 def field(name: str, content_type: str, body: bytes) -> str | None:
     """From a JSON object or a form. A multipart body may be only the beginning of one."""
-    if boundary := re.search(r'(?i)^multipart/.*boundary=(?:"([^"]+)"|([^;\s]+))', content_type):
-        return _multipart_field(name, boundary[1] or boundary[2], body)
+    if boundary := _boundary(content_type):
+        found = _multipart_field(name, boundary, body)
+        return found[1].decode(errors="replace") if found else None
     try:  # curl calls JSON a form, unless it is told better.
         value = json.loads(body).get(name)
     except (ValueError, AttributeError, RecursionError):
@@ -75,10 +80,33 @@ def field(name: str, content_type: str, body: bytes) -> str | None:
     return str(value) if isinstance(value, (str, int)) else None
 
 
-def _multipart_field(name: str, boundary: str, body: bytes) -> str | None:
+def with_field(name: str, value: str, content_type: str, body: bytes) -> bytes:
+    """For a body in which `field` has found it."""
+    if boundary := _boundary(content_type):
+        found = _multipart_field(name, boundary, body)
+        assert found
+        return body[: found.start(1)] + value.encode() + body[found.end(1) :]
+    try:
+        return json.dumps({**json.loads(body), name: value}).encode()
+    except (ValueError, TypeError, RecursionError):
+        return with_parameter(name, value, body.decode("latin-1")).encode("latin-1")
+
+
+def with_parameter(name: str, value: str, form: str) -> str:
+    """In a query or a form. The others stay as they were written."""
+    pairs = form.split("&")
+    new = urlencode({name: value})
+    return "&".join(new if unquote(pair.partition("=")[0]) == name else pair for pair in pairs)
+
+
+def _boundary(content_type: str) -> str | None:
+    found = re.search(r'(?i)^multipart/.*boundary=(?:"([^"]+)"|([^;\s]+))', content_type)
+    return found[1] or found[2] if found else None
+
+
+def _multipart_field(name: str, boundary: str, body: bytes) -> re.Match[bytes] | None:
     mark = re.escape(f"--{boundary}".encode(errors="surrogateescape"))
     other_headers = rb"(?:[^\r]{1,4096}\r\n){0,8}?"
     disposition = rb'(?i:content-disposition):[^\r]*[; ]name="?%s(?![^";\r])[^\r]*\r\n'
     headers = other_headers + disposition % re.escape(name.encode()) + other_headers
-    found = re.search(rb"%s\r\n%s\r\n([^\r]*)\r\n%s" % (mark, headers, mark), body)
-    return found[1].decode(errors="replace") if found else None
+    return re.search(rb"%s\r\n%s\r\n([^\r]*)\r\n%s" % (mark, headers, mark), body)

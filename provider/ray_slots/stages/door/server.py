@@ -21,6 +21,7 @@ from ray_slots.protocol.codec import decode, encode
 from ray_slots.stages.door import aiohttp_parts, measures, routing
 from ray_slots.stages.door.answering import OUT_OF_FILES, Answerer
 from ray_slots.stages.door.lanes import Lanes
+from ray_slots.stages.door.pin_journal import PinJournal
 from ray_slots.system import locks, log, ports, procs, store
 
 _TICK_S = 0.1
@@ -35,7 +36,8 @@ class Door:
     def __init__(self, directory: str) -> None:
         self._directory = directory
         self._loop = asyncio.get_running_loop()
-        self._lanes = Lanes(self._report_soon)
+        journal = PinJournal(os.path.join(directory, paths.PINS_FILE))
+        self._lanes = Lanes(journal, self._report_soon)
         self._server = aiohttp_parts.server(Answerer(self._lanes, self._shed).answer)
         self._accepting: set[asyncio.Task[object]] = set()
         self._listener: socket.socket | None = None
@@ -79,7 +81,8 @@ class Door:
         writer = self._controller
         if writer and not writer.is_closing() and not writer.transport.get_write_buffer_size():
             report = DoorReport(self._lanes.table.serial, self._lanes.take_counts(), self._trouble)
-            if report != self._reported or any(lane.used for lane in report.lanes.values()):
+            has_events = any(lane.has_events for lane in report.lanes.values())
+            if report != self._reported or has_events:
                 writer.write(json.dumps(encode(report)).encode() + b"\n")
             self._reported = report
 
