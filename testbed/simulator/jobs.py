@@ -66,6 +66,7 @@ class SimulatedJobs:
                 self._put(replace(job, state=JobState.STARTING, pin=verdict.pin))
                 node_type = next((name for name in job.resources if name != "GPU"), None)
                 more = {"cpus": 0, "kind": "actor", "labels": verdict.pin, "job": job.number}
+                more["is_reserved"] = verdict.is_reserved
                 submitted.work = self._gcs.submit(node_type, submitted.seconds, job.gpus, **more)
             elif verdict.ruling is Ruling.LOST and not submitted.began_at:
                 self.returns += 1

@@ -50,6 +50,7 @@ class Work:
     finish: object = None  # Once its own time is over.
     labels: dict = field(default_factory=dict)  # That its node has to have.
     node: object = None
+    is_reserved: bool = False  # It is placed as a group is.
     job: int = 0  # The number of the job whose runner it is.
 
 
@@ -124,8 +125,8 @@ class Gcs:
         def order(work):
             has_queue = any(e.room_for(work, e.total.resources) for e in old)
             is_late = new is not None and has_queue and work.resources.get("GPU", 0) <= 1
-            if work.kind == "holder" and new is None:  # It waits at the node. A backlog does not.
-                return False, False, 0
+            if work.is_reserved:
+                return (-1 if new else 2), False, 0
             return not (new and work.kind == "group"), is_late, work.resources.get("GPU", 0)
 
         # A placeholder comes after the tasks and actors that wait, and before the groups.

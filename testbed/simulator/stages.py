@@ -163,7 +163,8 @@ class SimulatedStages:
         for resources, labels in lacking:
             slot_type = next(name for name in resources if name != "GPU" and ":" not in name)
             gpus = resources.get("GPU", 0)
-            work = self._gcs.submit(slot_type, 0, gpus, cpus=0, kind="holder", labels=labels)
+            more = {"labels": labels, "is_reserved": self.pool.orders.has_rivals}
+            work = self._gcs.submit(slot_type, 0, gpus, cpus=0, kind="holder", **more)
             key = f"holder{next(self._numbers)}"
             self._holders[key] = Holder(key, work)
 

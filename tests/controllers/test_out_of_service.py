@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import time
 from itertools import pairwise
@@ -48,7 +49,7 @@ def cluster(running):
 def test_work_goes_to_another_type_or_waits_for_its_own(cluster):
     cluster.gpus.show(0, compute={1: 0})
     cluster.cli("cordon", SLOTS[1], "--reason", "fan <noise>")
-    cluster.await_slot(SLOTS[0], state="busy")
+    until(lambda: re.search(r'ray_slots_slots\{state="busy".*\} 1', cluster.metrics()))
     script = """
         needs_big, hopeless = (where.options(**on("big", gpus)).remote() for gpus in (1, 2))
         result(ray.get(where.options(num_gpus=1, accelerator_type="H100").remote()))

@@ -145,6 +145,7 @@ def test_ctrl_c_cancels_with_the_grace_period_and_a_lost_terminal_does_not(clust
     assert "there is no job 'left'" in cluster.cli("cancel", "left", code=2)
 
 
+@pytest.mark.contract
 def test_a_job_is_not_starved_by_a_stream_of_tasks(cluster):
     script = """
         task = ray.remote(num_gpus=1, num_cpus=0)(lambda: time.sleep(0.2))
@@ -154,9 +155,13 @@ def test_a_job_is_not_starved_by_a_stream_of_tasks(cluster):
     """
     with cluster.driver(script) as driver:
         assert next_result(driver.stdout) == 10
-        assert cluster.cli("run", "--", "echo", "between").endswith("between\n")
+        assert re.search(
+            r"GPU \d\n$", cluster.cli("run", "--", "sh", "-c", "echo GPU $CUDA_VISIBLE_DEVICES")
+        )
         assert driver.poll() is None
         driver.kill()
+    states = "result([group['state'] for group in ray.util.placement_group_table().values()])"
+    assert set(cluster.drive(states)) == {"REMOVED"}
 
 
 def test_a_job_whose_runner_is_killed_does_not_stay_on_its_gpu(cluster):

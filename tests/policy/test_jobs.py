@@ -103,18 +103,16 @@ def test_the_tasks_of_a_running_job_are_not_held_back_by_a_job_that_waits(make):
     assert task.is_done
 
 
-def test_a_job_waits_at_a_node_that_has_a_stream_of_tasks_until_another_is_free(make):
-    lab, jobs = make(slots=[{"gpus": 0, "types": "w"}, {"gpus": 1, "types": "x"}])
+@pytest.mark.parametrize("task_s", [0.5, 40])
+def test_a_job_and_a_stream_of_tasks_take_turns(make, task_s):
+    lab, jobs = make(slots=[{"gpus": 0, "types": "w"}])
     gcs = lab.clusters[0].gcs
-    for _ in range(9):
-        gcs.submit("w", 100, gpus=1)
-    gcs.submit("x", 20, gpus=1, kind="actor")
+    stream = [gcs.submit(None, task_s, gpus=1) for _ in range(200)]
     lab.me.sleep(5)
     job = jobs.submit(1)
-    lab.me.sleep(10)
-    assert jobs.why(job) == "it is next on a/0, where a task runs" and not jobs.returns
-    lab.me.sleep(10)
-    assert job.is_done and job.work.slots == ("a/1",)
+    lab.me.sleep(max(10, task_s) + 10)
+    assert job.is_done and not jobs.returns
+    assert any(task.began_at and task.began_at > job.began_at for task in stream)
 
 
 def test_a_job_whose_slot_is_taken_first_keeps_its_place(make):

@@ -18,7 +18,7 @@ from ray_slots.model.demand import MARKS_AMOUNT, job_mark
 from ray_slots.model.jobs import Job, JobCommand, JobEnd, JobPlace, JobState, Ruling
 from ray_slots.policy.job_queue import JobQueue
 from ray_slots.protocol.job_files import JobFiles
-from ray_slots.ray_compat import jobs
+from ray_slots.ray_compat import jobs, reserved
 from ray_slots.system import envvars, log, store
 
 _LOOK_S = 0.2
@@ -47,6 +47,7 @@ class JobAttempt:
         self._files = files
         self._save = save
         self._runner: Any = None
+        self._group = self._job.runner if self._job.is_reserved else ""
 
     @property
     def _job(self) -> Job:
@@ -90,15 +91,9 @@ class JobAttempt:
         if command.env is not None:  # Its Python is the caller's, so no preload is of use.
             runtime_env["env_vars"][envvars.NO_MODULES] = "1"
         options = _runner_class().options(
-            name=job.runner,
+            **reserved.options(job.runner, resources, {**job.selector, **job.pin}, job.is_reserved),
             namespace=jobs.RUNNERS_NAMESPACE,
             get_if_exists=True,
-            lifetime="detached",
-            num_cpus=resources.pop("CPU", 0),
-            num_gpus=resources.pop("GPU", 0),
-            memory=resources.pop("memory", 0),
-            resources=resources,
-            label_selector={**job.selector, **job.pin},
             runtime_env=runtime_env,
             max_concurrency=4,
             enable_task_events=False,
@@ -157,3 +152,5 @@ class JobAttempt:
                 if has_all_output:
                     await self._runner.forget_output.remote()
             ray.kill(self._runner)
+        if self._group:
+            reserved.release(self._group)

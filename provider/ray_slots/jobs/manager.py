@@ -236,7 +236,7 @@ class JobManager:
         for verdict in orders.verdicts if self._queue.hear(orders) else ():
             job = self._queue.jobs.get(verdict.number)
             if job and job.state is JobState.WAITING and verdict.ruling is Ruling.ADMITTED:
-                self._admit(job, verdict.pin)
+                self._admit(job, verdict.pin, verdict.is_reserved)
 
     async def _pin_packages(self) -> None:
         while True:
@@ -252,9 +252,11 @@ class JobManager:
 
     # Each job.
 
-    def _admit(self, job: Job, pin: dict[str, str]) -> None:
+    def _admit(self, job: Job, pin: dict[str, str], is_reserved: bool = False) -> None:
         runner = f"{job.number}-{secrets.token_hex(4)}"
-        self._save(replace(job, state=JobState.STARTING, pin=pin, runner=runner))
+        self._save(
+            replace(job, state=JobState.STARTING, pin=pin, is_reserved=is_reserved, runner=runner)
+        )
         self._begin(job.number)
 
     def _begin(self, number: int) -> None:

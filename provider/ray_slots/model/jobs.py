@@ -57,6 +57,7 @@ class Job:
     token: str = ""  # Tells a repeat of its submission from another job.
     state: JobState = JobState.WAITING
     pin: dict[str, str] = field(default_factory=dict)  # The label of the node that it was given.
+    is_reserved: bool = False  # Waiting tasks could take that, so it is held by a placement group.
     runner: str = ""  # The name of its actor.
     place: JobPlace | None = None
     started_at: float | None = None
@@ -150,6 +151,7 @@ class JobVerdict:
     ruling: Ruling
     why: str = ""
     pin: dict[str, str] = field(default_factory=dict)
+    is_reserved: bool = False
 
 
 @dataclass(frozen=True)

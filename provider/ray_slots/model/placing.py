@@ -150,6 +150,6 @@ class StageOrders:
     shortages: dict[str, Shortage] = field(default_factory=dict)  # By want.
     have_room: tuple[str, ...] = ()  # The stages that could have one more instance at once.
     retire: dict[str, str] = field(default_factory=dict)  # By instance: why.
-    behind_tasks: dict[str, str] = field(default_factory=dict)  # By slot: a holder's type.
+    has_rivals: bool = False  # Tasks are waiting, which could take a new holder's node.
     lost: dict[str, str] = field(default_factory=dict)  # By slot: why it can have no holder.
     slots: dict[str, SlotFacts] = field(default_factory=dict)  # Those that the stages are on.

@@ -6,11 +6,12 @@ import collections
 import functools
 import importlib
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from ray_slots.model.demand import (
     HOLDERS_MARK,
+    IMPLICIT_RESOURCE,
     JOBS_MARK,
     PLACEHOLDERS_MARK,
     Activity,
@@ -26,7 +27,7 @@ from ray_slots.model.demand import (
     Workers,
 )
 from ray_slots.model.nodes import Node
-from ray_slots.ray_compat import adaptations, placeholders, raylet
+from ray_slots.ray_compat import adaptations, placeholders, raylet, reserved
 
 _SEEN_DEAD = "its host reports that it has ended; `ray-slots events` says why"
 _OF_A_GROUP = re.compile(r"_group_(\d+_)?[0-9a-f]{36}$")
@@ -108,7 +109,10 @@ def _demands(state: Any) -> Iterator[Demand]:
     for gang in state.pending_gang_resource_requests:
         # `gang.requests` has the same bundles, but without their label selectors.
         if gang.bundle_selectors and gang.bundle_selectors[0].resource_requests:
-            yield _group(gang.details, gang.bundle_selectors[0])
+            group = _group(gang.details, gang.bundle_selectors[0])
+            labels = (part.label for parts in group.bundles[0].selectors for part in parts)
+            if reserved.OURS_LABEL not in labels:
+                yield group
     for constraint in state.cluster_resource_constraints:  # Ray keeps only the latest.
         yield from _counted(DemandKind.RESERVE, constraint.resource_requests)
 
@@ -121,13 +125,19 @@ def _activity(node: Any) -> Activity:
     return Activity.STORING if stores and all(stores) else Activity.BUSY
 
 
-def _jobs(available: Mapping[str, float]) -> tuple[int, ...]:
-    marks = (name for name, left in available.items() if name.startswith(JOBS_MARK) and left < 1)
-    return tuple(sorted(int(mark.removeprefix(JOBS_MARK)) for mark in marks))
+def _marks(names: Iterable[str]) -> set[str]:
+    """Inside a group, a resource has the group's id behind its name."""
+    return {name.partition("_group_")[0] for name in names if name.startswith(IMPLICIT_RESOURCE)}
+
+
+def _jobs(marks: Iterable[str]) -> tuple[int, ...]:
+    numbers = (mark.removeprefix(JOBS_MARK) for mark in marks if mark.startswith(JOBS_MARK))
+    return tuple(sorted(map(int, numbers)))
 
 
 def _node(node: Any) -> RayNode:
     total = dict(node.total_resources)
+    marks = _marks(name for name, left in node.available_resources.items() if left < 1)
     return RayNode(
         type=node.ray_node_type_name,
         is_draining=node.status == _generated("autoscaler_pb2").NodeStatus.DRAINING,
@@ -137,8 +147,8 @@ def _node(node: Any) -> RayNode:
         total=Capacity(total, dict(node.labels)),
         idle_s=node.idle_duration_ms / 1000,
         has_group=any(name.startswith("bundle_group_") for name in total),
-        has_holder=node.available_resources.get(HOLDERS_MARK, 1) < 1,
-        jobs=_jobs(node.available_resources),
+        has_holder=HOLDERS_MARK in marks,
+        jobs=_jobs(marks),
         has_objects=any(_STORE in activity for activity in node.node_activity),
         is_fetching=any(_FETCHING in activity for activity in node.node_activity),
     )
@@ -149,7 +159,7 @@ def _actor(actor: Any) -> Actor:
     node, role = actor.address.node_id.hex(), ActorRole.WORK
     if PLACEHOLDERS_MARK in resources:  # Until it has started, Ray may name another node.
         node, role = placeholders.node_of(actor.name), ActorRole.PLACEHOLDER
-    elif HOLDERS_MARK in resources or actor.class_name.startswith(_SERVE_REPLICA):
+    elif HOLDERS_MARK in _marks(resources) or actor.class_name.startswith(_SERVE_REPLICA):
         role = ActorRole.SERVICE
     is_alive = actor.state == _generated("gcs_pb2").ActorTableData.ALIVE
     own = [(name, amount) for name, amount in resources.items() if not _OF_A_GROUP.search(name)]

@@ -173,7 +173,7 @@ class Controller:
                 self._holders.discard(holder.id)
                 holders.give_back(holder.ray_node_id)
             placed = {holder.id for holder in state.holders.values()}
-            self._holders.order(pool.lacking_holders, placed)
+            self._holders.order(pool.lacking_holders, placed, pool.orders.has_rivals)
             self._stepped.notify_all()
 
     def _write(self, name: str, version: object, data: Callable[[], bytes]) -> None:

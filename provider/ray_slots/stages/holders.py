@@ -13,7 +13,7 @@ from ray.exceptions import ActorUnavailableError, RayError
 from ray_slots.model.demand import Bundle
 from ray_slots.model.instances import HolderReport, Wishes
 from ray_slots.protocol.codec import digest
-from ray_slots.ray_compat import cluster_state
+from ray_slots.ray_compat import cluster_state, reserved
 from ray_slots.stages.api import NAMESPACE
 from ray_slots.stages.holder import Holder
 from ray_slots.system import envvars, log
@@ -39,6 +39,10 @@ class Holders:
             if name.startswith(_PREFIX):
                 with log.failure("adopt a holder", ValueError):
                     self._add(name.removeprefix(_PREFIX), ray.get_actor(name, NAMESPACE))
+        groups = (name for name in reserved.names() if name.startswith(_PREFIX))
+        self._reserved = {name.removeprefix(_PREFIX) for name in groups}
+        for key in self._reserved - self.actors.keys():
+            self.discard(key)
         self._adopted, self._began = set(self.actors), time.monotonic()
 
     def _add(self, key: str, actor: Any) -> None:
@@ -57,7 +61,7 @@ class Holders:
             except RayError as error:
                 return self._on_loss(key, " ".join(str(error).split()))
 
-    def order(self, wanted: Sequence[Bundle], known: set[str]) -> None:
+    def order(self, wanted: Sequence[Bundle], known: set[str], has_rivals: bool) -> None:
         """Have one waiting for each of these nodes. The `known` ones have a slot."""
         lacking = {digest(bundle): bundle for bundle in wanted}
         for key, order in list(self._unplaced.items()):
@@ -70,13 +74,11 @@ class Holders:
         for order, bundle in lacking.items():
             key, resources = f"{secrets.token_hex(4)}-{order}", dict(bundle.resources)
             (conditions,) = bundle.selectors
+            selector = {condition.label: condition.values[0] for condition in conditions}
+            if has_rivals:
+                self._reserved.add(key)
             actor = ray.remote(Holder).options(
-                name=_PREFIX + key,
-                lifetime="detached",
-                num_cpus=0,
-                num_gpus=resources.pop("GPU", 0),
-                resources=resources,
-                label_selector={condition.label: condition.values[0] for condition in conditions},
+                **reserved.options(_PREFIX + key, resources, selector, is_reserved=has_rivals),
                 max_concurrency=8,
                 runtime_env={"env_vars": {envvars.NO_MODULES: "1"}},
             )
@@ -94,6 +96,9 @@ class Holders:
         self._told.pop(key, None)
         if actor := self.actors.pop(key, None):
             ray.kill(actor)
+        if key in self._reserved:
+            reserved.release(_PREFIX + key)
+            self._reserved.remove(key)
 
 
 def give_back(ray_node_id: str) -> None:

@@ -239,11 +239,6 @@ class Pool(Roster):
             return
         self.lacking_holders = []
         lost = self.orders.lost if self.orders.basis == self.basis else {}
-        behind_tasks = self.orders.behind_tasks
-        placements = self.orders.placements if self.orders.basis == self.basis else ()
-        promised = {*behind_tasks, *(placement.slot for placement in placements)}
-        for name in behind_tasks.keys() & self.world.slots.keys() - self.state.by_slot().keys():
-            self.lacking_holders.append(self.world.slots[name].holder(behind_tasks[name]))
         for name, present in self.state.by_slot().items():
             holder, slot = self.state.holders.get(name), self.world.slots.get(name)
             for instance in present:
@@ -251,7 +246,7 @@ class Pool(Roster):
                 if cause and instance.step is Step.PLANNED:
                     self._try_elsewhere(instance, cause, now)
             present = self.on(name)
-            if holder and name not in promised and instances.has_no_use(holder, present, slot):
+            if holder and instances.has_no_use(holder, present, slot):
                 self._release(holder)
                 self.state.serial += 1
             elif not holder and present and slot and present[0].slot_type in slot.kinds:

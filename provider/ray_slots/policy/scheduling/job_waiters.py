@@ -16,7 +16,6 @@ from ray_slots.policy.scheduling import fitting, reasons
 from ray_slots.policy.scheduling.job_reservations import Reservations
 from ray_slots.policy.scheduling.observation import Observation
 from ray_slots.policy.scheduling.serving import Server
-from ray_slots.policy.scheduling.tenants import OwnNode
 from ray_slots.policy.scheduling.waiters import Waiter
 
 
@@ -39,7 +38,6 @@ class JobWaiters:
             for job in needs.admitted
             if not (job.is_running or job.number in self._placed)
         }
-        self._behind_tasks: set[str] = set()  # The nodes at which a job waits.
         self._verdicts: list[JobVerdict] = []
         # By size: the shortest time limit with which a job has been refused. None is no limit.
         self._refused: dict[Bundle, float | None] = {}
@@ -62,39 +60,6 @@ class JobWaiters:
                 self._waiters[waiter.whole] = waiter
                 waiter.gpus_had = gpus
                 waiter.history.served_at = self._now if gpus else waiter.history.served_at
-
-    def see_to_its_node(self, waiter: Waiter) -> bool:
-        """For a job that has been admitted, and has yet to get its resources."""
-        if self._server.start_its_slot(waiter):
-            return True
-        job = self._pending[waiter.demand.id]
-        if not (node := self._node_of_tasks(waiter.whole)):
-            return False
-        self._behind_tasks.add(node.id)
-        waiter.lacking -= 1
-        waiter.why = f"it is next on {node.slot}, where a task runs"
-        if self._take_room_elsewhere(waiter, job.size):
-            self._verdicts.append(JobVerdict(job.number, Ruling.LOST, "another slot is free"))
-            waiter.why = ""
-        return True
-
-    def _take_room_elsewhere(self, waiter: Waiter, size: Bundle) -> bool:
-        if node := self._node_with_room(size):
-            self._chooser.draft.assign(size, node)
-            return True
-        pick = self._chooser.choose(waiter, size, may_take_busy_gpus=False)
-        if pick and not pick.cost.waits_for_work:
-            self._server.give(waiter, pick)
-            return True
-        return False
-
-    def _node_of_tasks(self, size: Bundle) -> OwnNode | None:
-        """Under a stream of tasks it never shows room. A job has to wait there, as on plain Ray."""
-        for node in self._server.nodes.values():
-            is_open = not node.has_holder and node.id not in self._behind_tasks
-            if is_open and self._server.has_only_tasks(node, size):
-                return node
-        return None
 
     def serve_once(self) -> bool:
         """The next job that can be given GPUs. False if there is none."""
@@ -122,24 +87,22 @@ class JobWaiters:
             if node := self._node_with_room(waiter.whole):
                 self._chooser.draft.assign(waiter.whole, node)
                 waiter.gpus_had += fitting.whole_gpus(waiter.whole)
-                return self._admit(job, self._pin(node))
+                return self._admit(job, waiter, self._pin(node))
             pick = self._chooser.choose(waiter, waiter.whole, not waiter.has_taken_busy_gpus)
-            if pick is None and waiter.rivals and (busy := self._node_of_tasks(waiter.whole)):
-                self._behind_tasks.add(busy.id)
-                return self._admit(job, self._pin(busy.id))
             if pick is None:
                 self._refuse(job, waiter)
                 return False
         self._server.give(waiter, pick)
         if not pick.cost.waits_for_work:
-            return self._admit(job, {SLOT_LABEL: slot_label(pick.offer.slot.name)})
+            return self._admit(job, waiter, {SLOT_LABEL: slot_label(pick.offer.slot.name)})
         why = reasons.held(waiter, [pick], self._chooser, self._now)
         self._verdicts.append(JobVerdict(job.number, Ruling.WAITS, why))
         return True
 
-    def _admit(self, job: QueuedJob, pin: dict[str, str]) -> bool:
+    def _admit(self, job: QueuedJob, waiter: Waiter, pin: dict[str, str]) -> bool:
         if not self._is_ray_behind:
-            self._verdicts.append(JobVerdict(job.number, Ruling.ADMITTED, pin=pin))
+            verdict = JobVerdict(job.number, Ruling.ADMITTED, "", pin, bool(waiter.rivals))
+            self._verdicts.append(verdict)
         return True
 
     def _refuse(self, job: QueuedJob, waiter: Waiter) -> None:

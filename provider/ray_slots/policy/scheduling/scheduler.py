@@ -213,9 +213,7 @@ class _Round:
                 heapq.heappush(line, (waiter.place_in_line, index))
 
     def _serve_once(self, waiter: Waiter) -> bool:
-        if waiter.kind is DemandKind.ADMITTED_JOB:
-            return self._jobs.see_to_its_node(waiter)
-        if waiter.kind is DemandKind.HOLDER:
+        if waiter.has_its_slot:
             return self._server.start_its_slot(waiter)
         if waiter.kind is DemandKind.STAGE:
             return self._stages.serve_once(waiter)

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ray_slots.model.demand import Activity, Bundle, DemandKind
+from ray_slots.model.demand import Activity, DemandKind
 from ray_slots.model.nodes import gpu_keys
 from ray_slots.model.sharing import Use
 from ray_slots.policy.scheduling import fitting, leaving, reasons
@@ -118,13 +118,6 @@ class Server:
         """With those that its work does not use."""
         slot = self._offers.slots[node.slot]
         return gpu_keys(slot, node.shape.gpus) if node.shape and not node.lingers else node.gpus
-
-    def has_only_tasks(self, node: OwnNode, size: Bundle) -> bool:
-        """Whether work of that size would be next there, if it waited at the node."""
-        has_more = node.kept_by or node.jobs or node.has_group
-        is_promised = any(map(self.chooser.promised_away, self.all_gpus_of(node)))
-        is_at_work = node.activity is Activity.BUSY and node.id in self._draft.unused
-        return is_at_work and not (has_more or is_promised) and fitting.fits(size, node.total)
 
     def give(self, waiter: Waiter, pick: Pick) -> None:
         """A node of its own, for a waiter that has chosen it."""

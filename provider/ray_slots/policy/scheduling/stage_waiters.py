@@ -26,7 +26,6 @@ from ray_slots.policy.scheduling.tenants import OwnNode
 from ray_slots.policy.scheduling.waiters import Waiter
 
 _REASONS_SHOWN = 8
-_MOST_BEHIND_TASKS = 4  # Nodes at which one want waits. It takes the first whose task ends.
 _OUT_OF_SERVICE = (State.BUSY, State.CORDONED, State.QUARANTINED, State.DRAINING)
 
 
@@ -41,7 +40,6 @@ class StageWaiters:
         self._slots = StageSlots(needs, self._facts, now)
         self._wants = {want.id: want for want in needs.wants}
         self._turns: dict[str, Choice] = {}  # By want: the slot that it has after a turn.
-        self._behind_tasks: dict[str, str] = {}  # See `StageOrders`.
 
     @functools.cached_property
     def _nodes(self) -> dict[str, OwnNode]:
@@ -131,24 +129,7 @@ class StageWaiters:
         pick = self._chooser.choose(waiter, waiter.whole, may_ask) if want.is_patient else None
         if pick:
             self._server.give(waiter, pick)
-        elif want.is_patient and waiter.rivals:
-            self._wait_behind_tasks(waiter)
         return pick is not None
-
-    def _wait_behind_tasks(self, waiter: Waiter) -> None:
-        """Under a stream of tasks a node never shows room. A holder has to wait at it."""
-        nodes = [
-            node
-            for slot, node in self._nodes.items()
-            if slot not in self._slots.residents and slot not in self._behind_tasks
-            if self._server.has_only_tasks(node, waiter.whole)
-        ]
-        would_have = waiter.gpus_had + max(1, waiter.gpus)
-        if waiter.gpus_had and would_have >= sum(max(1, node.width) for node in nodes):
-            return
-        slot_type = self._needs.footprints[waiter.demand.name].slot_type
-        for node in nodes[:_MOST_BEHIND_TASKS]:
-            self._behind_tasks[node.slot] = slot_type
 
     def _hold(self, waiter: Waiter, slot: str) -> None:
         gpus = self._observed.offers.gpu_keys[slot]
@@ -191,7 +172,6 @@ class StageWaiters:
         residents = self._slots.residents
         wanting = [waiter for waiter in waiters if waiter.kind is DemandKind.STAGE]
         placed = [placement.want for placement in self._slots.placements]
-        known = self._facts.keys() & {*residents, *self._behind_tasks}
         return StageOrders(
             basis=self._needs.basis,
             placements=tuple(self._slots.placements),
@@ -207,9 +187,9 @@ class StageWaiters:
                 for resident in residents.get(slot, ())
                 if resident.yields_to_work(self._now)
             },
-            behind_tasks=self._behind_tasks,
+            has_rivals=any(waiter.rivals for waiter in waiters if waiter.is_for_a_stage),
             lost=self._lost(waiters),
-            slots={slot: self._facts[slot] for slot in sorted(known)},
+            slots={slot: self._facts[slot] for slot in residents if slot in self._facts},
         )
 
     def _has_room(self, waiter: Waiter) -> bool:

@@ -102,8 +102,13 @@ class Waiter:
         return f"`{self.kind.value}`"
 
     def gains_by_a_restart(self, node: OwnNode) -> bool:
-        """Of a node that it fits. A group gets a new node first, and a running one last."""
+        """Of a node that it fits. A group gets a new node first, and a running one last.
+
+        Jobs and stages are put in a group when tasks are waiting.
+        """
         has_rivals = any(fitting.fits(rival, node.total) for rival in self.rivals)
+        if self.kind in (DemandKind.JOBS, DemandKind.STAGE):
+            return has_rivals
         is_wider = self.gpus > node.width
         return self.kind is DemandKind.GROUP and has_rivals and (is_wider or not node.has_group)
 
