@@ -67,6 +67,15 @@ TARGETS = [
     ("throughput: door, requests/s", None, ">=", 1000),
     ("llama-server swap: stages, s", "llama-server swap: router mode, s", "<=", 1),
     ("PyTorch swap: by hand, s", "PyTorch swap: preloaded stages, s", ">=", 8),
+    ("150 s start: 160 s later, s", None, "<", 1),
+    ("two 40 s models: failed requests", None, "<=", 0),
+    ("32 clients: door, answers", "32 clients: direct, answers", ">=", 0.9),
+    ("beside a sweep: loads", None, "<=", 1),
+    *(
+        (f"three steps: default, {what}", f"three steps: fixed by hand, {what}", ">=", 0.9)
+        for what in ("answers", "after 30 s")
+    ),
+    ("swap by sleep, s", None, "<", 0.1),
     ("endurance: failed requests", None, "<=", 0),
 ]
 

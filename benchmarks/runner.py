@@ -27,7 +27,7 @@ def run(sections, chosen, options):
         if not namespaces.is_isolated():
             for name in {each for section in chosen for each in _MODELS.get(section, ())}:
                 models.fetch(name)
-            if "llama" in chosen:
+            if {"llama", "parallel"} & set(chosen):
                 llama.model_file()
         namespaces.isolate()
     except Unavailable as error:

@@ -1,7 +1,7 @@
 """`make bench-stages`: what clients of the front door see."""
 
 from benchmarks import runner
-from benchmarks.stages import bottleneck, endurance, overhead, swaps, throughput, wake
+from benchmarks.stages import bottleneck, endurance, overhead, real_models, swaps, throughput, wake
 
 SECTIONS = {
     "model": wake.measure,
@@ -11,6 +11,13 @@ SECTIONS = {
     "burst": swaps.burst,
     "llama": swaps.llamas,
     "torch": swaps.torches,
+    "slow-start": real_models.slow_start,
+    "turns": real_models.turns,
+    "batches": real_models.batches,
+    "sweep": real_models.beside_a_sweep,
+    "steps": real_models.three_steps,
+    "sleep": real_models.sleep,
+    "parallel": real_models.parallel,
     "bottleneck": bottleneck.measure,
     "endurance": endurance.measure,
 }

@@ -19,7 +19,7 @@ MODELS = {"a": "google/flan-t5-base", "b": "google/flan-t5-small"}
 QUESTION = "translate English to German: The house is small."
 
 
-def _up(name, stages, types="worker", gpus=1, env=(), **more):
+def up(name, stages, types="worker", gpus=1, env=(), **more):
     folder = FOLDER / name
     env = {**Gpus(folder / "gpus", gpus).env, **dict(env)}
     hosts = {"localhost": {"slots": [{"gpus": f"0-{gpus - 1}", "types": types}]}}
@@ -43,7 +43,7 @@ def _await_warm(cluster, count):
     time.sleep(2)
 
 
-def _seconds(work, *given):
+def seconds_of(work, *given):
     time.sleep(1)
     began = time.monotonic()
     work(*given)
@@ -56,31 +56,31 @@ def _stage(name, slot_type="worker", **scale):
 
 def sharing(count):
     stages = {"a": _stage("a"), "b": _stage("b"), "other": _stage("other", "other")}
-    cluster, samples = _up("sharing", stages, "worker, other"), collections.defaultdict(list)
+    cluster, samples = up("sharing", stages, "worker, other"), collections.defaultdict(list)
     for _ in range(count):
-        samples["swap: first start, s"].append(_seconds(CLIENT.echo, "/a"))
-        samples["swap: stages of one type, s"].append(_seconds(CLIENT.echo, "/b"))
-        samples["swap: types of one slot, s"].append(_seconds(CLIENT.echo, "/other"))
+        samples["swap: first start, s"].append(seconds_of(CLIENT.echo, "/a"))
+        samples["swap: stages of one type, s"].append(seconds_of(CLIENT.echo, "/b"))
+        samples["swap: types of one slot, s"].append(seconds_of(CLIENT.echo, "/other"))
         cluster.cli("instance reclaim", "other")
         cluster.await_workers()
         _await_warm(cluster, 1)
     with door.Load(lambda: bool(CLIENT.echo("/a/work/0.3")), 4).running() as load:
         for _ in range(2):
             until(lambda: cluster.instances("a"))
-            samples["wait beside steady traffic, s"].append(_seconds(CLIENT.echo, "/b"))
+            samples["wait beside steady traffic, s"].append(seconds_of(CLIENT.echo, "/b"))
     assert not load.failures, load.failures
     cluster.down()
     return samples
 
 
 def burst(_):
-    cluster = _up("burst", {"a": _stage("a", min=1)}, gpus=3)
+    cluster = up("burst", {"a": _stage("a", min=1)}, gpus=3)
 
     def forty():
         with ThreadPoolExecutor(40) as pool:
             list(pool.map(CLIENT.echo, ["/a/work/1"] * 40))
 
-    seconds = _seconds(forty)
+    seconds = seconds_of(forty)
     cluster.down()
     return {"burst of 40 one-second requests, s": [seconds]}
 
@@ -96,7 +96,7 @@ def llamas(count):
     (files := FOLDER / "gguf").mkdir()
     for name in "ab":
         (files / f"{name}.gguf").symlink_to(llama.model_file())
-    cluster = _up("llamas", {name: llama.stage(files / f"{name}.gguf", name) for name in "ab"})
+    cluster = up("llamas", {name: llama.stage(files / f"{name}.gguf", name) for name in "ab"})
     command = [llama.server(), "--models-dir", files, "--models-max", "1", "-c", "512", "--offline"]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     samples = collections.defaultdict(list)
@@ -104,7 +104,7 @@ def llamas(count):
         until(lambda: accepts(8080))
         for number in range(2 * count + 2):
             for name, client in {"stages": CLIENT, "router mode": door.Client(8080)}.items():
-                seconds = _seconds(_first_token, client, "ab"[number % 2])
+                seconds = seconds_of(_first_token, client, "ab"[number % 2])
                 samples[f"llama-server swap: {name}, s"] += [seconds] if number > 1 else []
         router.terminate()
     cluster.down()
@@ -126,7 +126,7 @@ def torches(count):
         }
         for name, model in MODELS.items()
     }
-    cluster = _up("torches", stages, env=env, preload=dict.fromkeys(MODELS, "flan"))
+    cluster = up("torches", stages, env=env, preload=dict.fromkeys(MODELS, "flan"))
     samples, servers = collections.defaultdict(list), []
 
     def by_hand(name):
@@ -142,8 +142,8 @@ def torches(count):
 
     for number, name in enumerate("ab" * (count + 1)):
         both = {
-            "preloaded stages": _seconds(_ask, CLIENT, f"/{name}"),
-            "by hand": _seconds(by_hand, name),
+            "preloaded stages": seconds_of(_ask, CLIENT, f"/{name}"),
+            "by hand": seconds_of(by_hand, name),
         }
         for way, seconds in both.items() if number > 1 else ():
             samples[f"PyTorch swap: {way}, s"].append(seconds)

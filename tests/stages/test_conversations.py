@@ -14,6 +14,7 @@ from ray_slots.system import envvars
 from testbed.door import MODEL_SERVICE, Door
 from testbed.system import until
 
+pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")  # Other servers have those calls.
 SOCKETS = """
 import os
 from aiohttp import web

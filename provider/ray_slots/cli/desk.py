@@ -65,7 +65,8 @@ def linked(path: str) -> Iterator[Fleet]:
     from ray_slots.config.reading import file
 
     spec = file.load(path).fleet
-    with connected(replace(spec, hosts={spec.head: spec.hosts[spec.head]})) as fleet:
+    alone = replace(spec, hosts={spec.head: spec.hosts[spec.head]}, stages={}, preload={})
+    with connected(alone) as fleet:
         yield fleet
 
 
