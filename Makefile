@@ -10,7 +10,7 @@ CONDA_PYTHONS := $(if $(shell command -v micromamba),3.10 3.14)
 RAY_3.10 := 'ray[default]==2.52.*' # The oldest Python gets the oldest Ray.
 
 .PHONY: demo test test-all test-long test-fast test-gpu environments
-.PHONY: simulate simulate-weeks simulate-day differential lint bench bench-stages chaos soak
+.PHONY: simulate simulate-weeks simulate-day simulate-mix differential lint bench bench-stages chaos soak
 
 demo: $(VENV)/.demo
 	@$(RUN) examples/demo.py $(ARGS)
@@ -42,6 +42,9 @@ simulate-weeks: $(VENV)/.ready
 
 simulate-day: $(VENV)/.ready
 	@$(RUN) -m testbed.simulator.day $(ARGS)
+
+simulate-mix: $(VENV)/.ready
+	@$(RUN) -m testbed.simulator.mix $(ARGS)
 
 lint: $(VENV)/full/.ready
 	$(FULL) -m ruff check .

@@ -2,6 +2,8 @@
 
 from statistics import median
 
+PIPELINES = [(0.3, 3, 0.3), (1.4, 0.5, 2.2)]  # Each step's seconds.
+LINKS = {"1 Gbit/s": "1gbit", "10 Gbit/s": "10gbit"}
 # A figure, what it is divided by, and the bound on the result.
 TARGETS = [
     ("first answer: not preloaded, s", "first answer: preloaded, s", ">=", 10),
@@ -76,6 +78,13 @@ TARGETS = [
         for what in ("answers", "after 30 s")
     ),
     ("swap by sleep, s", None, "<", 0.1),
+    *((f"pipeline {costs}: of the best fixed split", None, ">=", 0.9) for costs in PIPELINES),
+    *(
+        (f"pipeline {costs}: first answer, less start and work, s", None, "<=", 2)
+        for costs in PIPELINES
+    ),
+    *((f"500 MB, {link}: pipeline, s", f"500 MB, {link}: direct, s", "<=", 1.25) for link in LINKS),
+    ("500 MB: through the head, %", None, "<", 1),
     ("endurance: failed requests", None, "<=", 0),
 ]
 

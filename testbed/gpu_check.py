@@ -141,6 +141,26 @@ def main_job(folder, gpu, expected):
     print("ok     `ray down` leaves no process")
 
 
+def one_image(folder, gpu):
+    """A tiny SDXL, split in three, against the whole pipeline on the same device."""
+    if not importlib.util.find_spec("diffusers"):
+        return print("not run: an image, which needs `pip install '.[diffusers]'`")
+    from ray_slots.diffusion import wire
+    from ray_slots.diffusion.step import DiffusionStep
+    from testbed import tiny_pipeline
+
+    device, dtype = ("cuda", "float16") if gpu.is_real else ("cpu", "float32")
+    asked = {"prompt": "a fox", "negative_prompt": "", "seed": 7, "steps": 3, "size": "64x64"}
+    model = str(tiny_pipeline.save("sdxl", folder / "model"))
+    steps = [DiffusionStep(model, name, dtype) for name in ("encoder", "transformer", "decoder")]
+    values = steps[0].inputs(asked)
+    for step in steps:
+        step.move_to(device)
+        values = step.run(wire.unpack(wire.pack(values)))
+    (whole,) = tiny_pipeline.draw(model, asked, dtype, device)
+    check("three steps draw the whole pipeline's image", values["images"][0] == whole)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", type=int, default=0, help="its index, as nvidia-smi has it")
@@ -156,6 +176,8 @@ def main():
         expected = without_ray(Path(folder), gpu)
         if not options.without_ray:
             main_job(Path(folder), gpu, expected)
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu.read().uuid
+        one_image(Path(folder), gpu)  # Last, since this process then keeps the GPU.
 
 
 if __name__ == "__main__":

@@ -85,6 +85,21 @@ class Handler(BaseHTTPRequestHandler):
         self.begin()
         self.wfile.write(b"%d" % size)
 
+    def on_step(self):
+        """Of a pipeline. A word in its input, such as `b:hold`, tells that stage what to do."""
+        body, stage = b"".join(self.chunks()), os.environ["RAY_SLOTS_STAGE"]
+        note(f"{stage} began")
+        if f"{stage}:fail".encode() in body:
+            self.begin(422, ("Content-Length", 9))
+            return self.wfile.write(b"too large")
+        while f"{stage}:hold".encode() in body and not Path(self.word).exists():
+            if select.select([self.connection], [], [], 0.05)[0]:
+                return note(f"{stage} was left")
+        if f"{stage}:drop".encode() not in body:
+            body += f" {stage}({SLOT} {self.path} {self.headers['Content-Type']})".encode()
+            self.begin(200, ("Content-Type", f"text/{stage}"))
+            self.wfile.write(body)
+
     def on_flood(self):
         self.begin()
         for _ in range(int(self.word)):

@@ -14,6 +14,8 @@ from pathlib import Path
 
 from aiohttp import web
 
+_MEGABYTE = bytes(10**6)
+
 
 def show_memory(mib):
     """False if the GPU has too little."""
@@ -40,9 +42,19 @@ class Model:
 
     async def work(self, request):
         assert not self.is_asleep
+        async for _ in request.content.iter_chunks():
+            pass
         async with self.batch:
             await asyncio.sleep(self.options.request_s)
+        if self.options.reply_mb:
+            return await self._flood(request)
         return web.json_response({"pid": os.getpid(), "slot": os.environ["RAY_SLOTS_SLOT"]})
+
+    async def _flood(self, request):
+        await (reply := web.StreamResponse()).prepare(request)
+        for _ in range(self.options.reply_mb):
+            await reply.write(_MEGABYTE)
+        return reply
 
     async def sleep(self, request):
         if Path("no-sleep").exists() or request.query.get("level") != "1":
@@ -103,7 +115,9 @@ def main():
     parser = argparse.ArgumentParser()
     for name, usual in {"start-s": 0.0, "request-s": 0.0, "at-once": 1, "mib": 0}.items():
         parser.add_argument(f"--{name}", type=type(usual), default=usual)
-    parser.add_argument("--asleep-mib", type=int, default=0)
+    for name in ("--asleep-mib", "--reply-mb"):
+        parser.add_argument(name, type=int, default=0)
+    parser.add_argument("--host", default="127.0.0.1")
     options = parser.parse_args()
     time.sleep(options.start_s)
     if options.mib and not show_memory(options.mib):
@@ -111,7 +125,7 @@ def main():
     model, app = Model(options), web.Application()
     app.add_routes(
         [
-            web.get("/work", model.work),
+            web.route("*", "/work", model.work),
             web.post("/sleep", model.sleep),
             web.post("/wake_up", model.wake),
             web.post("/v1/responses", model.respond),
@@ -122,7 +136,7 @@ def main():
         ]
     )
     port = int(os.environ["RAY_SLOTS_PORT"])
-    web.run_app(app, host="127.0.0.1", port=port, print=None, backlog=1024)
+    web.run_app(app, host=options.host, port=port, print=None, backlog=1024)
     if options.mib:
         show_memory(0)
 

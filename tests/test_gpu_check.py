@@ -21,6 +21,7 @@ def check(gpus, arguments, code):
 def test_both_parts_pass(bed):
     said = check(bed.gpus(2), "--gpu 1", 0)
     assert "all three agree" in said and "leaves no process" in said
+    assert "ok     three steps draw" in said
 
 
 def test_a_gpu_that_is_in_use_fails_it(bed):

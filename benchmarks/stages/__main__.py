@@ -1,7 +1,16 @@
 """`make bench-stages`: what clients of the front door see."""
 
 from benchmarks import runner
-from benchmarks.stages import bottleneck, endurance, overhead, real_models, swaps, throughput, wake
+from benchmarks.stages import (
+    bottleneck,
+    endurance,
+    overhead,
+    pipelines,
+    real_models,
+    swaps,
+    throughput,
+    wake,
+)
 
 SECTIONS = {
     "model": wake.measure,
@@ -18,6 +27,8 @@ SECTIONS = {
     "steps": real_models.three_steps,
     "sleep": real_models.sleep,
     "parallel": real_models.parallel,
+    "pipeline": pipelines.splits,
+    "transfer": pipelines.transfer,
     "bottleneck": bottleneck.measure,
     "endurance": endurance.measure,
 }

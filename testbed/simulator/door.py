@@ -1,10 +1,12 @@
 """The front door's real lanes, their clients, and services that only take time."""
 
+import functools
 import heapq
 import itertools
 from dataclasses import dataclass, field
 
 from ray_slots.model.door import DoorReport, DoorStage
+from ray_slots.policy import flow
 from ray_slots.policy.dispatch import Lane, Names, Unavailable
 
 
@@ -20,6 +22,17 @@ class Request:
     ended_at: float | None = None
     outcome: str = ""
     then: object = None
+    run: object = None
+
+
+@dataclass(eq=False)
+class Run:
+    flow: object
+    costs: dict  # Each stage's seconds. They may change meanwhile.
+    came_at: float
+    size: int  # Of each reply.
+    then: object
+    ended_at: float | None = None
 
 
 @dataclass(eq=False)
@@ -34,7 +47,7 @@ class Service:
 
 class SimulatedDoor:
     def __init__(self, clock, find_service, on_report, faults):
-        self.requests, self.lanes = [], {}
+        self.requests, self.lanes, self.flows = [], {}, {}
         self._clock, self._find_service, self._on_report = clock, find_service, on_report
         self._faults = faults
         self._serial, self._reported, self._is_tick_due = 0, None, False
@@ -45,6 +58,8 @@ class SimulatedDoor:
         for name in {*stages, *self.lanes}:
             found = stages.get(name) or DoorStage(name, refusal="removed")
             self.lanes.setdefault(name, Lane(found)).stage = found
+        for name, pipeline in table.pipelines.items():
+            self.flows.setdefault(name, flow.Flow(name, pipeline, self.lanes))
         self.tick()
 
     def tick(self):
@@ -52,7 +67,7 @@ class SimulatedDoor:
         for name in sorted(self.lanes):
             for request, outcome in self.lanes[name].advance(now):
                 self._dispatch(request, outcome)
-        counts = {name: lane.take_counts(now) for name, lane in self.lanes.items()}
+        counts = flow.take_counts(self.lanes, self.flows.values(), now)
         has_events = any(lane.has_events for lane in counts.values())
         if self._reported != (report := DoorReport(self._serial, counts)) or has_events:
             self._reported = report
@@ -73,7 +88,7 @@ class SimulatedDoor:
     def _arrive(self, request):
         try:
             outcome = self.lanes[request.stage].arrive(
-                request, Names((request.job,)), self._clock.now
+                request, Names((request.job,), is_step=bool(request.run)), self._clock.now
             )
         except Unavailable as cause:
             outcome = cause
@@ -132,3 +147,31 @@ class SimulatedDoor:
                 self.request(name, steps[name], then=ask)
 
         ask()
+
+    def run(self, pipeline, costs, size=1, then=None):
+        run = Run(self.flows[pipeline], costs, self._clock.now, size, then)
+        self._reach(run, 0)
+        return run
+
+    def _reach(self, run, step):
+        if step:
+            run.flow.note_reply(step - 1, run.size)
+        if step < len(run.flow.lanes):
+            run.flow.reach(run, step)
+        else:
+            run.flow.leave(run)
+            run.ended_at = self._clock.now
+            if run.then:
+                self._clock.after(0.001, run.then)
+        self._let_in(run.flow)
+
+    def _let_in(self, flow):
+        for run in flow.advance():
+            name = flow.pipeline.steps[step := flow.runs[run]]
+            then = functools.partial(self._reach, run, step + 1)
+            self.request(name, run.costs[name], run=run, then=then)
+
+    def keep_running(self, pipeline, costs, runs):
+        """A client that begins each run when the last has ended. They are added to `runs`."""
+        again = functools.partial(self.keep_running, pipeline, costs, runs)
+        runs.append(self.run(pipeline, costs, then=again))

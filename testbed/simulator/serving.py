@@ -6,8 +6,10 @@ restarted from what it has written down.
 
 import contextlib
 import functools
+import itertools
 import random
 
+from ray_slots.model.spec import Pipeline
 from ray_slots.protocol import control
 from testbed.simulator.cluster import configured
 from testbed.simulator.stages import ROUND_S, START_S, SimulatedStages, stage
@@ -57,6 +59,31 @@ class Serving:
 def serving(stages, slots, seed=0, are_alike=True, round_s=ROUND_S):
     with simulated(seed, {"h": len(slots)}) as lab:
         yield Serving(lab, stages, slots, are_alike, round_s)
+
+
+@contextlib.contextmanager
+def pipeline(steps, slots, start_s, seed=0):
+    """Its name is `p`."""
+    round_s = min(max(ROUND_S, start_s / 20), 2)
+    with serving(list(map(stage, steps)), [["worker"]] * slots, seed, round_s=round_s) as world:
+        world.stages.pipelines["p"] = Pipeline(tuple(steps), "/p")
+        world.stages.start_s.update(dict.fromkeys(steps, start_s))
+        world.run(3 * round_s)
+        yield world
+
+
+def best_rate(costs, slots):
+    """Runs a second, with the best fixed split."""
+    return max(rate(costs, split) for split in splits(len(costs), slots))
+
+
+def splits(steps, slots):
+    counts = itertools.product(range(1, slots), repeat=steps)
+    return [split for split in counts if sum(split) == slots]
+
+
+def rate(costs, split):
+    return min(count / cost for count, cost in zip(split, costs, strict=True))
 
 
 def episode(seed):

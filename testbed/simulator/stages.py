@@ -44,7 +44,7 @@ class SimulatedStages:
         self.at_once = collections.defaultdict(lambda: 1)
         self.log, self.starts = [], collections.Counter()
         self.broken = set()  # Pairs of a stage and a slot on which it crashes.
-        self.pool = None
+        self.pipelines, self.pool = {}, None
         self._cluster, self._clock, self._gcs = cluster, cluster.clock, cluster.gcs
         self._faults = cluster.judge.violations
         self.door = SimulatedDoor(self._clock, self._service, self._hear_door, self._faults)
@@ -119,7 +119,9 @@ class SimulatedStages:
             self._scheduler, self._needs, self._orders = scheduler, None, None
             if scheduler:
                 scheduler.stages.send = self._hear_scheduler
-        self.pool.see(Surroundings(dict(self.stages), edition=self._edition))
+        self.pool.see(
+            Surroundings(dict(self.stages), edition=self._edition, pipelines=dict(self.pipelines))
+        )
         self._step()
 
     def _step(self):

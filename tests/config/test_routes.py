@@ -122,3 +122,26 @@ def test_stages_share_a_type_and_have_preloads_of_their_own():
 def test_stages_that_cannot_both_be_so_are_refused(both, message):
     with pytest.raises(ConfigError, match=message):
         shared(chat=both, embed=both)
+
+
+def test_a_step_needs_no_route_and_scales_from_zero():
+    found = fleet({"route": None}, pipelines={"p": {"steps": "T, u", "route": "p"}})
+    assert found.pipelines["p"].steps == ("t", "u") and found.stages["t"].policy.min == 0
+
+
+@pytest.mark.parametrize(
+    ("pipelines", "message"),
+    [
+        ({"p": {"steps": ["t", "uu"], "route": "p"}}, r"p\.steps: there is no stage `uu`; did you"),
+        ({"p": {"steps": [], "route": "p"}}, r"p\.steps"),
+        ({"p": {"route": "p"}}, r"p\.steps: missing"),
+        ({"p": ["t", "u"]}, "must be `key: value` pairs"),
+        ({"p": {"steps": "t"}}, "give it a `route` or `models`"),
+        ({"p": {"steps": "t", "route": "b"}}, "also the route of u"),
+        ({"t": {"steps": "t", "route": "p"}}, "a stage has that name too"),
+        ({"p": {"steps": "t", "route": "p", "api": "Images"}}, "go by `models`"),
+    ],
+)
+def test_a_pipelines_mistake_is_named(pipelines, message):
+    with pytest.raises(ConfigError, match=message):
+        fleet(pipelines=pipelines)

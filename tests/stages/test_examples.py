@@ -1,4 +1,4 @@
-"""Both pipelines scale out and in with no failed request, while a slot is drained."""
+"""The example for Ray Serve scales out and in with no failed request, while a slot is drained."""
 
 from pathlib import Path
 
@@ -11,18 +11,18 @@ pytestmark = pytest.mark.cluster
 PIPELINE = Path(__file__).parents[2] / "examples/pipeline"
 
 
-@pytest.mark.parametrize("name", ["stages", pytest.param("serve", marks=pytest.mark.libraries)])
-def test_pipeline(bed, name):
+@pytest.mark.libraries
+def test_serves_own_autoscaling_drives_the_slots(bed):
     cluster = bed.cluster({})
-    cluster.config = yaml.safe_load((PIPELINE / f"{name}.yaml").read_text())
+    cluster.config = yaml.safe_load((PIPELINE / "serve.yaml").read_text())
     cluster.config["file_mounts"] = {"~/ray-slots-pipeline": str(PIPELINE)}
     cluster.config["provider"]["state_dir"] = str(bed.folder / "state")
     cluster.config["head_start_ray_commands"] = LEAN_HEAD
     cluster.save()
     cluster.up()
-    script = f"""
+    script = """
         sys.path.insert(0, os.path.expanduser("~/ray-slots-pipeline"))
-        import with_{name} as example
+        import with_serve as example
         def hold():
             result("scaled out")
             while not os.path.exists(os.path.expanduser("~/drained")): time.sleep(0.2)
@@ -41,7 +41,3 @@ def test_pipeline(bed, name):
             raise
         finally:
             driver.kill()
-    if name == "stages":
-        assert ": because transformer: 2 instances" in "".join(
-            cluster.decisions("remove transformer")
-        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import re
 import shlex
@@ -14,7 +15,7 @@ from typing import Any
 import click
 
 from ray_slots.cli import output
-from ray_slots.config.generating import cluster_file
+from ray_slots.config.generating import cluster_file, diffusers_file
 from ray_slots.config.importing import lightx2v, local
 from ray_slots.config.reading import fleet as fleet_config
 from ray_slots.config.reading import values
@@ -118,8 +119,9 @@ def _describe(name: str, found: Facts, notes: list[str]) -> None:
         notes.append(f"{name}: only CUDA_VISIBLE_DEVICES={found.visible_devices} is used.")
 
 
-def init(addresses: tuple[str, ...], types: str) -> None:
+def init(addresses: tuple[str, ...], types: str, diffusers: str | None) -> None:
     wanted = _wanted(types)
+    model = None if diffusers is None else diffusers_file.find(diffusers)
     try:
         hosts = cluster_file.host_blocks(addresses or ["localhost"])
     except ValueError as error:
@@ -144,7 +146,11 @@ def init(addresses: tuple[str, ...], types: str) -> None:
     if spare := max(0, total - sum(count * width for _, count, width in wanted)):
         notes.append(f"--types leaves {spare} of the GPUs unused.")
     slots = cluster_file.split(facts, wanted)
-    for name, found in facts.items() if has_sizes else ():
+    if model:
+        provider.update(diffusers_file.blocks(model, has_gpus="check_gpus" not in provider))
+        for entry in itertools.chain(*slots.values()):
+            entry["types"] = list(provider["stages"])
+    for name, found in facts.items() if has_sizes and not model else ():
         slots[name] += cluster_file.joining_all(found, _TYPE)
     provider["hosts"] = {name: {**host, "slots": slots[name]} for name, host in hosts.items()}
     click.echo(

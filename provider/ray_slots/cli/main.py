@@ -134,11 +134,18 @@ def cancel(words: tuple[str, ...]) -> None:
     metavar="TYPE=SLOTS[xGPUS],...",
     help="How to split the GPUs. By default each is a slot of the type `worker`.",
 )
-def init(hosts: tuple[str, ...], types: str) -> None:
+@click.option(
+    "--diffusers",
+    metavar="MODEL",
+    help="Serve this Hub name or folder as an encoder, a transformer and a decoder.",
+)
+def init(hosts: tuple[str, ...], types: str, diffusers: str | None) -> None:
     """Find the GPUs of these hosts, or of this machine, and print a cluster file."""
     from ray_slots.cli import create
 
-    create.init(hosts, types)
+    if types and diffusers is not None:
+        raise click.UsageError("--diffusers lets every GPU run every step; leave out --types")
+    create.init(hosts, types, diffusers)
 
 
 @main.command("import-local", epilog=_example("import-local old.yaml > cluster.yaml"))

@@ -12,7 +12,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from ray_slots.cli import jobs, output, waiting
+from ray_slots.cli import jobs, output, stage_tables, waiting
 from ray_slots.cli.hosts import connected
 from ray_slots.cli.inspect import gpu_list
 from ray_slots.config.reading import file
@@ -34,7 +34,6 @@ from ray_slots.system.runtime import REAL
 
 R = TypeVar("R")
 _REFRESH_S = 1.0
-_MEASURED_TIMES = {"start_s": "START", "wake_s": "WAKE", "service_s": "REQUEST"}
 
 
 class _View:
@@ -166,6 +165,7 @@ class _View:
             ],
             "instances": [_instance(instance) for instance in self._stages.instances],
             "stages": [encode(stage) for stage in self._stages.stages],
+            "pipelines": encode(self._stages.pipelines),
             "notices": [*notices, *self._stages.notices],
         }
 
@@ -175,12 +175,6 @@ def _instance(listed: stages.ListedInstance) -> dict[str, Any]:
     shown.update(age_s=listed.age_s, requests=listed.requests, state=listed.step)
     shown.update(forked=not listed.why_fresh, why_fresh=listed.why_fresh)
     return {**shown, "ready": listed.is_ready, "by_hand": listed.by_hand}
-
-
-def _instance_detail(instance: dict[str, Any]) -> str:
-    remarks = {instance["state"]: not instance["ready"], "made by hand": instance["by_hand"]}
-    remarks[output.how_started(instance)] = instance["ready"]
-    return ", ".join(text for text, applies in remarks.items() if applies)
 
 
 def _slot_title(slot: dict[str, Any]) -> str:
@@ -203,37 +197,6 @@ def _job_title(job: dict[str, Any], with_gpus: bool) -> str:
     name = f" ({job['name']})" if job["name"] else ""
     gpus = f" on GPU {','.join(map(str, job['gpus']))}" if with_gpus and job["gpus"] else ""
     return f"job {job['id']}{name}{gpus}"
-
-
-def _stages_table(listed: list[dict[str, Any]]) -> list[RenderableType]:
-    """Those that have been measured."""
-    rows = [
-        [
-            stage["name"],
-            *(f"{stage[key]:g} s" if stage[key] else "" for key in _MEASURED_TIMES),
-            str(stage["concurrency"] or ""),
-            ", ".join(stage["asleep_on"]),
-        ]
-        for stage in listed
-        if stage["start_s"]
-    ]
-    headings = ["STAGE", *_MEASURED_TIMES.values(), "AT ONCE", "ASLEEP ON"]
-    return ["", output.table(headings, rows)] if rows else []
-
-
-def _instances_table(instances: list[dict[str, Any]]) -> list[RenderableType]:
-    rows = [
-        [
-            instance["slot"],
-            instance["type"],
-            instance["address"],
-            *output.vitals(instance),
-            _instance_detail(instance),
-        ]
-        for instance in instances
-    ]
-    headings = ["INSTANCE ON", "TYPE", "ADDRESS", *output.VITALS, "DETAIL"]
-    return ["", output.table(headings, rows)] if rows else []
 
 
 def _preload(host: str, status: PreloadStatus) -> dict[str, Any]:
@@ -326,11 +289,7 @@ def _render(report: dict[str, Any], every: bool) -> list[RenderableType]:
             last = f"{stage['crashes']} failures, the last {stage['last_error']}"
             notes += f"The stage {stage['name']} has had {last}".splitlines()
     table = _slots_table(report, every)
-    more = [
-        *_stages_table(report["stages"]),
-        *_instances_table(report["instances"]),
-        *_preloads_table(report["preloads"]),
-    ]
+    more = [*stage_tables.tables(report), *_preloads_table(report["preloads"])]
     return [title, table, *more, *map(output.printable, [*notes, *report["notices"]])]
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from ray_slots.model.instances import Courier
 from ray_slots.model.measures import Tally
-from ray_slots.model.spec import Http
+from ray_slots.model.spec import Http, Pipeline
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class DoorStage:
     backends: tuple[Backend, ...] = ()
     max_requests: int = 0  # For one instance. 0 is no limit.
     queue_above: int = 0  # The same for now, so that others can take their part.
+    concurrency: int = 1
+    service_s: float | None = None
     quiet_s: float = 30  # A finished job or a WebSocket counts for this long after its last word.
     refusal: str = ""  # With this, a request that finds no instance is not held.
 
@@ -40,6 +43,8 @@ class DoorTable:
     http: Http = Http()
     token: str = ""
     stages: tuple[DoorStage, ...] = ()
+    pipelines: dict[str, Pipeline] = field(default_factory=dict)
+    couriers: tuple[Courier, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,9 @@ class LaneCounts:
     requests: int = 0  # With those that are held.
     peak: int = 0  # Since the last report.
     busy: dict[str, int] = field(default_factory=dict)  # In flight. One with only jobs has 0.
+    # Of a step:
+    held_back: int = 0  # Runs that wait until there is room for its reply.
+    steps_before: int | None = None  # That the nearest run on its way here has yet to pass.
     # Since the last report:
     used: tuple[str, ...] = ()  # The instances that have had a request,
     conversing: tuple[str, ...] = ()  # and those on which a client counts for its next one.

@@ -91,6 +91,19 @@ class Sleeper:
 
 
 @dataclass(frozen=True)
+class Courier:
+    """The part of a holder that runs the steps of pipelines."""
+
+    slot: str
+    address: str
+    secret: str
+
+    @property
+    def host(self) -> str:
+        return self.slot.partition("/")[0]
+
+
+@dataclass(frozen=True)
 class HolderReport:
     """From the actor that holds one slot for the stages."""
 
@@ -106,6 +119,7 @@ class HolderReport:
     serial: int = 0  # Of the last wishes that it has had.
     services: tuple[ServiceReport, ...] = ()
     sleepers: tuple[Sleeper, ...] = ()  # The least recently used first.
+    courier: Courier | None = None  # Once it has had a step.
 
 
 @dataclass

@@ -8,7 +8,7 @@ from ray_slots.model.door import DoorReport, LaneCounts
 from ray_slots.model.instances import GOING, HolderReport, Instance
 from ray_slots.model.measures import Measures
 from ray_slots.model.placing import Setback, SlotFacts
-from ray_slots.model.spec import Stage, Timing
+from ray_slots.model.spec import Pipeline, Stage, Timing
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Surroundings:
     edition: str = ""  # Of the plan.
     slots: dict[str, SlotFacts] = field(default_factory=dict)  # Those that the stages are on.
     backlogs: dict[str, float | None] = field(default_factory=dict)  # Queues, read from the head.
+    pipelines: dict[str, Pipeline] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field, replace
 
 from ray_slots.model.containers import Container
@@ -173,11 +174,12 @@ class Stage:
     served_model: str = ""
     sleep_path: str = ""
     wake_path: str = ""
+    is_step: bool = False  # Of a pipeline.
 
     @property
     def is_served(self) -> bool:
         """By the front door."""
-        return bool(self.route or self.models)
+        return bool(self.route or self.models or self.is_step)
 
     @property
     def has_queue(self) -> bool:
@@ -190,6 +192,21 @@ class Stage:
     def ports(self, rank: int) -> tuple[int, ...]:
         bases = dict.fromkeys(base for base in (self.base_port, self.ready_base_port) if base)
         return tuple(base + rank for base in bases)
+
+
+class Api(enum.Enum):
+    """The calls of OpenAI's that the door checks, and answers with a pipeline."""
+
+    IMAGES = "images"
+    VIDEOS = "videos"
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    steps: tuple[str, ...]
+    route: str = ""
+    models: tuple[str, ...] = ()
+    api: Api | None = None
 
 
 @dataclass(frozen=True)
@@ -225,6 +242,7 @@ class FleetSpec:
     preload: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By type or by stage.
     http: Http = Http()
     share: float = 1
+    pipelines: dict[str, Pipeline] = field(default_factory=dict)
 
     @property
     def has_door(self) -> bool:

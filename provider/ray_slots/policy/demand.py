@@ -19,21 +19,34 @@ class Sample(NamedTuple):
     is_short: bool = False  # There are more requests than its running instances should have.
 
 
+class _Rate:
+    """Of arrivals, of which the older ones count for less."""
+
+    def __init__(self) -> None:
+        self._count = 0.0
+        self._seconds = _RECENT_S
+
+    def add(self, arrived: int, passed_s: float, averaged_s: float) -> None:
+        kept = math.exp(-passed_s / averaged_s)
+        self._count = self._count * kept + arrived
+        self._seconds = self._seconds * kept + averaged_s * (1 - kept)
+
+    @property
+    def per_second(self) -> float:
+        return self._count / self._seconds
+
+
 class Traffic:
     def __init__(self) -> None:
         self.samples: list[Sample] = []
-        self._per_second = self._usual_per_second = 0.0
+        self._lately, self._usually = _Rate(), _Rate()
         self._short_s = 0.0
 
     def add(self, latest: Sample, remembered_s: float, averaged_s: float) -> None:
         last = self.samples[-1] if self.samples else latest
         passed_s = latest.at - last.at
-
-        def averaged(per_second: float, over_s: float) -> float:
-            return per_second * math.exp(-passed_s / over_s) + latest.arrived / over_s
-
-        self._per_second = averaged(self._per_second, averaged_s)
-        self._usual_per_second = averaged(self._usual_per_second, _TIMES_LONGER * averaged_s)
+        self._lately.add(latest.arrived, passed_s, averaged_s)
+        self._usually.add(latest.arrived, passed_s, _TIMES_LONGER * averaged_s)
         change_s = passed_s if last.is_short else -passed_s
         self._short_s = min(max(0, self._short_s + change_s), 2 * averaged_s)
         # Of the older ones, only those matter that no later one has reached.
@@ -59,7 +72,7 @@ class Traffic:
             steady=min(sample.now for sample in self._within(_STEADY_S)),
             recent=self._peak(start_s),
             lasting=self._peak(cooldown_s),
-            per_second=self._per_second,
-            usual_per_second=self._usual_per_second,
+            per_second=self._lately.per_second,
+            usual_per_second=self._usually.per_second,
             short_s=self._short_s,
         )

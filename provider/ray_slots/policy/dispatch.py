@@ -26,6 +26,7 @@ class Names(NamedTuple):
 
     known: tuple[str, ...] = ()  # It goes where the first of these is pinned.
     own: tuple[str, ...] = ()  # These are then pinned to its instance.
+    is_step: bool = False  # Of a run, which has been counted as it began.
 
 
 @dataclass(eq=False)
@@ -134,6 +135,10 @@ class Lane:
 
     # A request's life.
 
+    def expect(self) -> None:
+        """A run has begun. Counting it at each step at once shows their loads in proportion."""
+        self._arrived += 1
+
     def arrive(self, ticket: Hashable, names: Names, now: float) -> Grant | None:
         """None if it is held, until `advance` gives its ticket or it is withdrawn."""
         may_pass = not self.held or self.pins.first_known(names.known)
@@ -144,7 +149,7 @@ class Lane:
             if self._is_refusing:
                 raise Unavailable(self.stage.refusal)
             self.held[ticket] = names
-        self._arrived += not (grant and grant.job)
+        self._arrived += not (names.is_step or (grant and grant.job))
         self.requests += 1
         self._peak = max(self._peak, self.requests)
         return grant

@@ -120,10 +120,17 @@ class Reading:
             return lacking
         if self.is_queued and self._may_follow_its_queue():
             return 1
-        return min(0, self._needs(demand.lasting) - self.count) if self.is_settled else 0
+        return min(0, self._keeps(demand.lasting) - self.count) if self.is_settled else 0
 
     def _needs(self, requests: int) -> int:
         return math.ceil(requests / self.target)
+
+    def _keeps(self, requests: int) -> int:
+        """Two instances that are always at work have few requests, and are both needed."""
+        assert self.stage.demand
+        at_work = math.ceil(self._worth(self.stage.demand.per_second))
+        is_by_load = at_work > 1 and not self.stage.policy.target_requests
+        return max(self._needs(requests), at_work if is_by_load else 0)
 
     def _may_follow_its_queue(self) -> bool:
         """A long cooldown keeps a model loaded. It is no reason to wait before growing."""
@@ -137,7 +144,7 @@ class Reading:
     def surplus(self) -> int:
         """How many of its instances have not been needed for as long as one takes to start."""
         demand = self.stage.demand
-        return max(0, self.count - self._needs(demand.recent)) if demand else 0
+        return max(0, self.count - self._keeps(demand.recent)) if demand else 0
 
     @property
     def growth_pays(self) -> bool:
@@ -171,15 +178,21 @@ class Reading:
             return False
         own, other = self.stage.demand, taker.stage.demand
         left = self.count - 1
-        if self.surplus and self._worth(own.per_second) < left / 2:
+        if self.surplus and self._worth(max(own.per_second, own.usual_per_second)) < left / 2:
             return True
-        if other is None:
+        if other is None or self._has_just_grown:
             return False
         if self._is_saturated and taker._is_saturated:
             return left > taker.count
         # In a pipeline, requests queue at one stage only. What each one costs shows in its load.
         own_load = self._worth(own.usual_per_second) / left
         return own_load < _MARGIN * taker._worth(other.usual_per_second) / taker.count
+
+    @property
+    def _has_just_grown(self) -> bool:
+        """Its newest instance has yet to work for as long as it took to start."""
+        start_s = self.stage.measures.start_s or 0
+        return bool(self.stage.coming) or any(load.age_s < start_s for load in self.stage.loads)
 
     def _worth(self, per_second: float) -> float:
         """How many instances it takes to keep up."""

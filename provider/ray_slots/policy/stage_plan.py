@@ -136,6 +136,7 @@ class _Planner:
             self._roll_out(name)
         for reading in self._readings.values():
             self._scale(reading)
+        self._wake_ahead()
         self._plan.residents = self._residents()
         for name, seconds in self._holding_times():
             limit = self._limit(self._readings[name], seconds)
@@ -190,6 +191,20 @@ class _Planner:
             since = self._pool.record(name).changed_at or 0
             want = Want(f"more of {name}", name, since, why, more, takes_idle=False)
             self._want(replace(want, is_patient=may_take_from_work and reading.growth_pays))
+
+    def _wake_ahead(self) -> None:
+        """The steps that runs are on their way to, unless a stage with requests has no slot.
+
+        They take only a slot that nobody has a use for.
+        """
+        if any(want.takes_turn and want.is_patient for want in self._plan.wants):
+            return
+        wanting = {want.stage for want in (*self._plan.wants, *self._plan.paused)}
+        for name in sorted(self._readings.keys() - wanting):
+            if (steps := self._pool.lane(name).steps_before) and not self._members(name):
+                # As `since`, the distance puts the nearest step first in line.
+                want = Want(f"{name} ahead", name, since=steps, why="a run is on its way to it")
+                self._want(replace(want, takes_idle=False, is_patient=False))
 
     def _replace_draining(self, name: str) -> None:
         successors = self._successors(name)
@@ -335,7 +350,8 @@ class _Planner:
         """A further instance that has yet to be ready gives way to a stage that has none."""
         first = min(own, key=lambda member: (member.step not in RUNNING, member.since))
         is_further = instance is not first and not any(member.replaces for member in own)
-        takers = (want.stage for want in self._plan.wants if want.takes_turn)
+        wanting = (want.stage for want in self._plan.wants)
+        takers = (name for name in wanting if name in self._readings and not self._members(name))
         return tuple(takers) if is_further and instance.step is Step.STARTING else ()
 
     def _takers(self, instance: Instance, is_idle: bool) -> tuple[str, ...]:
@@ -354,10 +370,14 @@ class _Planner:
         )
 
     def _has_rested(self, instance: Instance, taker: scaling.Reading) -> bool:
-        """For long enough that even a stage's last instance makes room for another's further one.
+        """Whether even a stage's last instance makes room for one that no request waits for.
 
         It may be the next step of the taker's requests, so one of those is waited for too.
         """
+        if self._pool.lane(instance.stage).steps_before:
+            return False
+        if not taker.count:
+            return True
         rest_s = self._turn_s(instance.stage) + 2 * (taker.stage.measures.service_s or 0)
         return taker.growth_pays and self._now >= instance.used_at + rest_s
 

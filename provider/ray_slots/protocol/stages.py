@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ray_slots.protocol.codec import decode
 
@@ -40,10 +40,20 @@ class ListedStage:
 
 
 @dataclass(frozen=True)
+class ListedStep:
+    stage: str
+    service_s: float | None
+    queue: int
+    instances: int
+    is_bottleneck: bool
+
+
+@dataclass(frozen=True)
 class StagesView:
     instances: tuple[ListedInstance, ...] = ()
     notices: tuple[str, ...] = ()
     stages: tuple[ListedStage, ...] = ()
+    pipelines: dict[str, tuple[ListedStep, ...]] = field(default_factory=dict)
 
 
 def read(text: str) -> StagesView:

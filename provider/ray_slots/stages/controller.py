@@ -208,9 +208,10 @@ class Controller:
                     raise RuntimeError(trouble)
             url = f"http://{ports.join_address(http.ip, http.port)}"
             said = []
-            for name, stage in fleet.stages.items():
-                said += [f"The stage {name} is at {url}{stage.route}"] if stage.route else []
-                said += [f"The model {model} is at {url}/v1" for model in stage.models]
+            for kind, by_name in (("stage", fleet.stages), ("pipeline", fleet.pipelines)):
+                for name, found in by_name.items():
+                    said += [f"The {kind} {name} is at {url}{found.route}"] if found.route else []
+                    said += [f"The model {model} is at {url}/v1" for model in found.models]
             about_serve = serve_notice(http) if fleet.has_door else ""
             return list(filter(None, [*said, about_serve, *reports.notices(pool, http)]))
 

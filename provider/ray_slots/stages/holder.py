@@ -6,6 +6,7 @@ It decides nothing. Stages take turns in it, so a swap starts no node.
 from __future__ import annotations
 
 import collections
+import os
 import threading
 import time
 from dataclasses import replace
@@ -14,11 +15,11 @@ from typing import Any
 
 import ray
 
-from ray_slots.model.instances import HolderReport, Wishes
+from ray_slots.model.instances import Courier, HolderReport, Wishes
 from ray_slots.protocol import control
 from ray_slots.protocol.node_shell import own_spec
-from ray_slots.protocol.paths import host_dir
-from ray_slots.stages.run import Run
+from ray_slots.protocol.paths import KEPT_REPLIES, host_dir
+from ray_slots.stages.run import ServiceRun
 from ray_slots.stages.service import Service
 from ray_slots.stages.sleepers import Sleepers, await_gpu_memory
 from ray_slots.system import log
@@ -34,9 +35,10 @@ class Holder:
         self._spec = spec = own_spec()
         log.begin(host_dir(spec.settings), f"holder of {spec.launch.slot.name}")
         self._changed = threading.Condition()
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, ServiceRun] = {}
         self._sleepers = Sleepers(spec, self._update)
         self._cool_at = 0.0
+        self._courier_port: int | None = None
         self._utilisation: collections.deque[float] = collections.deque(maxlen=_SAMPLES_AVERAGED)
         self._report = HolderReport(
             id=holder_id,
@@ -84,21 +86,39 @@ class Holder:
                 service = (
                     asleep.service if asleep else Service(self._spec, wish, self._spare_port())
                 )
-                run = Run(self._spec, wish, service, asleep, self._sleepers, self._update)
+                run = ServiceRun(self._spec, wish, service, asleep, self._sleepers, self._update)
                 self._runs[wish.id] = run
                 REAL.spawn("running a service", self._run, run)
+            if self._courier_port is None and any(wish.stage.is_step for wish in wishes.services):
+                self._start_courier()
             if any(sleeper.id not in wishes.asleep for sleeper in self._sleepers.listed()):
                 REAL.spawn("ending sleepers", self._sleepers.tend)
             self._update(serial=serial)
+
+    def _start_courier(self) -> None:
+        from ray_slots.stages.courier import CourierServer  # Other holders do without aiohttp.
+
+        spec, port = self._spec, self._spare_port()
+        folder = os.path.join(host_dir(spec.settings), KEPT_REPLIES)
+        with log.failure("start the courier", OSError):
+            server = CourierServer(spec.node.ip, port, folder, self._local_address)
+            self._courier_port = port
+            self._update(courier=Courier(spec.launch.slot.name, server.address, server.secret))
+
+    def _local_address(self, instance: str) -> str | None:
+        run = self._runs.get(instance)
+        return run.service.local_address if run and run.report.address else None
 
     def _spare_port(self) -> int:
         """Ray's workers take theirs from the other end of the node's block."""
         ports = self._spec.node.ports
         taken = {run.service.port for run in self._runs.values()} | self._sleepers.ports()
         choices = [ports["service"], *range(ports["last_worker"], ports["first_worker"], -1)]
-        return next((port for port in choices if port not in taken), choices[0])
+        return next(
+            (port for port in choices if port not in {*taken, self._courier_port}), choices[0]
+        )
 
-    def _run(self, run: Run) -> None:
+    def _run(self, run: ServiceRun) -> None:
         try:
             is_asleep = run.until_unwanted(self._cool_at)
             is_clean = is_asleep or (

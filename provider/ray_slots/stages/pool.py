@@ -65,7 +65,10 @@ class Pool(Roster):
             footprints={name: _footprint(stage, self.record(name)) for name, stage in stages},
             wants=tuple(want for want in self.plan.wants if want.stage in self.world.stages),
             residents=tuple(self.plan.residents),
-            holders={slot: replace(holder, serial=0, services=()) for slot, holder in holders},
+            holders={
+                slot: replace(holder, serial=0, services=(), courier=None)
+                for slot, holder in holders
+            },
         )
 
     def see(self, world: Surroundings) -> None:
@@ -144,7 +147,7 @@ class Pool(Roster):
         return demand.Sample(
             at=now,
             now=lane.requests,
-            peak=max(lane.requests, self._peaks.pop(name, 0)),
+            peak=max(lane.requests, self._peaks.pop(name, 0), 1 if lane.steps_before else 0),
             arrived=self._arrivals.pop(name, 0),
             is_short=0 < running * target < lane.requests,
         )

@@ -5,8 +5,8 @@ from __future__ import annotations
 from ray_slots.model.door import Backend, DoorStage, DoorTable
 from ray_slots.model.instances import COMING, RUNNING, Instance, Step
 from ray_slots.model.spec import Http, Stage
-from ray_slots.policy import durations, instances
-from ray_slots.protocol.stages import ListedInstance, ListedStage, StagesView
+from ray_slots.policy import durations, flow, instances
+from ray_slots.protocol.stages import ListedInstance, ListedStage, ListedStep, StagesView
 from ray_slots.stages.door.routing import plain_path
 from ray_slots.stages.pool import Pool
 
@@ -34,12 +34,20 @@ def why_waiting(pool: Pool, name: str) -> str:
 def door_table(pool: Pool, http: Http, token: str, now: float) -> DoorTable:
     stages = pool.world.stages.items()
     served = [_door_stage(pool, name, stage, now) for name, stage in stages if stage.is_served]
-    return DoorTable(serial=pool.state.serial, http=http, token=token, stages=tuple(served))
+    return DoorTable(
+        serial=pool.state.serial,
+        http=http,
+        token=token,
+        stages=tuple(served),
+        pipelines=pool.world.pipelines,
+        couriers=tuple(holder.courier for holder in pool.state.holders.values() if holder.courier),
+    )
 
 
 def _door_stage(pool: Pool, name: str, stage: Stage, now: float) -> DoorStage:
     assert stage.policy
     own = [instance for instance in pool.state.instances.values() if instance.stage == name]
+    measures = pool.state.record(name).measures
     return DoorStage(
         name=name,
         route=stage.route,
@@ -50,7 +58,9 @@ def _door_stage(pool: Pool, name: str, stage: Stage, now: float) -> DoorStage:
         backends=tuple(filter(None, map(_backend, own))),
         max_requests=stage.policy.max_requests,
         queue_above=pool.plan.queue_above.get(name, 0),
-        quiet_s=durations.quiet_s(pool.state.record(name).measures),
+        concurrency=measures.concurrency,
+        service_s=_rounded(measures.service_s),
+        quiet_s=durations.quiet_s(measures),
         refusal=_refusal(pool, name, stage, now),
     )
 
@@ -150,6 +160,22 @@ def view(pool: Pool, http: Http, now: float) -> StagesView:
         instances=tuple(listed(pool, instance, now) for instance in oldest_first(pool, None)),
         notices=tuple(notices(pool, http)),
         stages=tuple(_listed_stage(pool, name, now) for name in pool.world.stages),
+        pipelines={name: _listed_steps(pool, name, now) for name in pool.world.pipelines},
+    )
+
+
+def _listed_steps(pool: Pool, pipeline: str, now: float) -> tuple[ListedStep, ...]:
+    names = pool.world.pipelines[pipeline].steps
+    stages = [_door_stage(pool, name, pool.world.stages[name], now) for name in names]
+    return tuple(
+        ListedStep(
+            stage=stage.name,
+            service_s=stage.service_s,
+            queue=pool.state.lane(stage.name).held + pool.state.lane(stage.name).held_back,
+            instances=sum(backend.is_open for backend in stage.backends),
+            is_bottleneck=stage.name == flow.bottleneck(stages),
+        )
+        for stage in stages
     )
 
 

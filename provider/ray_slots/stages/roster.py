@@ -32,7 +32,7 @@ def version(stage: Stage, nodes_version: str) -> str:
     """Whatever would change a running service changes this."""
     ports = stage.base_port, stage.ready_base_port, stage.ready_path
     place = stage.slot_type, stage.gpu_share, stage.gpu_bytes, stage.workdir, stage.route
-    commands = stage.command, stage.sidecar, stage.env, stage.activate
+    commands = stage.command, stage.sidecar, stage.env, stage.activate, stage.is_step
     return digest(commands, place, ports, nodes_version)[:8]
 
 

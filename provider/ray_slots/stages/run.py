@@ -24,7 +24,7 @@ _PROBE_S = 1.0
 _SILENCE_S = 5.0  # After this it gets no new requests. It may only be busy, so it is left running.
 
 
-class Run:
+class ServiceRun:
     def __init__(
         self,
         spec: NodeSpec,

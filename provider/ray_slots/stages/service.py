@@ -36,10 +36,13 @@ def _is_loopback(ip: str) -> bool:
 def _status(ip: str, port: int, method: str, path: str, timeout_s: float) -> int | None:
     """None if there is no answer."""
     connection = http.client.HTTPConnection(ip, port, timeout=timeout_s)
-    with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
+    try:
         connection.request(method, path)
         return connection.getresponse().status
-    return None
+    except (OSError, http.client.HTTPException):
+        return None
+    finally:
+        connection.close()
 
 
 def _thread_count(spec: NodeSpec) -> dict[str, str]:
@@ -84,6 +87,7 @@ class Service:
             envvars.GPU_SHARE: f"{wish.share:.6g}",
         }
         self.address = ""
+        self.local_address = ""  # For its own host.
         self.secret = ""  # What its relay wants, if it has one.
         self.exposed_at = ""  # Where other machines can reach a routed one, without the door.
         self._relay: Relay | None = None
@@ -243,6 +247,7 @@ class Service:
         # If it is, look again: it may have opened between one address and the next.
         ip = (self._listening_ip(self.port) and self._listening_ip(self.port)) or own
         wide = [listener for listener in ports.listeners(self.port) if not _is_loopback(listener)]
+        self.local_address = ports.join_address(ip, self.port)
         self.exposed_at = min(wide, default="")
         self.secret = ""
         if ip == own or _is_loopback(own):

@@ -39,6 +39,7 @@ class Observer:
             stages=plan.fleet.stages,
             timing=plan.fleet.hosts[plan.fleet.head].settings.timing,
             edition=plan.edition,
+            pipelines=plan.fleet.pipelines,
             backlogs={name: self._backlog(name) for name in plan.fleet.stages.keys() & idle_stages},
         )
 

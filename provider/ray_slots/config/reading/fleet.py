@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ray_slots.config.commands import shell
-from ray_slots.config.reading import schema, slot_groups, slots, stages, values
+from ray_slots.config.reading import pipelines, schema, slot_groups, slots, stages, values
 from ray_slots.config.reading.schema import checked, choose
 from ray_slots.errors import ConfigError
 from ray_slots.model.containers import Container
@@ -82,11 +82,12 @@ def read(provider: Any, cluster: Any, auth: Any, mistakes: list[str]) -> FleetSp
     if not fleet.types and block.hosts is not None and len(mistakes) == before:
         mistakes.append("provider.hosts: no host has a slot; add `slots: [{gpus: 0, types: gpu0}]`")
     head = choose(block.head, hosts, "provider.head", "host", mistakes) if block.head else None
-    found = stages.read(block, fleet.types, mistakes)
+    found = stages.read(block, fleet.types, pipelines.steps(block), mistakes)
     fleet = replace(
         fleet,
         head=head or next(iter(hosts), ""),
         stages=found,
+        pipelines=pipelines.read(block, found, mistakes),
         share=block.share,
         http=stages.read_http(block, mistakes),
         preload=_preload(block, [*dict.fromkeys([*fleet.types, *found])], mistakes),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
 
@@ -74,6 +74,7 @@ class ProviderBlock(Inherited):
     unreachable_timeout_s: Annotated[Seconds, Field(ge=10)] = 300
     preload: Annotated[dict[Any, Any], BeforeValidator(values.by_type)] = {}
     stages: dict[Any, Any] = {}
+    pipelines: dict[Any, Any] = {}
     http: Any = None
     gce: Any = None
     gcp_credentials: Any = None
@@ -145,6 +146,13 @@ class StageBlock(Block):
     sleep_path: Annotated[str, BeforeValidator(values.url_path)] = ""
     wake_path: Annotated[str, BeforeValidator(values.url_path)] = ""
     scale: Any = None
+
+
+class PipelineBlock(Block):
+    steps: Annotated[list[str], BeforeValidator(values.items), Field(min_length=1, max_length=32)]
+    route: Annotated[str, BeforeValidator(values.route)] = ""
+    models: Annotated[tuple[str, ...], BeforeValidator(values.models)] = ()
+    api: Annotated[Literal["", "images", "videos"], BeforeValidator(values.lower_case)] = ""
 
 
 class HttpBlock(Block):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import fields
 from typing import Any
 
@@ -14,13 +14,17 @@ from ray_slots.model.spec import FleetSpec, Http, Policy, Stage
 _ONLY_AT_THE_DOOR = "only requests to a `route` or to `models` are counted; give the stage one"
 
 
-def read(block: schema.ProviderBlock, types: list[str], mistakes: list[str]) -> dict[str, Stage]:
+def read(
+    block: schema.ProviderBlock, types: list[str], steps: Collection[str], mistakes: list[str]
+) -> dict[str, Stage]:
+    """`steps` are the stages that pipelines name."""
     stages: dict[str, Stage] = {}
     for key, raw in block.stages.items():
         path = f"provider.stages.{key}"
         given = dict(schema.read(schema.StageBlock, raw, path, mistakes))
         route, scale = given["route"], given.pop("scale")
-        is_served = bool(route or given["models"])
+        given["is_step"] = str(key).strip().lower() in steps
+        is_served = bool(route or given["models"] or given["is_step"])
         if scale is not None or is_served:
             given.update(_scale(scale, is_served, f"{path}.scale", mistakes))
         given["gpu_share"], given["gpu_bytes"] = given["gpu_share"]

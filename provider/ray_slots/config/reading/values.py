@@ -49,6 +49,10 @@ def name(value: Any) -> str:
     return word
 
 
+def lower_case(value: Any) -> str:
+    return text(value).lower()
+
+
 def items(value: Any) -> list[str]:
     listed = value if isinstance(value, list) else [value]
     return [part.strip() for item in listed for part in text(item).split(",") if part.strip()]

@@ -13,6 +13,7 @@ from ray_slots.errors import SlotsError
 from ray_slots.fleet.connection import Connection
 from ray_slots.fleet.fleet import Fleet
 from ray_slots.launcher.checks.findings import Finding, verdict
+from ray_slots.model import diffusion
 from ray_slots.model.containers import Container
 from ray_slots.model.nodes import HEAD
 from ray_slots.model.spec import RayInvocation
@@ -84,8 +85,17 @@ class Software:
         )
         return Environment(way_in, "", about_to_start, place.container, running)
 
+    def _runs_diffusers(self, host: str) -> bool:
+        """With the Python that Ray has."""
+        spec = self._fleet.spec
+        types = {name for group in spec.hosts[host].groups for name in group.types}
+        stages = (stage for stage in spec.stages.values() if stage.slot_type in types)
+        return any(diffusion.MODULE in stage.command and not stage.activate for stage in stages)
+
     def _versions(self, place: Place) -> Installed | SlotsError:
         packages = list(_RAYS_PACKAGES)
+        if self._runs_diffusers(place.host):
+            packages += diffusion.PACKAGES
         if place.is_head:
             others = [host for name, host in self._fleet.spec.hosts.items() if name != place.host]
             clients = {host.login.client for host in others if host.login and not place.container}

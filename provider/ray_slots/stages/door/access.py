@@ -7,6 +7,10 @@ import ipaddress
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
+from ray_slots.policy.dispatch import Lane
+from ray_slots.stages.door import routing
+from ray_slots.stages.door.refusals import Refusal
+
 
 def token_carriers(headers: Mapping[str, str], token: str) -> list[str]:
     """The names of the headers that have it."""
@@ -38,3 +42,8 @@ def _is_local(url: str) -> bool:
         return name.rpartition(".")[2] == "localhost" or ipaddress.ip_address(name).is_loopback
     except ValueError:
         return False
+
+
+def check_is_public(lane: Lane, target: str) -> None:
+    if routing.plain_path(target) in lane.stage.private_paths:
+        raise Refusal(403, "only ray-slots puts an instance to sleep, and wakes it")

@@ -11,9 +11,11 @@ from collections.abc import Callable
 from aiohttp import web
 
 from ray_slots.policy.dispatch import Grant, Lane, Names, Unavailable
+from ray_slots.policy.flow import Flow
 from ray_slots.stages import relay
 from ray_slots.stages.door import access, conversations, headers, measures, routing
 from ray_slots.stages.door.lanes import Lanes
+from ray_slots.stages.door.pipelines import PipelineDesk
 from ray_slots.stages.door.proxy import Broken, Exchange
 from ray_slots.stages.door.refusals import Refusal
 from ray_slots.system import log
@@ -27,8 +29,9 @@ _UNREACHABLE_S = 90  # For which a ready instance may refuse a request's connect
 
 
 class Answerer:
-    def __init__(self, lanes: Lanes, on_no_files: Callable[[], None]) -> None:
+    def __init__(self, lanes: Lanes, desk: PipelineDesk, on_no_files: Callable[[], None]) -> None:
         self._lanes = lanes
+        self._desk = desk
         self._on_no_files = on_no_files
         self._holding: set[Exchange] = set()
 
@@ -65,7 +68,7 @@ class Answerer:
         found = routing.find_route(self._lanes.by_route, exchange.target)
         lane = self._lanes.by_route[found.route] if found else None
         is_for_a_model = self._is_for_a_model(exchange)
-        if is_preflight and (is_for_a_model or not lane or not lane.is_open):
+        if is_preflight and (is_for_a_model or not (isinstance(lane, Lane) and lane.is_open)):
             return _allow(request)  # It wakes nothing.
         if exchange.target == "*":
             return web.Response(status=204)
@@ -119,6 +122,8 @@ class Answerer:
         if is_read and path == "/v1/models":
             listed = [_listed(model, lane) for model, lane in by_model.items()]
             return web.json_response({"object": "list", "data": listed})
+        if (video := await self._desk.videos.answer(exchange.request, path)) is not None:
+            return video
         is_lookup = is_read and path.startswith("/v1/models/")
         model = path.removeprefix("/v1/models/") if is_lookup else None
         model = model or routing.query(exchange.target).get("model")
@@ -135,7 +140,7 @@ class Answerer:
                 raise Refusal(404, text, "model_not_found")
             if lane and is_lookup:
                 return web.json_response(_listed(model, lane))
-            if lane and lane.stage.served_model:
+            if isinstance(lane, Lane) and lane.stage.served_model:
                 await self._rename_model(exchange, lane.stage.served_model)
         return await self._serve(exchange, lane, exchange.target, prefix=None) if lane else None
 
@@ -147,16 +152,20 @@ class Answerer:
             body = bytes(exchange.held)
             exchange.replace_held(routing.with_field("model", name, content_type, body))
 
-    def _lane_without_a_model(self, exchange: Exchange, has_route: bool) -> Lane | None:
-        """That which has handed out an id that it names. Or else the only one, for an upload."""
+    def _lane_without_a_model(self, exchange: Exchange, has_route: bool) -> Lane | Flow | None:
+        """That which has handed out an id that it names. Or else the only one there is."""
         lanes = set(self._lanes.by_model.values())
         ids = conversations.ids(exchange.target, exchange.held)
         for lane in lanes:
-            if lane.pins.first_known(ids):
+            if isinstance(lane, Lane) and lane.pins.first_known(ids):
                 return lane
         is_creation = exchange.request.method == "POST" and exchange.target.startswith("/v1/")
-        may_lack_it = is_creation and conversations.is_stateful(exchange.target)
-        return lanes.pop() if may_lack_it and len(lanes) == 1 and not has_route else None
+        if not (is_creation and len(lanes) == 1) or has_route:
+            return None
+        (only,) = lanes
+        return (
+            only if isinstance(only, Flow) or conversations.is_stateful(exchange.target) else None
+        )
 
     async def _hold(self, exchange: Exchange, most: int) -> None:
         def check_total() -> None:
@@ -186,21 +195,15 @@ class Answerer:
         return Names(known=ids)
 
     async def _serve(
-        self, exchange: Exchange, lane: Lane, target: str, prefix: str | None
+        self, exchange: Exchange, lane: Lane | Flow, target: str, prefix: str | None
     ) -> web.StreamResponse:
         began = time.monotonic()
         status = _CLIENT_LEFT
         try:
-            if routing.plain_path(target) in lane.stage.private_paths:
-                raise Refusal(403, "only ray-slots puts an instance to sleep, and wakes it")
-            names = await self._names(exchange, lane, target)
-            grant, connection = await self._connect(lane, names)
-            is_answered = False
-            try:
-                response = await _forward(exchange, lane, grant, connection, target, prefix)
-                is_answered = response.status < 400
-            finally:
-                self._lanes.release(lane, grant, is_answered)
+            if isinstance(lane, Flow):
+                response = await self._desk.answer(exchange, lane, target)
+            else:
+                response = await self._pass_to_stage(exchange, lane, target, prefix)
             status = response.status
             return response
         except Refusal as refusal:
@@ -208,8 +211,22 @@ class Answerer:
             raise
         finally:
             is_closed_websocket = exchange.response is not None and exchange.response.status == 101
-            seconds = time.monotonic() - began
-            measures.count(lane.stage.name, 101 if is_closed_websocket else status, seconds)
+            name = lane.name if isinstance(lane, Flow) else lane.stage.name
+            measures.count(name, 101 if is_closed_websocket else status, time.monotonic() - began)
+
+    async def _pass_to_stage(
+        self, exchange: Exchange, lane: Lane, target: str, prefix: str | None
+    ) -> web.StreamResponse:
+        access.check_is_public(lane, target)
+        names = await self._names(exchange, lane, target)
+        grant, connection = await self._connect(lane, names)
+        is_answered = False
+        try:
+            response = await _forward(exchange, lane, grant, connection, target, prefix)
+            is_answered = response.status < 400
+            return response
+        finally:
+            self._lanes.release(lane, grant, is_answered)
 
     async def _connect(self, lane: Lane, names: Names) -> tuple[Grant, socket.socket]:
         """An instance that refuses has had nothing of the request, so another may be given it."""
@@ -305,7 +322,7 @@ def _finish_own(response: web.StreamResponse, request: web.BaseRequest) -> None:
         response.force_close()  # Where the next request begins is not sure.
 
 
-def _listed(model: str, lane: Lane) -> dict[str, object]:
+def _listed(model: str, lane: Lane | Flow) -> dict[str, object]:
     return {
         "id": model,
         "object": "model",

@@ -8,7 +8,10 @@ import time
 from collections.abc import Callable
 
 from ray_slots.model.door import DoorStage, DoorTable, LaneCounts
+from ray_slots.model.spec import Pipeline
+from ray_slots.policy import flow
 from ray_slots.policy.dispatch import Grant, Lane, Names, Unavailable
+from ray_slots.policy.flow import Flow
 from ray_slots.stages.door import measures
 from ray_slots.stages.door.pin_journal import PinJournal
 
@@ -19,11 +22,12 @@ class Lanes:
     def __init__(self, journal: PinJournal, on_news: Callable[[], None]) -> None:
         """`on_news` is called when the controller should hear of the counts at once."""
         self.table = DoorTable()
-        self.by_route: dict[str, Lane] = {}
-        self.by_model: dict[str, Lane] = {}
+        self.by_route: dict[str, Lane | Flow] = {}
+        self.by_model: dict[str, Lane | Flow] = {}
+        self._flows: dict[tuple[str, Pipeline], Flow] = {}
         self._lanes: dict[str, Lane] = {}  # Also of removed stages, while they have requests.
         self._journal = journal
-        self._on_news = on_news
+        self.on_news = on_news
         self._cold_since: dict[str, float] = {}
         self._counted_at = 0.0
 
@@ -37,7 +41,18 @@ class Lanes:
         lanes = [self._lanes[name] for name in stages]
         self.by_route = {lane.stage.route: lane for lane in lanes if lane.stage.route}
         self.by_model = {model: lane for lane in lanes for model in lane.stage.models}
+        self._configure_pipelines(table.pipelines)
         self.advance()
+
+    def _configure_pipelines(self, pipelines: dict[str, Pipeline]) -> None:
+        """One that has changed or gone is kept while it has runs."""
+        wanted = pipelines.items()
+        self._flows = {key: old for key, old in self._flows.items() if old.runs or key in wanted}
+        for name, pipeline in wanted:
+            found = self._flows.setdefault((name, pipeline), Flow(name, pipeline, self._lanes))
+            self.by_route.update({pipeline.route: found} if pipeline.route else {})
+            self.by_model.update(dict.fromkeys(pipeline.models, found))
+        measures.PIPELINES.flows = [self._flows[key] for key in wanted]
 
     def _add_lane(self, stage: DoorStage) -> None:
         lane = Lane(stage, functools.partial(self._journal.add, stage.name))
@@ -69,7 +84,7 @@ class Lanes:
         if not lane.is_open:
             if len(lane.held) == 1:
                 self._cold_since[lane.stage.name] = now
-            self._on_news()
+            self.on_news()
         try:
             await ticket.is_decided.wait()
         except asyncio.CancelledError:
@@ -89,11 +104,11 @@ class Lanes:
         may_give_way = is_empty and any(other.held for other in self._lanes.values())
         may_take_more = lane.held and lane.has_measured and now > self._counted_at + _NEWS_S
         if may_give_way or may_take_more:
-            self._on_news()
+            self.on_news()
 
     def take_counts(self) -> dict[str, LaneCounts]:
         self._counted_at = now = time.monotonic()
-        return {name: lane.take_counts(now) for name, lane in self._lanes.items()}
+        return flow.take_counts(self._lanes, self._flows.values(), now)
 
 
 class _Ticket:

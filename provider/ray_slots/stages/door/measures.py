@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from ray_slots.policy.flow import Flow, bottleneck
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128, 512)
 REGISTRY = CollectorRegistry()
@@ -34,6 +39,41 @@ COLD_STARTS = Histogram(
     buckets=_SECONDS,
     registry=REGISTRY,
 )
+_OF_A_STEP = {
+    "seconds": "The measured time of one run at a step.",
+    "queue": "Runs that wait for a step.",
+    "instances": "A step's ready instances.",
+    "bottleneck": "1 for the step that can finish fewest runs a second.",
+}
+
+
+class _Pipelines(Collector):
+    def __init__(self) -> None:
+        self.flows: list[Flow] = []
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        gauges = {
+            key: GaugeMetricFamily(f"ray_slots_step_{key}", text, labels=["pipeline", "stage"])
+            for key, text in _OF_A_STEP.items()
+        }
+        for flow in self.flows:
+            slowest = bottleneck([lane.stage for lane in flow.lanes])
+            steps = {lane.stage.name: (step, lane) for step, lane in enumerate(flow.lanes)}
+            for name, (step, lane) in steps.items():
+                values = {
+                    "seconds": lane.stage.service_s,
+                    "queue": len(lane.held) + flow.held_back(step),
+                    "instances": sum(backend.is_open for backend in lane.stage.backends),
+                    "bottleneck": name == slowest,
+                }
+                for key, value in values.items():
+                    if value is not None:
+                        gauges[key].add_metric([flow.name, name], float(value))
+        yield from gauges.values() if self.flows else ()
+
+
+PIPELINES = _Pipelines()
+REGISTRY.register(PIPELINES)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import socket
 from collections.abc import AsyncGenerator, Callable
+from typing import IO
 
 from aiohttp import ClientError, StreamReader, web
 from aiohttp.http import HttpProcessingError, RawResponseMessage
@@ -70,6 +71,19 @@ class Exchange:
                 on_growth()
                 if len(self.held) > most:
                     break
+
+    async def save(self, file: IO[bytes], most: int) -> None:
+        """All of the body."""
+        too_long = Refusal(413, f"the request is over {most >> 20} MiB, which is the most")
+        if (self.request.content_length or 0) > most:
+            raise too_long
+        file.write(self.held)
+        self.held = bytearray()
+        async with contextlib.aclosing(self._body()) as body:
+            async for data in body:
+                file.write(data)
+                if file.tell() > most:
+                    raise too_long
 
     def replace_held(self, body: bytes) -> None:
         self._added_bytes += len(body) - len(self.held)

@@ -6,6 +6,7 @@ from aiohttp import web
 
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
+    405: {"Allow": "POST"},
     502: {"X-Should-Retry": "false"},  # OpenAI's clients would send it again.
     503: {"Retry-After": "1"},
 }

@@ -22,6 +22,7 @@ from ray_slots.stages.door import aiohttp_parts, measures, routing
 from ray_slots.stages.door.answering import OUT_OF_FILES, Answerer
 from ray_slots.stages.door.lanes import Lanes
 from ray_slots.stages.door.pin_journal import PinJournal
+from ray_slots.stages.door.pipelines import PipelineDesk
 from ray_slots.system import locks, log, ports, procs, store
 
 _TICK_S = 0.1
@@ -38,7 +39,8 @@ class Door:
         self._loop = asyncio.get_running_loop()
         journal = PinJournal(os.path.join(directory, paths.PINS_FILE))
         self._lanes = Lanes(journal, self._report_soon)
-        self._server = aiohttp_parts.server(Answerer(self._lanes, self._shed).answer)
+        self._desk = PipelineDesk(self._lanes, directory)
+        self._server = aiohttp_parts.server(Answerer(self._lanes, self._desk, self._shed).answer)
         self._accepting: set[asyncio.Task[object]] = set()
         self._listener: socket.socket | None = None
         self._address: tuple[str, int] | None = None
@@ -51,6 +53,9 @@ class Door:
 
     async def run(self, listener: socket.socket) -> None:
         await asyncio.start_unix_server(self._follow_controller, sock=listener, limit=2**26)
+        await asyncio.gather(self._tick(), self._desk.runner.keep_tidy())
+
+    async def _tick(self) -> None:
         for tick in itertools.count():
             await asyncio.sleep(_TICK_S)
             self._lanes.advance()
@@ -58,6 +63,7 @@ class Door:
             if not tick % _TICKS_TO_WRITE:
                 self._listen()
                 self._write_metrics()
+                self._desk.videos.tend()
 
     async def _follow_controller(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
