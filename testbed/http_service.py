@@ -92,6 +92,8 @@ class Handler(BaseHTTPRequestHandler):
         if f"{stage}:fail".encode() in body:
             self.begin(422, ("Content-Length", 9))
             return self.wfile.write(b"too large")
+        if f"{stage}:empty".encode() in body:
+            return self.begin(204)
         while f"{stage}:hold".encode() in body and not Path(self.word).exists():
             if select.select([self.connection], [], [], 0.05)[0]:
                 return note(f"{stage} was left")

@@ -42,7 +42,7 @@ class Model:
 
     async def work(self, request):
         assert not self.is_asleep
-        async for _ in request.content.iter_chunks():
+        async for _ in request.content.iter_any():
             pass
         async with self.batch:
             await asyncio.sleep(self.options.request_s)

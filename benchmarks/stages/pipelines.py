@@ -80,7 +80,7 @@ def transfer(count):
         hosts[name] = server.host({"gpus": "ab".index(name), "types": name})
     stages = {"a": _step("a", reply_mb=500, host="0.0.0.0"), "b": _step("b")}
     pipelines = {"p": {"steps": ["a", "b"], "route": "/p"}}
-    top = {"head_start_ray_commands": LEAN_HEAD}
+    top = {"head_start_ray_commands": LEAN_HEAD, "auth": {"ssh_private_key": str(key)}}
     cluster = Cluster(FOLDER / "transfer", hosts, top, stages=stages, pipelines=pipelines)
     cluster.up()
     _run()

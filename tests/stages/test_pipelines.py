@@ -73,6 +73,11 @@ def test_a_stage_serves_several_pipelines_and_only_posts_are_run(cluster):
     assert cluster.client.text("/all/favicon.ico")[0] == 405
 
 
+def test_an_empty_reply_is_passed_on_like_any_other(run):
+    assert run("b:empty") == (200, " c(localhost/0 /step/x None)")
+    assert run("c:empty") == (204, "")
+
+
 def test_a_steps_own_error_has_its_name_and_is_not_tried_again(cluster, run):
     assert run("b:fail") == (422, "ray-slots: the step b answered 422: too large\n")
     assert cluster.notes.read_text() == "a began\nb began\n"

@@ -127,7 +127,7 @@ class CourierServer:
                 timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_S, sock_read=_SILENCE_S),
                 raise_for_status=True,
             ) as reply:
-                async for data, _ in reply.content.iter_chunks():
+                async for data in reply.content.iter_any():
                     yield data
         except NETWORK_ERRORS as error:
             losses.append(describe(error))
@@ -137,7 +137,7 @@ class CourierServer:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(store.remove, self._path(name))
             with open(self._path(name), "wb", opener=store.open_private) as file:
-                async for data, _ in reply.content.iter_chunks():
+                async for data in reply.content.iter_any():
                     file.write(data)
                 kept = KeptReply(name, file.tell(), reply.headers.get("Content-Type", ""))
             on_failure.pop_all()
