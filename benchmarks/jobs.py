@@ -172,7 +172,8 @@ def _gflow(folder, count, samples):
     env = {"HOME": str(make_home(folder / "gflow")), "PATH": f"{Path(daemon).parent}:/usr/bin:/bin"}
     gpus = Gpus(folder / "gflows-gpus", _GPUS)
     (gpus.folder / "libnvidia-ml.so").symlink_to("libnvidia-ml.so.1")  # Which it loads.
-    env.update(gpus.env, TMUX_TMPDIR=str(folder), SHELL="/bin/bash", TERM="xterm", LANG="C.UTF-8")
+    env.update(gpus.env, TMUX_TMPDIR=str(folder))
+    Path(env["HOME"], ".bash_profile").write_text(f"PATH={env['PATH']}\n")  # For its tmux panes.
     tool = _Tool("gflow", env, folder, samples)
     tool.call("gflowd", "start")
     try:

@@ -40,8 +40,9 @@ class Tally:
 class Measures:
     """A time that has yet to be measured is None."""
 
+    of: str = ""  # Stands for the command and its variables. Another's are measured anew.
     start_s: float | None = None
-    wake_s: float | None = None
+    wake_s: float | None = None  # If its last instance was woken.
     service_s: float | None = None  # Of a request that waits for no other.
     concurrency: int = 1  # How many requests' worth of work an instance does at once.
     may_do_more: bool = False  # It batches, and has not been seen to slow down.

@@ -41,7 +41,8 @@ class StageRecord:
     rollout_failure: str = ""
     crashes: int = 0
     last_error: str = ""  # With the end of the service's output. Empty once the stage is well.
-    crashed_at: float | None = None  # If that error was of an instance that had been ready.
+    failed_at: float = 0
+    has_failed_to_start: bool = False  # Otherwise that instance had been ready.
     hopeless_since: float | None = None  # It has no instance, and no slot will come free for one.
     yields_until: float = 0  # The end of the turn of other work, to which it has given way.
     measures: Measures = field(default_factory=Measures)

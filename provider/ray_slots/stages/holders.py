@@ -41,8 +41,6 @@ class Holders:
                     self._add(name.removeprefix(_PREFIX), ray.get_actor(name, NAMESPACE))
         groups = (name for name in reserved.names() if name.startswith(_PREFIX))
         self._reserved = {name.removeprefix(_PREFIX) for name in groups}
-        for key in self._reserved - self.actors.keys():
-            self.discard(key)
         self._adopted, self._began = set(self.actors), time.monotonic()
 
     def _add(self, key: str, actor: Any) -> None:
@@ -71,6 +69,9 @@ class Holders:
                 continue
             elif key not in self._adopted or time.monotonic() > self._began + _ADOPTION_S:
                 self.discard(key)
+        for key in self._reserved - self.actors.keys():
+            reserved.release(_PREFIX + key)
+            self._reserved.remove(key)
         for order, bundle in lacking.items():
             key, resources = f"{secrets.token_hex(4)}-{order}", dict(bundle.resources)
             (conditions,) = bundle.selectors
@@ -96,9 +97,6 @@ class Holders:
         self._told.pop(key, None)
         if actor := self.actors.pop(key, None):
             ray.kill(actor)
-        if key in self._reserved:
-            reserved.release(_PREFIX + key)
-            self._reserved.remove(key)
 
 
 def give_back(ray_node_id: str) -> None:

@@ -16,6 +16,7 @@ from ray_slots.model.instances import (
     Wish,
     Wishes,
 )
+from ray_slots.model.measures import Measures
 from ray_slots.model.placing import Setback, Want
 from ray_slots.model.pool import InstanceRequest, PoolState, StageRecord, Surroundings
 from ray_slots.model.spec import Stage
@@ -200,10 +201,10 @@ class Roster:
                 if move := instances.next_move(instance, beside, self.state, self.world, now):
                     self._take(instance, move, now)
                 if instance.step is Step.READY and now > instance.since + instances.STEADY_S:
-                    self._forget_crash(self.record(instance.stage), now)
+                    self._forget_error(self.record(instance.stage), now)
 
-    def _forget_crash(self, record: StageRecord, now: float) -> None:
-        if record.last_error and now > (record.crashed_at or 0) + instances.STEADY_S:
+    def _forget_error(self, record: StageRecord, now: float) -> None:
+        if not record.rollout_failure and now > record.failed_at + instances.STEADY_S:
             record.last_error = ""
 
     def _take(self, instance: Instance, move: Move, now: float) -> None:
@@ -236,7 +237,7 @@ class Roster:
         instance.ready_at = instance.used_at = now
         record = self.record(instance.stage)
         self._note_start(instance, record, now - instance.since)
-        if record.crashed_at is None:  # It was a start that failed.
+        if record.has_failed_to_start:
             record.last_error = ""
         record.changed_at = now
         record.rollout_failure = ""
@@ -246,11 +247,13 @@ class Roster:
 
     def _note_start(self, instance: Instance, record: StageRecord, seconds: float) -> None:
         assert instance.service and instance.wish
+        stage = instance.wish.stage
+        if record.measures.of != (service := digest(stage.command, stage.env)):
+            record.measures = Measures(of=service)
         if instance.service.was_asleep:
             record.measures = replace(record.measures, wake_s=seconds)
         elif instance.serial:  # Otherwise it was found running.
-            wake_s = record.measures.wake_s if instance.wish.stage.wake_path else None
-            record.measures = replace(record.measures, start_s=seconds, wake_s=wake_s)
+            record.measures = replace(record.measures, start_s=seconds, wake_s=None)
 
     def _fail(self, instance: Instance, move: Move, now: float) -> None:
         record = self.record(instance.stage)
@@ -264,7 +267,7 @@ class Roster:
         record.crashes += 1
         last_lines = "\n".join(output.splitlines()[-_LAST_LINES:])[-_LAST_CHARACTERS:]
         record.last_error = f"{cause}. Its log ends:\n{last_lines}" if last_lines else cause
-        record.crashed_at = None if instance.ready_at is None else now
+        record.failed_at, record.has_failed_to_start = now, instance.ready_at is None
         self._log(f"a {instance.stage} has failed: {with_output if output else cause}")
         if move.step is Step.CRASHED:
             instance.crashed_at = now
