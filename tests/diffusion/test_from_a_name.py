@@ -90,6 +90,17 @@ def test_an_image(bed):
     assert len(cluster.status()["instances"]) == 3
 
 
+@pytest.mark.cluster
+def test_doctor_names_the_packages_that_a_host_lacks(bed):
+    (bed.folder / "model_index.json").write_text('{"_class_name": "FluxPipeline"}')
+    cluster = bed.cluster({})
+    written = cluster.run("ray-slots", "init", "--diffusers", bed.folder, stderr=None)
+    cluster.config = yaml.safe_load(written)
+    cluster.config["provider"]["state_dir"] = str(bed.folder / "state")
+    cluster.save()
+    assert "pip install torch diffusers" in " ".join(cluster.cli("doctor", code=1).split())
+
+
 @pytest.mark.parametrize(
     ("index", "said"),
     [
