@@ -28,7 +28,7 @@ _MISSED_HEARTBEATS_S = 430  # As `unreachable_timeout_s` has it by default.
 _ROLES = {
     "actor": ActorRole.WORK,
     "placeholder": ActorRole.PLACEHOLDER,
-    "holder": ActorRole.SERVICE,
+    "holder": ActorRole.HOLDER,
 }
 
 

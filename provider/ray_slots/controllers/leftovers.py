@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 
 from ray_slots.controllers.context import Context
-from ray_slots.model.demand import ActorRole
 from ray_slots.model.nodes import Node
 from ray_slots.policy import leftovers
 from ray_slots.protocol import calls, paths
@@ -48,7 +47,7 @@ class LeftoversController:
         if in_ray is None:
             return leftovers.RemovedNode()
         roles = {actor.role for actor in self._ray.actors() if actor.node == in_ray.id}
-        needs_drain = ActorRole.SERVICE in roles or not self._has_scheduler
+        needs_drain = any(role.is_endless for role in roles) or not self._has_scheduler
         return leftovers.RemovedNode(in_ray.has_group, needs_drain)
 
     def _finish(self, host: str) -> None:

@@ -122,8 +122,13 @@ class RayNode:
 
 class ActorRole(enum.Enum):
     WORK = enum.auto()
-    SERVICE = enum.auto()  # A stage's holder or a Serve replica. It does not end by itself.
+    SERVICE = enum.auto()  # A Serve replica.
+    HOLDER = enum.auto()  # Of the stages.
     PLACEHOLDER = enum.auto()
+
+    @property
+    def is_endless(self) -> bool:
+        return self in (ActorRole.SERVICE, ActorRole.HOLDER)
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ def _close(node: Node, contents: Contents, demands: Sequence[Demand]) -> Steps:
 def _needs_drain(node: Node, contents: Contents, demands: Sequence[Demand]) -> bool:
     """Whether work waits for the GPUs that are in use, and a drain would do no harm."""
     in_ray = contents.in_ray
-    if in_ray.has_group or any(actor.role is ActorRole.SERVICE for actor in contents.actors):
+    if in_ray.has_group or any(actor.role.is_endless for actor in contents.actors):
         return False
     if "GPU" not in in_ray.total.resources:  # There is nothing for a placeholder to take.
         return True

@@ -159,7 +159,9 @@ def _actor(actor: Any) -> Actor:
     node, role = actor.address.node_id.hex(), ActorRole.WORK
     if PLACEHOLDERS_MARK in resources:  # Until it has started, Ray may name another node.
         node, role = placeholders.node_of(actor.name), ActorRole.PLACEHOLDER
-    elif HOLDERS_MARK in _marks(resources) or actor.class_name.startswith(_SERVE_REPLICA):
+    elif HOLDERS_MARK in _marks(resources):
+        role = ActorRole.HOLDER
+    elif actor.class_name.startswith(_SERVE_REPLICA):
         role = ActorRole.SERVICE
     is_alive = actor.state == _generated("gcs_pb2").ActorTableData.ALIVE
     own = [(name, amount) for name, amount in resources.items() if not _OF_A_GROUP.search(name)]

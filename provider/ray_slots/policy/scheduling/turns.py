@@ -59,6 +59,7 @@ class Turns:
         self._movable_gpus_by_type = collections.Counter(
             node.type for node in staying if not (node.kept_by or node.has_holder)
         )
+        self._without_stages = [node for node in own if not (node.stages or node.kept_by)]
         self._gpus_by_stage = collections.Counter(name for node in staying for name in node.stages)
 
     def is_overdue(self, tenant: Tenant, waiter: Waiter) -> bool:
@@ -126,7 +127,9 @@ class Turns:
         if waiter.is_for_a_stage or waiter.kind is DemandKind.RESERVE:
             return None
         stages_gpus = min((self._gpus_by_stage[name] for name in node.stages), default=0)
-        works_gpus = max(waiter.gpus_had, self._movable_gpus_by_type.total())
+        # Those that a stage is just leaving count too.
+        usable = sum(fitting.fits(waiter.whole, other.total) for other in self._without_stages)
+        works_gpus = max(waiter.gpus_had, usable, self._movable_gpus_by_type.total())
         if works_gpus and works_gpus + moved_gpus > stages_gpus - moved_gpus:
             return None
         return Turn(waiter.history.since + node.turn_s, stages_gpus)
