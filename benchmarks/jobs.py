@@ -1,11 +1,10 @@
-"""`ray-slots run`, beside `ray job submit` on plain Ray, Slurm's `srun` and gflow."""
+"""`ray-slots run`, beside `ray job submit` on plain Ray and Slurm's `srun`."""
 
 import collections
 import contextlib
 import itertools
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -166,30 +165,10 @@ def _slurm(folder, count, samples):
         tool.in_a_row(["sbatch", f"--gres=gpu:{_GPUS}", "--output=/dev/null"])
 
 
-def _gflow(folder, count, samples):
-    if not (daemon := shutil.which("gflowd")):
-        return print("gflow is left out; `pip install runqd` has it.", file=sys.stderr)
-    env = {"HOME": str(make_home(folder / "gflow")), "PATH": f"{Path(daemon).parent}:/usr/bin:/bin"}
-    gpus = Gpus(folder / "gflows-gpus", _GPUS)
-    (gpus.folder / "libnvidia-ml.so").symlink_to("libnvidia-ml.so.1")  # Which it loads.
-    env.update(gpus.env, TMUX_TMPDIR=str(folder))
-    Path(env["HOME"], ".bash_profile").write_text(f"PATH={env['PATH']}\n")  # For its tmux panes.
-    tool = _Tool("gflow", env, folder, samples)
-    tool.call("gflowd", "start")
-    try:
-        time.sleep(3)
-        for _ in range(count):
-            time.sleep(1)
-            tool.first_line(["gbatch", "--gpus", "1"], "first line")
-        tool.in_a_row(["gbatch", "--gpus", str(_GPUS)])
-    finally:
-        tool.call("gflowd", "stop")
-
-
 def measure(count):
     samples = collections.defaultdict(list)
     with tempfile.TemporaryDirectory(prefix="jobs-") as name:
-        for peer in (_ours, _plain_ray, _slurm, _gflow):
+        for peer in (_ours, _plain_ray, _slurm):
             peer(Path(name), count, samples)
             print(
                 {key: round(statistics.median(each), 2) for key, each in samples.items()},
