@@ -348,8 +348,11 @@ def test_a_later_login_gets_forks_and_another_control_group_does_not(control_gro
 
     own.keep("weights")
     own.reach("ready")
-    for pid in processes(HOME=str(own.home)):
-        join("user-1000.slice/session-4.scope", pid)
+    moved = set()
+    while others := processes(HOME=str(own.home)).keys() - moved:  # It forks once it is ready.
+        for pid in others:
+            join("user-1000.slice/session-4.scope", pid)
+        moved |= others
     assert own.run(IS_FORK, preexec_fn=lambda: join("user-1000.slice/session-c7.scope"))
     assert not own.run(IS_FORK, preexec_fn=lambda: join("user-1000.slice/job-7"))
     assert "control group" in own.why_fresh()
