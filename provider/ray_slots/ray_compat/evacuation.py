@@ -14,6 +14,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from ray_slots.ray_compat import cluster_state, raylet
+
 MOVED = "moved"
 _COPY_S = 3600
 _NODE_ENDS_S = 86400  # The order to end it may be held up, and the copies must outlast it.
@@ -23,15 +25,14 @@ _AT_ONCE = 1000
 
 
 def _stats(node: dict[str, Any]) -> Any:
-    api = importlib.import_module("ray._private.internal_api")
-    return api.node_stats(node["NodeManagerAddress"], node["NodeManagerPort"], True)
+    return raylet.stats(node["NodeManagerAddress"], node["NodeManagerPort"], with_references=True)
 
 
 def _workers(ray: Any, node: dict[str, Any]) -> Any:
     """Nodes give way together, and Ray lists one for a moment after it has ended."""
     try:
         return _stats(node).core_workers_stats
-    except importlib.import_module("grpc").RpcError:
+    except ConnectionError:
         deadline = time.monotonic() + _RAY_LEARNS_S
         while any(listed["Alive"] and listed["NodeID"] == node["NodeID"] for listed in ray.nodes()):
             if time.monotonic() > deadline:
@@ -75,8 +76,7 @@ def _held_by(ray: Any, ray_id: str) -> list[Any]:
 def main() -> None:
     (ray_id,) = sys.argv[1:]
     ray = importlib.import_module("ray")
-    state = importlib.import_module("ray_slots.ray_compat.cluster_state")
-    cluster = state.ClusterState(os.environ["RAY_ADDRESS"])
+    cluster = cluster_state.ClusterState(os.environ["RAY_ADDRESS"])
     ray.init(address=cluster.address, namespace="ray-slots", log_to_driver=False, logging_level=40)
 
     def node() -> Any:

@@ -10,6 +10,7 @@ from ray_slots.model.demand import Workers
 from ray_slots.system.ports import join_address
 
 _TIMEOUT_S = 10
+_REFERENCES_TIMEOUT_S = 30
 _CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
 
 
@@ -19,14 +20,15 @@ def channel_to(address: str) -> Any:
     return channels.init_grpc_channel(address, _CHANNEL_OPTIONS)
 
 
-def _stats(ip: str, port: int, with_references: bool) -> Any:
+def stats(ip: str, port: int, with_references: bool) -> Any:
     messages = importlib.import_module("ray.core.generated.node_manager_pb2")
     stubs = importlib.import_module("ray.core.generated.node_manager_pb2_grpc")
     request = messages.GetNodeStatsRequest(include_memory_info=with_references)
     address = join_address(ip, port)
+    timeout_s = _REFERENCES_TIMEOUT_S if with_references else _TIMEOUT_S
     try:
         with channel_to(address) as channel:
-            return stubs.NodeManagerServiceStub(channel).GetNodeStats(request, timeout=_TIMEOUT_S)
+            return stubs.NodeManagerServiceStub(channel).GetNodeStats(request, timeout=timeout_s)
     except importlib.import_module("grpc").RpcError as error:
         raise ConnectionError(
             f"the raylet at {address} does not answer: {error.details()}"
@@ -36,7 +38,7 @@ def _stats(ip: str, port: int, with_references: bool) -> Any:
 def workers(ip: str, port: int, with_tasks: bool = False) -> Workers:
     """`with_tasks` has each of them list all its references, which can be many."""
     common = importlib.import_module("ray.core.generated.common_pb2")
-    every = _stats(ip, port, with_references=with_tasks).core_workers_stats
+    every = stats(ip, port, with_references=with_tasks).core_workers_stats
     gpu_use: dict[int, float] = collections.defaultdict(float)
     for worker in every:
         for gpu in worker.used_resources["GPU"].resource_slots:
