@@ -106,6 +106,22 @@ def test_any_free_gpus_make_a_node(cluster):
     assert cluster.drive(PRELUDE + script) == ["1,3", "0,1,3"]
 
 
+@pytest.mark.contract("packed-groups")
+def test_a_packed_group_that_a_worker_makes_is_not_spread_over_idle_nodes(cluster):
+    script = """
+        from ray.util.placement_group import placement_group
+        four = [Holder.options(num_gpus=1).remote() for _ in range(4)]
+        ray.get([each.run.remote() for each in four])
+        for each in four: ray.kill(each)
+        while ray.available_resources().get("GPU") != 4: time.sleep(0.1)
+        def count_nodes():
+            ray.get((group := placement_group([{"GPU": 1}] * 3, "PACK")).ready())
+            return len({*ray.util.placement_group_table(group)["bundles_to_node_id"].values()})
+        result(ray.get(run(0, count_nodes)))
+    """
+    assert cluster.drive(PRELUDE + script) == 1
+
+
 def test_an_owner_outlasts_the_idle_timeout(colleague, cluster, stays):
     script = """
         (stored,) = ray.get(run(1, lambda: [run(0, lambda: 42)]))

@@ -174,11 +174,13 @@ def test_status_is_short_and_says_why_work_waits(cluster):
         driver.stdin.close()
 
 
-def test_the_placement_group_that_vllm_makes_gets_one_node(cluster):
+@pytest.mark.contract("packed-groups")
+def test_the_placement_group_that_vllm_makes_gets_one_node_though_narrow_ones_idle(cluster):
     slots = drive(
         cluster,
         """
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as Inside
+        fill()
         bundles = [{"GPU": 1.0} for _ in range(4)]
         bundles[0][f"node:{ray.util.get_node_ip_address()}"] = 0.001
         ray.get((group := ray.util.placement_group(bundles, strategy="PACK")).ready())
@@ -230,8 +232,10 @@ def test_a_fallback_strategy_is_followed_in_its_order(cluster):
 
 
 @pytest.mark.contract
-def test_ray_train_works_on_narrow_nodes_that_are_already_up(cluster):
-    assert len(train(cluster, 2, "fill(2)")) == 2
+def test_ray_train_works_on_narrow_nodes_that_cannot_be_joined(cluster):
+    for slot in ("localhost/1", "localhost/3"):
+        cluster.cli("cordon", slot)
+    assert train(cluster, 2, "fill(2)") == {"localhost/0", "localhost/2"}
 
 
 def test_ray_train_spans_hosts(two_and_two):

@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 
 from ray_slots.config.reading import node_types
 from ray_slots.controllers.drivers import Unmovable
+from ray_slots.model import packing
 from ray_slots.model.demand import (
     Activity,
     Actor,
     ActorRole,
     Bundle,
     Capacity,
+    Condition,
     Demand,
     DemandKind,
     RayNode,
@@ -52,6 +54,13 @@ class Work:
     node: object = None
     is_reserved: bool = False  # It is placed as a group is.
     job: int = 0  # The number of the job whose runner it is.
+
+    @functools.cached_property
+    def too_narrow(self):
+        """The values of the nodes' label that it keeps off, as a group made on a node does."""
+        selector, *_ = packing.selectors([self.resources] * self.bundles, [{}] * self.bundles)
+        values = selector.get(packing.NARROW_LABEL, "").strip("!in()")
+        return tuple(sorted(values.split(","))) if values else ()
 
 
 @dataclass(eq=False)
@@ -94,6 +103,8 @@ class Raylet:
 
     def room_for(self, work, resources=None):
         if self.is_draining or self.has_crashed or work.labels.items() - self.total.labels.items():
+            return 0
+        if self.total.labels.get(packing.NARROW_LABEL) in work.too_narrow:
             return 0
         if work.kind != "group" and self.supervisor.is_behind_barrier:
             return 0
@@ -334,6 +345,8 @@ class Gcs:
         tasks, groups = collections.Counter(), []
         for work in self.waiting:
             bundle = Bundle(tuple(sorted(work.resources.items())))
+            if work.too_narrow:
+                bundle = bundle.narrowed(Condition(packing.NARROW_LABEL, work.too_narrow, False))
             if work.kind == "group":
                 groups.append(Demand(DemandKind.GROUP, (bundle,) * work.bundles))
             elif work.kind != "holder" and not work.job:

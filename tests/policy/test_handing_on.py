@@ -147,6 +147,45 @@ def test_any_free_gpus_make_a_node(make, busy, gpus):
     assert wide.gpus == gpus
 
 
+@pytest.mark.parametrize("left", [{}, {"stores_s": 99}, {"owns_s": 99}])
+@pytest.mark.parametrize("before", [[1, 1, 1, 1], [2, 2], [3, 1]])
+def test_a_packed_group_is_not_spread_over_idle_nodes_that_could_be_joined(make, before, left):
+    sleep, cluster = make()
+    for gpus in before:
+        submit(cluster, gpus, 15, **left)
+        sleep(3)
+    sleep(20)
+    assert len(nodes(cluster)) == len(before)
+    (group,) = submit(cluster, 1, 5, kind="group", bundles=4)
+    sleep(15)
+    assert waited(group) < 8 and len(set(group.slots)) == 1
+
+
+def test_a_packed_group_whose_gpus_cannot_be_joined_gets_several_nodes(make):
+    def prepare(host):
+        for card in host.cards[2:]:
+            card.name = "NVIDIA L4"
+
+    sleep, cluster = make(prepare=prepare)
+    submit(cluster, 1, 5, 4)
+    sleep(15)
+    before = launches(cluster)
+    groups = submit(cluster, 1, 5, 3, kind="group", bundles=4)
+    sleep(40)
+    assert [len(set(group.slots)) for group in groups] == [2, 2, 2]
+    assert launches(cluster) == before + 2
+
+
+def test_a_packed_group_uses_the_nodes_that_a_minimum_keeps(make):
+    types = {"w": {"min_workers": 4}}
+    sleep, cluster = make(top={"max_workers": 4, "available_node_types": types})
+    sleep(10)
+    before = launches(cluster)
+    (group,) = submit(cluster, 1, 5, kind="group", bundles=2)
+    sleep(30)
+    assert waited(group) == 0 and launches(cluster) == before
+
+
 def test_the_best_connected_gpus_are_joined_even_past_an_idle_node(make):
     def link(host):
         for one, other in ((0, 3), (3, 0)):

@@ -144,7 +144,13 @@ class SchedulingController:
         if basis != self._offers_basis:
             slots, recipes = slot_map.slots.values(), self._context.recipes
             self._offers = offers_of(
-                slots, plan.types, plan.facts, node_ips, recipes.stated_shares, recipes.version
+                slots,
+                plan.types,
+                plan.facts,
+                node_ips,
+                recipes.stated_shares,
+                recipes.version,
+                recipes.gives_way_to_groups,
             )
             fixed = (slot for slot in slots if not slot.is_on_demand)
             self._stage_slots = {slot.name: recipes.for_stages(slot) for slot in fixed}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from ray_slots.model.containers import ContainerOrder
 from ray_slots.model.hardware import Hold
 from ray_slots.model.lifecycle import State
+from ray_slots.model.packing import NARROW_LABEL, NOT_NARROW
 from ray_slots.model.preloads import Preload
 from ray_slots.model.sharing import Holding, Notice
 
@@ -38,6 +39,7 @@ class Shape:
     gpus: tuple[str, ...]
     cpus: int
     memory: int
+    is_part: bool = False  # It was started for a `PACK` group that no one node could take.
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Slot:
     service_ports: dict[str, tuple[int, ...]] = field(default_factory=dict)
     overlaps: tuple[str, ...] = ()  # The slots with which it shares a GPU.
     is_joined: bool = False  # Some of those are narrower.
+    joins_up_to: int = 0  # The GPUs of the widest of them all, and of itself.
+    is_part: bool = False  # See `Shape`.
     # Each of its nodes has some of `gpus`. Its shares are then those for one GPU.
     takes_any: bool = False
     # Of the slot that a host has for work without a GPU, and that has no `types`: the type whose
@@ -76,12 +80,19 @@ class Slot:
     @property
     def shape(self) -> Shape:
         """Of a slot that is `shaped`."""
-        return Shape(self.gpus, self.cpus, self.memory)
+        return Shape(self.gpus, self.cpus, self.memory, self.is_part)
 
     def usual_shape(self, gpus: tuple[str, ...] | None = None) -> Shape:
         gpus = self.gpus if gpus is None else gpus
         parts = len(gpus) if self.takes_any else 1
         return Shape(gpus, parts * self.cpus, parts * self.memory)
+
+    def narrow_label(self, shape: Shape) -> dict[str, str]:
+        """See `packing.py`."""
+        if not self.joins_up_to:
+            return {}
+        is_narrow = len(shape.gpus) < self.joins_up_to and not shape.is_part
+        return {NARROW_LABEL: str(len(shape.gpus)) if is_narrow else NOT_NARROW}
 
     def shaped(self, shape: Shape | None) -> Slot:
         """As one launch has it."""
@@ -93,6 +104,7 @@ class Slot:
             gpus=shape.gpus,
             cpus=shape.cpus,
             memory=shape.memory,
+            is_part=shape.is_part,
             object_store_memory=parts * self.object_store_memory,
         )
 

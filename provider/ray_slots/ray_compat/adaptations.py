@@ -113,10 +113,7 @@ LAUNCH_POLICY = _add(
 EVACUATION = _add(
     "evacuation",
     "Where many nodes linger only for the results that they hold, those are moved to the head.",
-    {
-        "_private/internal_api.py": ["def node_stats"],
-        "_private/serialization.py": ["deserialize_and_register_object_ref"],
-    },
+    {"_private/serialization.py": ["deserialize_and_register_object_ref"]},
 )
 DEAD_NODES = _add(
     "dead-nodes",
@@ -196,6 +193,11 @@ OWN_RAYLET = _add(
     "own-raylet",
     "A driver on a node would attach to any raylet of its host, and end with that one's node.",
     {"_private/services.py": ["def get_node_to_connect_for_driver", "def find_gcs_addresses"]},
+)
+PACKED_GROUPS = _add(
+    "packed-groups",
+    "A `PACK` group would be spread over the idle narrow nodes of one host, where vLLM fails.",
+    {"util/placement_group.py": ["def validate_placement_group", "bundle_label_selector"]},
 )
 
 # Jobs: `jobs.py`.

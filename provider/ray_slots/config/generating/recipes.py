@@ -28,7 +28,7 @@ from ray_slots.model.preloads import Invocation, Preload, PreloadKind
 from ray_slots.policy import health
 from ray_slots.protocol.codec import digest
 from ray_slots.protocol.plan import Plan
-from ray_slots.ray_compat import adaptations, variables
+from ray_slots.ray_compat import adaptations, ray_autoscaler, variables
 from ray_slots.ray_compat.adaptations import Adaptation
 from ray_slots.system import envvars
 
@@ -76,6 +76,14 @@ class Recipes:
         """Those of CPU and memory that its nodes advertise whatever their slot has."""
         written = self.plan.written_resources.get(node_type, {})
         return self._flagged_shares | {"CPU", "memory"}.intersection(written)
+
+    @functools.cached_property
+    def _is_policy_followed(self) -> bool:
+        return ray_autoscaler.can_follow_a_policy(self.plan.v1)
+
+    def gives_way_to_groups(self, node_type: str) -> bool:
+        """Whether the scheduler can replace its idle nodes. If not, a group has to use them."""
+        return self._is_policy_followed and not self.plan.limits.least.get(node_type)
 
     def order(self, node_type: str) -> ContainerOrder | None:
         containers = self.plan.fleet.containers
@@ -212,6 +220,8 @@ class Recipes:
         resources.update(self.plan.written_resources.get(node_type, {}))
         labels = {**node_types.labels(slot, node_type), **entry["labels"]}
         labels[VERSION_LABEL] = self.version(slot, node_type)
+        if self.gives_way_to_groups(node_type):
+            labels.update(slot.narrow_label(slot.shape))
         if slot.borrowed_type:
             resources = node_types.hosts_shares(slot)
             labels = node_types.labels(slot, node_type)

@@ -22,6 +22,7 @@ def offers_of(
     node_ips: Mapping[str, str],
     stated_shares: Callable[[str], Collection[str]],
     version: Callable[[Slot, str], str] = lambda *_: "",
+    gives_way_to_groups: Callable[[str], bool] = lambda _: False,
 ) -> Offers:
     """`stated_shares` says which of CPU and memory the file fixes for a type."""
     found = []
@@ -46,6 +47,7 @@ def offers_of(
                 slot,
                 most_cpus=0 if "CPU" in stated else slot.most_cpus,
                 most_memory=0 if "memory" in stated else slot.most_memory,
+                joins_up_to=slot.joins_up_to if gives_way_to_groups(name) else 0,
             )
             found.append(SlotOffer.of(own, name, Capacity(resources, labels), stated))
     return Offers(found, cards)

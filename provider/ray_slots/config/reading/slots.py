@@ -162,7 +162,9 @@ def _with_overlaps(slots: list[Slot], host: HostSpec) -> list[Slot]:
         has_cpu_each = is_joined and not (slot.takes_any or stated.issuperset(slot.types))
         least = len(slot.gpus) if has_cpu_each else 1
         cpus = max(slot.cpus, least)
-        return replace(slot, overlaps=tuple(others), is_joined=is_joined, cpus=cpus)
+        widest = max(len(slot.gpus), *others.values()) if others else 0
+        overlaps = tuple(others)
+        return replace(slot, overlaps=overlaps, is_joined=is_joined, joins_up_to=widest, cpus=cpus)
 
     return list(map(completed, slots))
 

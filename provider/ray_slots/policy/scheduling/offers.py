@@ -6,11 +6,13 @@ import collections
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ray_slots.model.demand import Bundle, Capacity
 from ray_slots.model.hardware import Gpu
 from ray_slots.model.nodes import Shape, Slot, gpu_keys
+from ray_slots.model.packing import NARROW_LABEL
 from ray_slots.policy import topology
 from ray_slots.policy.scheduling import fitting
 
@@ -50,13 +52,13 @@ class SlotOffer(NamedTuple):
         ):
             if amount and name not in self.stated_shares:
                 resources[name] = amount
-        capacity = Capacity(resources, self.capacity.labels)
+        labels = {**self.capacity.labels, **self.slot.narrow_label(shape)}
         keys = gpu_keys(self.slot, shape.gpus)
-        return self._replace(shape=shape, capacity=capacity, gpu_keys=keys)
+        return self._replace(shape=shape, capacity=Capacity(resources, labels), gpu_keys=keys)
 
     def on(self, gpus: tuple[str, ...]) -> SlotOffer:
         """The same node, on as many other GPUs."""
-        return self.shaped(Shape(gpus, self.shape.cpus, self.shape.memory))
+        return self.shaped(replace(self.shape, gpus=gpus))
 
     def grown_for(self, bundle: Bundle) -> SlotOffer:
         """With no more GPUs than the bundle needs, and as far as the slot allows, with its CPUs
@@ -68,7 +70,8 @@ class SlotOffer(NamedTuple):
         asked = dict(bundle.resources)
         cpus = min(slot.most_cpus, math.ceil(sharers * asked.get("CPU", 0)))
         memory = min(slot.most_memory, math.ceil(sharers * asked.get("memory", 0)))
-        shape = Shape(usual.gpus, max(usual.cpus, cpus), max(usual.memory, memory))
+        is_part = _is_too_narrow(slot.narrow_label(usual).get(NARROW_LABEL), bundle)
+        shape = Shape(usual.gpus, max(usual.cpus, cpus), max(usual.memory, memory), is_part)
         return self if shape == self.shape else self.shaped(shape)
 
 
@@ -124,6 +127,15 @@ class Offers:
         indices = [cards[gpu].index for gpu in preferred]
         chosen = topology.closest([cards[gpu] for gpu in among], width, indices)
         return tuple(gpu for gpu in among if cards[gpu] in chosen)
+
+
+def _is_too_narrow(label: str | None, bundle: Bundle) -> bool:
+    """For the whole of the group that the bundle is a part of."""
+    conditions = (condition for selector in bundle.selectors for condition in selector)
+    return any(
+        condition.label == NARROW_LABEL and not condition.is_among and label in condition.values
+        for condition in conditions
+    )
 
 
 def _widths(offer: SlotOffer) -> range:
