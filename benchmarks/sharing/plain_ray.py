@@ -71,6 +71,7 @@ def beside_a_sweep(count):
                 time.sleep(20)
                 waits.append(other.drive(_COLLEAGUE))
                 sweep.kill()
+            other.cli("drain", "localhost", "--deadline", 0)  # `empty` would wait for its node.
             for cluster in (own, other):
                 differential.empty(cluster)
     return {"colleague: beside a Tune sweep, s": waits}
