@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 
@@ -75,7 +76,8 @@ def test_idle_nodes_give_way_and_a_sweep_yields_its_share_and_loses_nothing(pair
         assert next_result(sweeping.stdout) > 4
     assert "it gave way to cluster second (user nobody)" in causes(first)
     assert "it gave way to cluster first (user root)" in causes(second)
-    assert 'ray_slots_gave_way_total{state="busy",type="w"}' in first.metrics()
+    # A node that is told between two of its tasks counts as idle.
+    assert re.search(r'ray_slots_gave_way_total\{state="(busy|idle)",type="w"\}', first.metrics())
 
 
 def test_all_see_the_queue_and_garbage_in_it_does_no_harm(pair):
