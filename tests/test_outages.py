@@ -117,6 +117,7 @@ def test_a_task_and_an_actor_live_through_a_cut_that_ray_alone_would_not_bear(cl
     service = services(cluster)
     with cluster.own_driver(script) as driver:
         until(began.exists, what=cluster.story)
+        until(lambda: not cluster.in_state("starting"))  # A start has a deadline, even in a cut.
         with cluster.machine.cut_off():
             time.sleep(75)  # A raylet's own limit is 60 s, and so is gRPC's for a ping.
         mended.touch()

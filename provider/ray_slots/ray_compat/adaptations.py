@@ -151,7 +151,10 @@ START_HOOK = _add(
 LONG_CUTS = _add(
     "long-cuts",
     "Ray would end a call after a minute without a network, in any driver that is not told better.",
-    {"_private/parameter.py": ["self._system_config = _system_config or {}"]},
+    {
+        "_private/parameter.py": ["self._system_config = _system_config or {}"],
+        "_private/services.py": ["def get_node("],
+    },
 )
 GCS_STORAGE = _add(
     "gcs-storage",

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
 import shlex
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -42,6 +44,26 @@ def add_system_config(parameters: Any, defaults: Mapping[str, int]) -> None:
     """On the head, beneath the user's own `--system-config`."""
     if adaptations.LONG_CUTS.applies():
         parameters._system_config = {**defaults, **parameters._system_config}
+
+
+def outlast_a_cut() -> None:
+    """A worker's `ray start` ends by asking the head about its raylet, which may have work by then.
+
+    It would fail after five seconds without an answer. The start's own deadline is enough.
+    """
+    if not adaptations.LONG_CUTS.applies():
+        return
+    services = vars(importlib.import_module("ray._private.services"))
+    unanswered = importlib.import_module("ray.exceptions").RaySystemError
+    ask_once = services["get_node"]
+
+    def get_node(*arguments: Any, **options: Any) -> Any:
+        while True:
+            with contextlib.suppress(unanswered):  # Ray has logged it.
+                return ask_once(*arguments, **options)
+            time.sleep(1)
+
+    services["get_node"] = get_node
 
 
 def node_id(raylet: list[str]) -> str:

@@ -121,6 +121,8 @@ def main(parameters: Any, head: bool) -> None:
     if spec.is_head:
         gcs_storage.turn_on(spec.node.directory)
         ray_node.add_system_config(parameters, variables.system_config(os.environ))
+    else:
+        ray_node.outlast_a_cut()
     gloo.default_to_interface_of(spec.node.ip)
     with log.failure("share runtime environments between nodes", OSError, HostError):
         os.environ[envvars.SHARED_ENVIRONMENTS] = environments.path_prefix(spec)
